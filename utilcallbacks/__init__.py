@@ -1,0 +1,1 @@
+"""Is training on the GPU, and why is it slow?"""

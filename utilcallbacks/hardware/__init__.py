@@ -1,0 +1,1 @@
+"""What the driver and the operating system say. No framework is imported here."""

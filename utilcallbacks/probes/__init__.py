@@ -1,0 +1,1 @@
+"""What a framework says: placement, allocator, compile and pipeline evidence, by engine."""

@@ -1,0 +1,1 @@
+"""Evidence from torch, under Lightning, Keras or a hand-written loop."""

@@ -1,0 +1,29 @@
+"""The two base classes of all evidence, and a place in the user's source."""
+
+from pathlib import PureWindowsPath
+from typing import Literal
+
+import msgspec
+
+Mode = Literal["train", "validation"]
+
+
+class Part(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A piece of an entry. A field added after a release needs a default."""
+
+
+class Entry(Part, frozen=True, tag_field="type"):
+    """One line of a record. Each subclass gives its own `tag`."""
+
+
+class Site(Part, frozen=True):
+    """A line of the user's code."""
+
+    file: str  # an absolute path, or a notebook's "Cell In[3]"
+    line: int
+    function: str = ""
+    text: str = ""
+    ignored: tuple[str, ...] = ()  # codes in a `# utilcallbacks: ignore[...]` comment; "*" is all
+
+    def __str__(self) -> str:
+        return f"{PureWindowsPath(self.file).name}:{self.line}"  # splits at both kinds of slash

@@ -1,0 +1,56 @@
+"""The conclusions: findings, the verdict and each epoch's figures."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from .base import Site
+
+Severity = Literal["info", "warning"]
+RanOn = Literal["gpu", "mixed", "cpu", "unknown"]
+
+CODES = (
+    "gpu-not-used", "cpu-tensor", "cpu-op", "host-transfer", "host-sync", "host-code",
+    "input-bound", "epoch-start-stall", "loop-overhead", "small-steps", "recompiling", "slow-path",
+    "memory-growth", "out-of-memory", "memory-pressure", "memory-preallocated",
+    "throttled", "gpu-shared", "stalled",
+    "straggler", "communication-bound", "gpus-unused", "stray-context",
+    "readings-limited", "monitor-degraded",
+)  # fmt: skip
+
+
+class Finding(msgspec.Struct, frozen=True, kw_only=True):
+    """One cause, with its evidence and its fix. A field that does not apply is None."""
+
+    code: str
+    cause: str | None = None
+    severity: Severity
+    message: str
+    advice: str | None = None
+    file: str | None = None
+    line: int | None = None
+    source: str | None = None  # the text of that line
+    layer: str | None = None
+    op: str | None = None
+    cost: float | None = None  # the share of steady-state wall time that the fix would give back
+    ranks: list[int] | None = None
+
+
+def at(site: Site | None) -> dict[str, Any]:
+    """The fields of a finding that name `site`."""
+    return {"file": site.file, "line": site.line, "source": site.text or None} if site else {}
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    """Where the run trained, and what held it back most."""
+
+    ran_on: RanOn
+    bottleneck: str | None
+    summary: str
+
+
+class EpochReport(msgspec.Struct, frozen=True):
+    """One epoch's figures. A missing reading is None."""
+
+    epoch: int
+    metrics: dict[str, float | None]

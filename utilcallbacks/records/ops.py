@@ -1,0 +1,53 @@
+"""What one traced step did on the host."""
+
+from typing import Literal
+
+from .base import Entry, Mode, Part, Site
+
+WorkCode = Literal["cpu-op", "cpu-tensor", "host-transfer", "host-sync"]
+
+
+class HostWork(Part, frozen=True):
+    """One piece of a step that ran on the host or made it wait, with its copies merged in."""
+
+    code: WorkCode
+    cause: str | None
+    op: str | None = None
+    site: Site | None = None  # the user's line to name
+    related: tuple[Site, ...] = ()  # the user's other lines that take part
+    layer: str | None = None
+    holder: str | None = None  # the attribute, or the `Stray.layer`, whose CPU tensors it uses
+    library: str | None = None  # the package that asked for it; None when the user's code did
+    count: int = 1  # times in the step
+    elements: int = 0  # of its largest CPU tensor
+    down_bytes: int = 0
+    up_bytes: int = 0
+    from_gpu: bool = False  # some of its data came from the GPU
+    seconds: float | None = None  # host time in the step, less waiting for the GPU
+    detail: str | None = None  # such as the dtype that has no kernel
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """What makes it the same piece of work in another step."""
+        where = (self.site.file, self.site.line) if self.site else (self.op, self.layer)
+        return (self.code, self.cause, self.holder or where)
+
+
+class Trace(Entry, frozen=True, tag="trace"):
+    """The ops of one step."""
+
+    mode: Mode
+    gpu_ops: int = 0  # compute ops: no copies, views, scalar reads or work on the CPU by design
+    cpu_ops: int = 0
+    work: tuple[HostWork, ...] = ()
+    static: bool = False  # read from a graph, so it holds for every step
+    follow_up: bool = False  # traced right after another step, to see whether its work recurs
+    unseen: str | None = None  # what could not be seen and why, as a clause for the log
+    float64_ops: int = 0  # on the GPU
+    float32_matmul_flops: float = 0  # on the GPU, without tensor cores
+    per_sample_loop: Site | None = None  # a line that takes the batch apart, sample by sample
+
+    @property
+    def on_gpu_pct(self) -> float | None:
+        total = self.gpu_ops + self.cpu_ops
+        return 100 * self.gpu_ops / total if total else None

@@ -1,0 +1,68 @@
+"""Where the model's tensors are, and what the framework's allocator holds."""
+
+from typing import Literal
+
+from .base import Entry, Part
+
+TensorKind = Literal["weight", "buffer", "optimizer-state", "metric-state"]
+
+
+class Device(Part, frozen=True):
+    """An accelerator that the run computes on, as its framework knows it."""
+
+    label: str  # the framework's name for it: "cuda:0", "GPU:0"
+    name: str | None = None
+    total_bytes: int | None = None
+    uuid: str | None = None  # without a "GPU-" or "MIG-" prefix
+    pci_bus_id: str | None = None
+    cuda_ordinal: int | None = None  # CUDA's numbering, which is not NVML's
+    nvidia: bool = True  # False where the framework says that it is another vendor's
+
+
+class Stray(Part, frozen=True):
+    """Tensors of one kind on the CPU, under the outermost layer that has none on the GPU."""
+
+    kind: TensorKind
+    layer: str
+    bytes: int
+    tensors: int
+    offloaded: bool = False  # put there on purpose, as by FSDP
+
+
+class LayerBytes(Part, frozen=True):
+    """The weights and buffers of one layer."""
+
+    layer: str
+    gpu_bytes: int
+    cpu_bytes: int
+
+
+class Placement(Entry, frozen=True, tag="placement"):
+    """Weights and buffers by bytes. Recorded at the start, and again when it changes."""
+
+    gpu_bytes: int
+    cpu_bytes: int
+    weights: int  # how many numbers the parameters hold
+    optimizer_gpu_bytes: int = 0
+    devices: tuple[str, ...] = ()  # labels of the accelerators that hold weights
+    strays: tuple[Stray, ...] = ()  # empty when the whole model is on the CPU
+    layers: tuple[LayerBytes, ...] = ()
+    float64_bytes: int = 0
+
+    @property
+    def on_gpu_pct(self) -> float | None:
+        total = self.gpu_bytes + self.cpu_bytes
+        return 100 * self.gpu_bytes / total if total else None
+
+
+class Allocator(Part, frozen=True):
+    """One reading of the framework's allocator, summed over the run's devices."""
+
+    in_use_bytes: int
+    peak_bytes: int | None = None  # the framework's lifetime counter, which is never reset here
+    reserved_bytes: int | None = None
+    limit_bytes: int | None = None  # the most that the allocator may take
+    split_bytes: int | None = None  # free, but inside segments that are partly in use
+    retries: int | None = None  # times it had to free its cache to serve a request
+    device_frees: int | None = None  # segments given back to the driver
+    preallocates: bool = False  # it takes its pool up front, whatever the model needs

@@ -1,0 +1,50 @@
+"""How the fit was set up: its input pipeline and the settings that make steps slow."""
+
+from typing import Literal
+
+from .base import Entry, Mode, Part, Site
+
+
+class Pipeline(Entry, frozen=True, tag="pipeline"):
+    """The source of batches. None means that the field does not apply or could not be read."""
+
+    mode: Mode
+    kind: Literal["dataloader", "tf.data", "pydataset", "generator", "arrays", "other"]
+    batches: int | None = None
+    batch_size: int | None = None
+    workers: int | None = None  # 0: batches are made on the training thread, or one at a time
+    processes: bool | None = None  # the workers are processes, not threads
+    persistent: bool | None = None
+    pinned: bool | None = None
+    iterable: bool = False  # each worker would repeat the data unless the dataset shards it
+    on_gpu: bool = False  # the dataset is in GPU memory, which workers cannot use
+    threads_per_worker: int | None = None  # of OpenMP, MKL or OpenCV, where the user raised it
+    prefetch: bool | None = None
+    python_stage: str | None = None  # "py_function", "numpy_function" or "from_generator"
+    sequential_map: bool = False  # a tf.data `map` without `num_parallel_calls`
+    shuffle_buffer: int | None = None  # elements, of a shuffle that no cache comes just before
+    site: Site | None = None  # the user's code that makes a sample
+
+
+class SlowSetting(Part, frozen=True):
+    """A setting that puts training on a slow path."""
+
+    cause: Literal["eager", "no-cudnn-rnn", "anomaly-detection", "launch-blocking"]
+    setting: str  # as the user wrote it: "run_eagerly=True", "recurrent_dropout=0.2"
+    layer: str | None = None
+
+
+class Settings(Entry, frozen=True, tag="settings"):
+    """Recorded when the slow settings change."""
+
+    slow: tuple[SlowSetting, ...] = ()
+    other_pools: tuple[str, ...] = ()  # other frameworks in this process that hold GPU memory
+
+
+class Compile(Part, frozen=True):
+    """Steps in which the framework traced, compiled or tuned."""
+
+    cause: Literal["retrace", "xla", "torch-compile", "cudnn-autotune"]
+    seconds: float | None = None  # None: the framework does not say, so the step's time is used
+    count: int = 1
+    detail: str | None = None  # what changed, or the function's name

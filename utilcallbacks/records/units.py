@@ -1,0 +1,41 @@
+"""Numbers as they read in a message."""
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+def size(count: float) -> str:
+    """A number of bytes, with its unit."""
+    for unit, name in ((GIB, "GiB"), (MIB, "MiB"), (1 << 10, "KiB")):
+        if count >= unit:
+            return f"{count / unit:.1f} {name}"
+    return f"{count:.0f} B"
+
+
+def duration(seconds: float) -> str:
+    """A length of time, with its unit."""
+    if seconds >= 120:
+        return f"{seconds / 60:.0f} min"
+    if seconds >= 1:
+        return f"{seconds:.1f} s"
+    return f"{seconds * 1e3:.0f} ms" if seconds >= 0.01 else f"{seconds * 1e3:.1f} ms"
+
+
+def amount(count: int) -> str:
+    """A count, shortened from ten thousand on."""
+    for unit, name in ((1e9, "B"), (1e6, "M")):
+        if count >= unit:
+            return f"{count / unit:.1f} {name}"
+    return f"{count / 1e3:.1f} k" if count >= 10_000 else f"{count:,}"
+
+
+def percent(pct: float) -> str:
+    """A percentage that reads 0% or 100% only when it is exactly that."""
+    if 99 < pct < 100:
+        return f"{min(pct, 99.9):.1f}%"
+    return f"{max(pct, 0.1):.1f}%" if 0 < pct < 1 else f"{pct:.0f}%"
+
+
+def plural(count: int, noun: str) -> str:
+    """A count and its noun."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
