@@ -1,0 +1,40 @@
+"""CUDA_VISIBLE_DEVICES, as the driver reads it."""
+
+import pytest
+
+from utilcallbacks.hardware.visibility import visible_cards
+
+A, B, C = CARDS = ["GPU-aa11-0", "GPU-aa22-1", "GPU-bb33-2"]
+
+
+@pytest.mark.parametrize(
+    ("mask", "expected"),
+    [
+        (None, CARDS),
+        ("", []),
+        ("-1", []),
+        ("2,0", [C, A]),
+        (" 1, 2", [B, C]),
+        ("0,", [A]),
+        ("0,2,-1,1", [A, C]),
+        ("1,7,0", [B]),
+        ("GPU-bb,GPU-aa11-0", [C, A]),
+        ("GPU-aa", []),
+        ("GPU-bb,GPU-ff,GPU-aa11", [C]),
+        ("GPU-bb,0", [C]),
+        ("MIG-cc44", ["MIG-cc44"]),
+        ("9" * 5000, []),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_mask_selects_and_orders(mask, expected):
+    assert visible_cards(mask, CARDS) == expected
+
+
+@pytest.mark.parametrize("mask", ["1", "1,0", "0,0", "all", "cuda:0", '"0"'])
+def test_masks_that_hid_the_only_card_of_an_h100_machine(mask):
+    assert visible_cards(mask, [A]) == []
+
+
+def test_no_mask_conjures_a_card():
+    assert visible_cards("0", []) == visible_cards("MIG-cc44", []) == []
