@@ -1,0 +1,69 @@
+"""JAX's accelerators: which hold an array, what they are, and their allocators."""
+
+import os
+from typing import Any
+
+import jax
+
+from ...records.placement import Allocator, Device
+from ..keras_model import Location
+
+
+def label(device: Any) -> str:
+    return f"{'cuda' if _is_nvidia(device) else device.platform}:{device.id}"
+
+
+def holders(array: Any) -> list[Any]:
+    """This process's accelerators that compute on `array`. A donated array still tells."""
+    devices = list(getattr(getattr(array, "sharding", None), "addressable_devices", ()))
+    found = [device for device in devices if device.platform != "cpu"]
+    if found or getattr(array, "committed", False):
+        return sorted(found, key=lambda device: device.id)
+    # It is in host memory but not tied there, so the first step takes it to the default device.
+    default = jax.config.jax_default_device
+    if default is None or isinstance(default, str):
+        default = jax.local_devices(backend=default)[0]
+    return [] if default.platform == "cpu" else [default]
+
+
+def locate(array: Any) -> Location:
+    labels = tuple(map(label, holders(array)))
+    memory = getattr(getattr(array, "sharding", None), "memory_kind", None) or ""
+    return Location((), offloaded=True) if labels and "host" in memory else Location(labels)
+
+
+def find(labels: tuple[str, ...]) -> list[Any]:
+    return [device for device in jax.local_devices() if label(device) in labels]
+
+
+def describe(device: Any) -> Device:
+    nvidia = _is_nvidia(device)
+    ordinal = getattr(device, "local_hardware_id", None) if nvidia else None
+    return Device(label(device), name=device.device_kind, cuda_ordinal=ordinal, nvidia=nvidia)
+
+
+def allocator(devices: list[Any]) -> Allocator | None:
+    readings = [device.memory_stats() or {} for device in devices]
+
+    def total(key: str) -> int | None:
+        values = [reading.get(key, -1) for reading in readings]
+        return sum(values) if values and min(values) >= 0 else None
+
+    if (in_use := total("bytes_in_use")) is None:
+        return None
+    return Allocator(
+        in_use_bytes=in_use,
+        peak_bytes=total("peak_bytes_in_use"),
+        reserved_bytes=total("pool_bytes") or None,
+        limit_bytes=total("bytes_limit") or None,
+        preallocates=_preallocates(),
+    )
+
+
+def _is_nvidia(device: Any) -> bool:
+    return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+
+
+def _preallocates() -> bool:
+    wanted = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "").lower() not in ("false", "0")
+    return wanted and os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR", "").lower() != "platform"

@@ -1,0 +1,48 @@
+"""The ops of a traced function, under the names that they have once its calls are inlined."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from . import private
+
+PYTHON_OPS = {
+    "EagerPyFunc": "py_function",
+    "PyFunc": "numpy_function",
+    "PyFuncStateless": "numpy_function",
+}
+# An attribute that names a function, and the scope in which TensorFlow inlines that function.
+_SCOPES = {
+    "f": "",
+    "then_branch": "then/",
+    "else_branch": "else/",
+    "body": "body/",
+    "cond": "cond/",
+}
+_CALLERS = ("PartitionedCall", "If", "While", "Case", "Dataset", "DatasetV2", "DatasetV4")
+
+
+class Traced(NamedTuple):
+    """An op as Python made it."""
+
+    name: str
+    op: Any
+    callers: tuple[Any, ...]  # the ops that lead to its function, from the outside in
+
+
+def walk(graph: Any, prefix: str = "", callers: tuple[Any, ...] = ()) -> Iterator[Traced]:
+    """The ops of `graph` and of every function that it calls."""
+    for op in graph.get_operations():
+        name = prefix + op.name
+        yield Traced(name, op, callers)
+        for scope, function in _called(op):
+            if (inner := private.inner_graph(graph, function)) is not None:
+                yield from walk(inner, f"{name}/{scope}", (*callers, op))
+
+
+def _called(op: Any) -> Iterator[tuple[str, str]]:
+    if op.type.endswith(_CALLERS):
+        for key, value in op.node_def.attr.items():
+            if value.HasField("func"):
+                yield _SCOPES.get(key, f"{key}/"), value.func.name
+            for index, branch in enumerate(value.list.func):
+                yield f"branch{index}/", branch.name

@@ -1,0 +1,120 @@
+"""What a `tf.data` pipeline is made of, read from its stages without drawing from it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from ...records.base import Mode, Site
+from ...records.setup import Pipeline
+from ..sites import Sources
+from . import private
+from .graphs import PYTHON_OPS, walk
+
+# Stages that do no work to speak of, so that a prefetch before them still ends the pipeline.
+_LIGHT = (
+    "Options",
+    "Take",
+    "Skip",
+    "Repeat",
+    "AssertCardinality",
+    "Shard",
+    "Model",
+    "Restructured",
+)
+
+
+def describe(mode: Mode, dataset: Any, sources: Sources) -> Pipeline:
+    dataset = private.undistributed(dataset)
+    if not isinstance(dataset, tf.data.Dataset):
+        return Pipeline(mode, "tf.data")
+    stages = list(_stages(dataset))
+    # What comes before a cache runs in the first epoch only, so it is no cause of a steady wait.
+    steady = list(_stages(dataset, stop="Cache"))
+    python = next(filter(None, (_python_call(stage, sources) for stage in steady)), None)
+    maps = [stage for stage in steady if _kind(stage) in ("Map", "ParallelMap")]
+    own = [(stage, site) for stage in maps if (site := _map_site(stage, sources))]
+    sequential = [site for stage, site in own if _number(stage, "num_parallel_calls") in (None, 1)]
+    sites = [python and python[1], *sequential, *(site for _, site in own)]
+    batches = int(dataset.cardinality())
+    sizes = (_number(stage, "batch_size") for stage in stages if "Batch" in _kind(stage))
+    buffers = [_shuffle_buffer(stage) for stage in steady if _kind(stage) == "Shuffle"]
+    return Pipeline(
+        mode,
+        "tf.data",
+        batches=batches if batches >= 0 else None,
+        batch_size=next(filter(None, sizes), None),
+        prefetch=_ends_in_prefetch(dataset),
+        python_stage=python[0] if python else None,
+        sequential_map=bool(sequential),
+        shuffle_buffer=max(filter(None, buffers), default=None),
+        site=next(filter(None, sites), None),
+    )
+
+
+def _kind(stage: Any) -> str:
+    """ "Map" for TensorFlow's `_MapDataset`."""
+    return type(stage).__name__.lstrip("_").removesuffix("V2").removesuffix("Dataset")
+
+
+def _stages(dataset: Any, stop: str | None = None) -> Iterator[Any]:
+    """Each stage once, from the last towards the sources."""
+    todo, seen = [dataset], set()
+    while todo:
+        stage = todo.pop()
+        if id(stage) not in seen and _kind(stage) != stop:
+            seen.add(id(stage))
+            yield stage
+            todo += reversed(private.stage_inputs(stage))
+
+
+def _number(stage: Any, name: str) -> int | None:
+    value = private.stage_argument(stage, name)
+    value = None if value is None else tf.get_static_value(value)
+    return None if value is None else int(value)
+
+
+def _ends_in_prefetch(stage: Any) -> bool:
+    inputs = private.stage_inputs(stage)
+    if _kind(stage) in _LIGHT or _kind(stage) in ("Zip", "Concatenate"):
+        return bool(inputs) and all(map(_ends_in_prefetch, inputs))
+    return _kind(stage) == "Prefetch" and _number(stage, "buffer_size") != 0
+
+
+def _shuffle_buffer(shuffle: Any) -> int | None:
+    """The elements that it holds, unless they come straight from a cache."""
+    (source,) = private.stage_inputs(shuffle)
+    before = source
+    while _kind(before) in _LIGHT and (inputs := private.stage_inputs(before)):
+        before = inputs[0]
+    if _kind(before) == "Cache":
+        return None
+    sizes = (_number(shuffle, "buffer_size"), int(source.cardinality()))  # negative: unknown
+    return min((size for size in sizes if size and size > 0), default=None)
+
+
+def _map_site(stage: Any, sources: Sources) -> Site | None:
+    """Where the function that a stage maps is defined, or else the line that added the stage."""
+    function = private.stage_function(stage)
+    function = getattr(function, "func", function)  # of a functools.partial
+    if site := sources.definition(getattr(function, "python_function", function)):
+        return site
+    ops = (op for graph in private.stage_graphs(stage) for op in graph.get_operations())
+    return next(filter(None, (_user_line(op, sources) for op in ops)), None)
+
+
+def _python_call(stage: Any, sources: Sources) -> tuple[str, Site | None] | None:
+    """How a stage calls Python, and the user's line that makes it do so."""
+    for graph in private.stage_graphs(stage):
+        ops = [traced.op for traced in walk(graph)]
+        generator = _kind(stage) == "Generator" or any(op.type == "GeneratorDataset" for op in ops)
+        for op in ops:
+            if op.type in PYTHON_OPS or op.type == "GeneratorDataset":
+                name = "from_generator" if generator else PYTHON_OPS[op.type]
+                return name, _user_line(op, sources)
+    return None
+
+
+def _user_line(op: Any, sources: Sources) -> Site | None:
+    frames = [frame for frame in op.traceback or () if sources.library(frame.filename) is None]
+    return sources.site(frames[-1].filename, frames[-1].lineno, frames[-1].name) if frames else None

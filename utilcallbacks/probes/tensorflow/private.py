@@ -1,0 +1,123 @@
+"""Every use of TensorFlow's private API. Each gives None or nothing where a version lacks it."""
+
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+def _module(name: str) -> Any:
+    try:
+        return importlib.import_module(f"tensorflow.python.{name}")
+    except ImportError:
+        return None
+
+
+_context = _module("eager.context")
+_kernels = _module("framework.kernels")
+_op_callbacks = _module("framework.op_callbacks")
+_summaries = _module("ops.summary_ops_v2")
+script_ops = _module("ops.script_ops")
+
+# The functions of `script_ops` behind each public name.
+PYTHON_OPS = {"_internal_py_func": "py_function", "py_func_common": "numpy_function"}
+
+
+def can_collect_graphs() -> bool:
+    names = ("enable_graph_collection", "disable_graph_collection", "export_run_metadata")
+    return all(hasattr(_context, name) for name in names)
+
+
+def collect_graphs() -> None:
+    """Keep the placed graphs of each function that is called for the first time."""
+    _context.enable_graph_collection()
+
+
+def collected_graphs() -> list[Any]:
+    """Stop collecting, and take what was kept."""
+    try:
+        return list(_context.export_run_metadata().function_graphs)
+    finally:
+        _context.disable_graph_collection()
+
+
+def user_collects_graphs() -> bool:
+    """Whether `tf.summary.trace_on` is recording. There is one collection, and it is theirs."""
+    return bool(getattr(getattr(_summaries, "_current_trace_context", None), "graph", False))
+
+
+def device_scope() -> str:
+    """The device that this thread's innermost `tf.device` asks for."""
+    return str(getattr(_context.context(), "device_name", "")) if _context else ""
+
+
+def watch_ops(callback: Callable[..., None]) -> Callable[[], None] | None:
+    """Have `callback` called after each op of this thread, until the result is called."""
+    if not hasattr(_op_callbacks, "add_op_callback"):
+        return None
+    _op_callbacks.add_op_callback(callback)
+    callbacks = _context.context().op_callbacks  # this thread's own list
+
+    def stop() -> None:
+        if callback in _context.context().op_callbacks:
+            _op_callbacks.remove_op_callback(callback)
+        elif callback in callbacks:
+            callbacks.remove(callback)
+
+    return stop
+
+
+def kernels(op_type: str) -> list[Any] | None:
+    """The kernels that this build has for an op, on every kind of device."""
+    if not hasattr(_kernels, "get_registered_kernels_for_op"):
+        return None
+    return list(_kernels.get_registered_kernels_for_op(op_type).kernel)
+
+
+def traces(function: Any) -> list[Any]:
+    """The concrete functions of a `tf.function`, oldest first. The public ways may trace anew."""
+    cache = getattr(function, "_function_cache", None)
+    return list(cache.values()) if cache is not None and hasattr(cache, "values") else []
+
+
+def uses_xla(function: Any) -> bool:
+    return bool(getattr(function, "_jit_compile", False))
+
+
+def inner_graph(graph: Any, name: str) -> Any:
+    """The traced graph of a function that `graph` calls."""
+    while graph is not None:
+        if function := getattr(graph, "_functions", {}).get(name):
+            return getattr(function, "graph", None)
+        graph = getattr(graph, "outer_graph", None)
+    return None
+
+
+def variant(optional: Any) -> Any:
+    """The one tensor behind a `tf.experimental.Optional`."""
+    return getattr(optional, "_variant_tensor", None)
+
+
+def undistributed(dataset: Any) -> Any:
+    """The dataset that a strategy was given, where it keeps it."""
+    return getattr(dataset, "_original_dataset", dataset)
+
+
+def stage_inputs(dataset: Any) -> list[Any]:
+    return list(dataset._inputs()) if hasattr(dataset, "_inputs") else []
+
+
+def stage_graphs(dataset: Any) -> Iterator[Any]:
+    """The traced functions of one stage of a pipeline."""
+    for wrapper in dataset._functions() if hasattr(dataset, "_functions") else ():
+        if (function := getattr(wrapper, "function", None)) is not None:
+            yield function.graph
+
+
+def stage_argument(dataset: Any, name: str) -> Any:
+    """What a stage was given as `name`: "buffer_size", "batch_size" or "num_parallel_calls"."""
+    return getattr(dataset, f"_{name}", None)
+
+
+def stage_function(dataset: Any) -> Any:
+    """The Python function that a stage maps."""
+    return getattr(getattr(dataset, "_map_func", None), "_func", None)
