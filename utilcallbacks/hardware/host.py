@@ -1,0 +1,87 @@
+"""The host: the cores this process may use, and what it and its workers do with them."""
+
+import contextlib
+import math
+import os
+import time
+from pathlib import Path
+
+import psutil
+
+from ..records.timing import LoaderLoad
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The fewest that the CPU affinity and any cgroup's quota allow."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(min([cores or 1, *map(math.floor, _quotas(root))]), 1)
+
+
+def _quotas(root: Path) -> list[float]:
+    """The quota of this process's cgroup and of each one above it, in version 2 or 1."""
+    mount, quotas = root / "sys/fs/cgroup", []
+    for line in _text(root / "proc/self/cgroup").splitlines() or ["0::/"]:
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for folder in (mount / controllers / part for part in (group, *group.parents)):
+            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            words = " ".join(_text(folder / name) for name in names).split()
+            if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
+                quotas.append(int(words[0]) / int(words[1]))
+    return quotas
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+class ProcessUse:
+    """This process's CPU time and resident memory."""
+
+    def __init__(self) -> None:
+        self._at, self._cpu_s = time.perf_counter(), time.process_time()
+
+    def read(self) -> tuple[float, int]:
+        """Percent of one core since the last call, and bytes resident now."""
+        at, cpu_s = time.perf_counter(), time.process_time()
+        pct = 100 * (cpu_s - self._cpu_s) / max(at - self._at, 1e-9)
+        self._at, self._cpu_s = at, cpu_s
+        return pct, psutil.Process().memory_info().rss
+
+
+class Workers:
+    """Watches the loader's worker processes. A look takes milliseconds, so take few."""
+
+    def __init__(self) -> None:
+        self._at = 0.0
+        self._before: dict[int, tuple[dict[int, float], int]] = {}
+
+    def look(self) -> LoaderLoad | None:
+        """What the workers that were there last time have done since."""
+        before, self._before = self._before, {}
+        started, self._at = self._at, time.perf_counter()
+        cpu_s, read, busy_threads, on_disk = 0.0, 0, 0, []
+        with contextlib.suppress(psutil.Error):
+            for child in psutil.Process().children(recursive=True):
+                with contextlib.suppress(psutil.Error, OSError):
+                    threads = {t.id: t.user_time + t.system_time for t in child.threads()}
+                    counters = child.io_counters() if hasattr(child, "io_counters") else None
+                    chars = getattr(counters, "read_chars", getattr(counters, "read_bytes", 0))
+                    self._before[child.pid] = (threads, chars)
+                    if child.pid in before:
+                        old, old_chars = before[child.pid]
+                        used = [max(s - old.get(thread, 0), 0) for thread, s in threads.items()]
+                        cpu_s += sum(used)
+                        read += chars - old_chars
+                        busy = sum(s > max(sum(used) / 20, 0.015) for s in used)
+                        busy_threads = max(busy_threads, busy)
+                        on_disk.append(child.status() == psutil.STATUS_DISK_SLEEP)
+        if not on_disk:
+            return None
+        seconds = self._at - started
+        return LoaderLoad(seconds, cpu_s, seconds * sum(on_disk) / len(on_disk), read, busy_threads)

@@ -1,0 +1,101 @@
+"""The background thread that owns NVML. No other thread ever waits for the driver."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+
+from ..records.environment import Machine
+from ..records.placement import Device
+from .card import CardReader
+from .machine import survey
+from .nvml import Nvml
+from .utilization import mean
+
+_AFTER_PUBLICATION_S = 0.012  # the driver's period wanders by a few milliseconds
+_STOP_PATIENCE_S = 0.25
+
+
+class Sampler:
+    """Surveys the machine, then reads the cards it is told to `watch` until it is stopped."""
+
+    def __init__(
+        self, interval: float, detailed: bool, on_error: Callable[[Exception], None]
+    ) -> None:
+        self.machine: Machine | None = None
+        self.readers: list[CardReader] = []
+        self.surveyed = threading.Event()
+        self.reading = threading.Event()  # set once the cards have been read for the first time
+        self._interval, self._detailed, self._on_error = interval, detailed, on_error
+        self._devices: tuple[Device, ...] = ()
+        self._wake = threading.Event()
+        self._stopped = False
+        self._thread = threading.Thread(target=self._run, name="utilcallbacks-sampler", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def watch(self, devices: tuple[Device, ...]) -> None:
+        self._devices = devices
+        self._wake.set()
+
+    def stop(self) -> None:
+        """A thread that is stuck in the driver is left to end, and to shut NVML down, by itself."""
+        self._stopped = True
+        self._wake.set()
+        if self._thread.is_alive():
+            self._thread.join(_STOP_PATIENCE_S)
+
+    def recent_util_pct(self, seconds: float) -> float | None:
+        """The cards' mean utilization of late."""
+        now = time.perf_counter()
+        return mean(s for r in self.readers for s in r.utilization.measured(now - seconds, now))
+
+    def _run(self) -> None:
+        nvml = Nvml()
+        try:
+            self.machine = survey(nvml)
+            self.surveyed.set()
+            self._sample(nvml)
+        except Exception as error:  # nothing above this thread could catch it
+            self._on_error(error)
+        finally:
+            self.surveyed.set()
+            self.reading.set()
+            for reader in self.readers:
+                reader.close()
+            nvml.close()
+
+    def _sample(self, nvml: Nvml) -> None:
+        delay: float | None = None
+        due: float | None = None
+        while True:
+            self._wake.wait(delay)
+            self._wake.clear()
+            if self._stopped:
+                return
+            known = {reader.card.device for reader in self.readers}
+            readers = self.readers + [
+                CardReader(nvml, device, self._interval, self._detailed)
+                for device in self._devices
+                if device not in known
+            ]
+            for reader in readers:
+                on_time = due is not None and abs(time.perf_counter() - due) < 0.04
+                if not self._stopped:
+                    reader.read(in_step=on_time and reader is readers[0])
+            self.readers = readers
+            self.reading.set()
+            due = self._next_publication()
+            delay = self._interval if due is None else max(due - time.perf_counter(), 0)
+
+    def _next_publication(self) -> float | None:
+        """Polling just after the driver publishes halves the time that an epoch's end lacks."""
+        if not self.readers:
+            return None
+        series, now = self.readers[0].utilization, time.perf_counter()
+        published, period = series.published_at, series.period
+        if published is None or now - published > 5 or self._interval < 0.75 * period:
+            return None
+        earliest = now + max(self._interval - period, 0) + 0.02
+        return published + math.ceil((earliest - published) / period) * period + _AFTER_PUBLICATION_S

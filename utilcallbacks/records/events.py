@@ -1,0 +1,67 @@
+"""The start and end of a fit, its epochs, and things that happen once."""
+
+from typing import Literal
+
+from .base import Entry, Part, Site
+from .placement import Allocator
+
+FORMAT = "utilcallbacks"
+FORMAT_VERSION = 1
+
+
+class Start(Entry, frozen=True, tag="start"):
+    """The first line of every record."""
+
+    format: str
+    version: int
+    package_version: str
+    run_id: str
+    started_at: float  # seconds since 1970
+    adapter: str  # "lightning", "keras" or "loop"
+    engine: str
+    ignore: tuple[str, ...] = ()
+    cores: int | None = None  # that this process may use
+    machine_cores: int | None = None
+
+
+class Epoch(Entry, frozen=True, tag="epoch"):
+    """An epoch's figures, as they were logged."""
+
+    epoch: int
+    end_s: float
+    metrics: dict[str, float | None]
+
+
+class Stall(Entry, frozen=True, tag="stall"):
+    """No step has finished for too long."""
+
+    seconds: float
+    step: int
+    phase: str
+    site: Site | None = None
+    inside: str | None = None  # the innermost function, where that is not the user's
+    util_pct: float | None = None
+
+
+class Degraded(Entry, frozen=True, tag="degraded"):
+    """A part of the monitor failed and was turned off."""
+
+    part: str
+    error: str
+
+
+class OutOfMemory(Part, frozen=True):
+    """The device's memory when it ran out."""
+
+    allocator: Allocator | None = None
+    requested_bytes: int | None = None
+    site: Site | None = None
+
+
+class End(Entry, frozen=True, tag="end"):
+    """The last line. A record without one is of a run that is still going, or was killed."""
+
+    end_s: float
+    outcome: Literal["finished", "failed", "interrupted"]
+    error: str | None = None  # the exception's type
+    out_of_memory: OutOfMemory | None = None

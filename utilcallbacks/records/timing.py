@@ -1,0 +1,89 @@
+"""Where the time went."""
+
+from typing import Literal
+
+from .base import Entry, Mode, Part, Site
+from .cards import CardUse
+from .placement import Allocator
+from .setup import Compile
+
+PhaseKind = Literal[
+    "step", "input", "transfer", "epoch-start",
+    "checkpoint", "logging", "callback", "garbage-collection", "loop",
+]  # fmt: skip
+
+# What the training thread was doing when its stack was sampled.
+Activity = Literal["code", "launch", "framework", "sync", "explicit-sync", "empty-cache"]
+
+
+class PhaseTime(Part, frozen=True):
+    """Time in one phase of the loop. Phases do not overlap."""
+
+    kind: PhaseKind
+    mode: Mode
+    name: str = ""  # of the callback or logger
+    site: Site | None = None
+    seconds: float = 0  # on the host
+    waits: int = 0  # times that it lasted long enough for the GPU's wait to be measured
+    wait_s: float = 0  # for how long the GPU had nothing to do in those
+    longest_wait_s: float = 0
+
+
+class StackTime(Part, frozen=True):
+    """Sampled time of the training thread in one place."""
+
+    phase: PhaseKind
+    activity: Activity
+    sites: tuple[Site, ...] = ()  # the user's frames, innermost first
+    library: str | None = None  # the package that the user's innermost frame called
+    seconds: float = 0
+    idle_s: float = 0  # with nothing queued on the device, or with that not known
+
+
+class LoaderLoad(Part, frozen=True):
+    """What the loader's worker processes did while they were watched."""
+
+    seconds: float = 0
+    cpu_s: float = 0
+    disk_wait_s: float = 0  # averaged over the workers
+    read_bytes: int = 0
+    busy_threads: int = 0  # the most in one worker
+
+
+class Moment(Part, frozen=True, array_like=True):
+    """A point on the run's charts."""
+
+    at_s: float
+    util_pct: float | None
+    in_use_mib: float | None
+    device_mib: float | None
+
+
+class Window(Entry, frozen=True, tag="window"):
+    """A stretch of the fit. Windows tile it, and none spans two epochs."""
+
+    end_s: float  # since the fit began
+    seconds: float  # less what tracing and compiling took
+    warm_up: bool = False
+    steps: int = 0
+    epoch_starts: int = 0
+    timed_steps: int = 0  # steps whose length on the device's own clock is in `timed_s`
+    timed_s: float = 0
+    validations: int = 0
+    validation_s: float = 0  # on the device's clock
+    traced_s: float = 0
+    compiles: tuple[Compile, ...] = ()
+    phases: tuple[PhaseTime, ...] = ()
+    input_seen: bool = True  # False where batches are read inside a graph
+    stacks: tuple[StackTime, ...] = ()
+    unsampled_s: float = 0  # the GPU was busy, so stacks were not sampled
+    queue_seen: bool = False  # `StackTime.idle_s` was measured
+    # Utilization over `seconds`. The driver reports late, so these trail by a window.
+    measured_s: float = 0
+    busy_s: float = 0
+    cards: tuple[CardUse, ...] = ()
+    allocator: Allocator | None = None
+    peak_bytes: int | None = None
+    after_steps: tuple[tuple[int, int], ...] = ()  # (step, bytes in use when it had ended)
+    loader: LoaderLoad | None = None
+    moments: tuple[Moment, ...] = ()
