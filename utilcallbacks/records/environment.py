@@ -1,6 +1,16 @@
 """What the machine has and what the installed framework can reach: why a GPU is not used."""
 
-from .base import Entry
+import msgspec
+
+from .base import Entry, Part
+
+
+class Card(Part, frozen=True):
+    """An NVIDIA card that the driver lists."""
+
+    name: str | None = None
+    capability: tuple[int, int] | None = None  # CUDA compute capability
+    visible: bool = True  # False if CUDA_VISIBLE_DEVICES leaves it out
 
 
 class Machine(Entry, frozen=True, tag="machine"):
@@ -9,7 +19,17 @@ class Machine(Entry, frozen=True, tag="machine"):
     system: str  # "Linux", "Windows" or "Darwin"
     wsl: bool = False
     container: bool = False
-    nvml_error: int | None = None  # NVML's code if it could not start
+    nvml_error: int | None = None  # NVML's code if it could not start, or could reach no card
+    cards: tuple[Card, ...] = ()  # in NVML's order
+    driver: str | None = None
+    driver_cuda: tuple[int, int] | None = None  # the newest CUDA that the driver supports
+    variables: dict[str, str] = msgspec.field(default_factory=dict)  # that hide or choose a GPU
+    # The rest is looked for only when the driver lists no card.
+    nvidia_on_bus: int | None = None  # NVIDIA GPUs on the PCI bus; None if it cannot tell
+    nvidia_module: bool = False  # the kernel's driver is loaded; a container sees its host's
+    nvidia_nodes: bool = False  # a card's device file is there
+    other_gpu: str | None = None  # "AMD", "Intel" or "Apple"; never a PC's integrated graphics
+    other_nodes: bool = False  # that GPU's device file is there
 
 
 class Build(Entry, frozen=True, tag="build"):
@@ -19,3 +39,10 @@ class Build(Entry, frozen=True, tag="build"):
     version: str
     gpus: int = 0  # accelerators that it can use
     trainer: str | None = None  # "lightning", "keras" or "loop": who chose the device
+    target: str | None = None  # "cuda", "rocm", "xpu", "mps" or a plug-in; None is CPU only
+    cuda: tuple[int, int] | None = None  # the CUDA that it was built for
+    kernels: tuple[str, ...] = ()  # "sm_86" serves 8.6 to 8.x, and "compute_86" all from 8.6 on
+    missing_libraries: tuple[str, ...] = ()
+    hidden_by: str | None = None  # a variable of the engine's own that hides GPUs, with its value
+    pinned_by: str | None = None  # a setting of the engine's own that chooses the CPU
+    error: str | None = None  # what the engine said when it looked for a GPU
