@@ -153,6 +153,12 @@ def test_a_card_that_would_raise_is_not_recommended(capabilities, kernels, cause
     assert explain(machine, replace(SEEING, kernels=kernels)).cause == cause
 
 
+def test_a_guess_at_the_mask_does_not_overrule_the_framework():
+    machine = replace(SOUND, cards=(*OLD_CARD.cards, *HIDDEN.cards))
+    assert explain(machine, SEEING).cause == "not-selected"
+    assert explain(machine, TF).cause == "unsupported-card"
+
+
 @pytest.mark.parametrize(
     ("build", "variables", "says"),
     [

@@ -168,7 +168,8 @@ def unsupported_card(machine: Machine, build: Build) -> Obstacle | None:
     """The build has kernels for none of the cards that it may use."""
     found = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(build.kernels))
     kernels = [(kind, (int(major), int(minor))) for kind, major, minor in found]
-    cards = _candidates(machine)
+    # Which card a number in the mask means is a guess, too weak to overrule the framework.
+    cards = machine.cards if build.gpus else _candidates(machine)
     capabilities = [card.capability for card in cards if card.capability]
     if not kernels or not cards or len(capabilities) < len(cards):
         return None
