@@ -1,20 +1,15 @@
 """Tensors and ops on the CPU, copies to and from it, and the lines that wait for the GPU."""
 
-from __future__ import annotations
-
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from ..records.findings import Finding, Severity, at
 from ..records.ops import HostWork
 from ..records.placement import Placement, Stray
+from ..records.run import SeenWork
 from ..records.thresholds import LIMITS
 from . import ops_text
-
-if TYPE_CHECKING:
-    from ..records.run import SeenWork
 
 Price = Callable[[HostWork], float | None]
 Merged = tuple[Finding, tuple[HostWork, ...]]
@@ -42,7 +37,7 @@ def op_findings(
     rest = list(work)
     for strays in _stray_groups(placement):
         own = [seen for seen in rest if any(_follows(seen.work, stray) for stray in strays)]
-        rest = [seen for seen in rest if seen not in own]
+        rest = [seen for seen in rest if not any(seen is other for other in own)]
         found += _of_strays(strays, _works(own), price)
     for recurs in (True, False):  # apart, so that a one-off hides nothing that each step does
         for group in _by_cause([seen for seen in rest if seen.recurs == recurs]):
@@ -82,7 +77,7 @@ def _finding(
         severity=severity,
         message=message,
         advice=advice,
-        layer=work.layer or work.holder if work.code == "cpu-tensor" else work.layer,
+        layer=work.layer,
         op=work.op,
         cost=cost,
         **at(work.site),
@@ -120,7 +115,7 @@ def _stray_groups(placement: Placement | None) -> list[list[Stray]]:
     for stray in placement.strays if placement else ():
         kinds["offload" if stray.offloaded else stray.kind].append(stray)
     groups: list[list[Stray]] = []
-    for kind, strays in kinds.items():
+    for kind, strays in sorted(kinds.items(), key=lambda item: item[0] == "offload"):
         together = kind == "offload" or len(strays) > _MOST_STRAYS
         groups += [strays] if together else [[stray] for stray in strays]
     return groups
@@ -128,8 +123,8 @@ def _stray_groups(placement: Placement | None) -> list[list[Stray]]:
 
 def _follows(work: HostWork, stray: Stray) -> bool:
     """Whether `work` is there only because the stray tensors are on the CPU."""
-    if work.cause == "offload":
-        return stray.offloaded
+    if stray.offloaded and work.cause in ("offload", "weight", "buffer", "optimizer-state"):
+        return True  # it comes last, and sharding renames the layers
     if "optimizer-state" in (work.cause, stray.kind):
         return work.cause == stray.kind
     if work.holder:

@@ -1,16 +1,11 @@
 """The message and the fix for each cause of work on the host."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from ..records.ops import HostWork
 from ..records.placement import Stray
+from ..records.run import SeenWork
 from ..records.units import plural, size
-
-if TYPE_CHECKING:
-    from ..records.run import SeenWork
 
 Text = tuple[str, str | None]  # the message and the advice
 
@@ -37,21 +32,21 @@ _STRAY = {
 }
 _SYNC = {
     "scalar-read": (
-        "reads a value from the GPU",
+        "A value is read from the GPU",
         "Keep the value as a tensor (add it up with .detach(), choose with torch.where) and read "
         "it once in many steps.",
     ),
     "data-dependent-shape": (
-        "has an output shape that depends on the data",
+        "An output shape depends on the data",
         "Use a form whose output shape is fixed, such as torch.where or masked_fill in place of a "
         "boolean index, or give the op its size (num_classes, output_size).",
     ),
     "explicit": (
-        "is called",
+        "The device is synchronized",
         "Remove the call, or keep it for timing only: torch orders the GPU's work by itself.",
     ),
     None: (
-        "sends a value up from the host",
+        "A value is sent up from the host",
         "Make the tensor once and keep it on the GPU, or pass a plain Python number.",
     ),
 }
@@ -72,8 +67,9 @@ def of_work(work: HostWork, often: str, on_gpu: bool = True) -> Text:
     if work.code == "host-sync":
         what, fix = _SYNC.get(work.cause, _SYNC[None])
         if work.cause == "scalar-read" and (work.op or "").startswith("linalg"):
-            what, fix = "reads its status from the GPU", _linalg_fix(work.op or "")
-        text: Text = f"{work.op or 'A call'} {what} {often}, so the host waits.", fix
+            what, fix = "A status is read from the GPU", _linalg_fix(work.op or "")
+        op = f" ({work.op})" if work.op not in (None, "to", "synchronize") else ""
+        text: Text = f"{what}{op} {often}, so the host waits.", fix
     elif work.code == "host-transfer":
         text = _transfer(work, often)
     elif work.code == "cpu-tensor":
@@ -174,7 +170,7 @@ def _transfer(work: HostWork, often: str) -> Text:
     if work.cause == "repeated-upload":
         amount = f" ({size(work.up_bytes)})" if work.up_bytes else ""
         return (
-            f"{work.holder or 'The same data'}{amount} is uploaded again {often}.",
+            f"{work.holder or work.detail or 'The same data'}{amount} is uploaded again {often}.",
             "Put it on the GPU once: as a buffer (register_buffer), or in Keras as a weight with "
             "trainable=False.",
         )
