@@ -18,6 +18,7 @@ import msgspec
 from ..records.base import Mode
 from ..records.placement import Placement, TensorKind
 from ..records.setup import Pipeline, SlowSetting
+from .patches import Wrapper
 from .sites import Sources
 from .weights import Held, summarize
 
@@ -111,9 +112,10 @@ def _item_bytes(dtype: str) -> int:
 
 
 class LayerNames:
-    """Finds the layer in an op's name scope, in the form that `Stray.layer` has."""
+    """Finds the layer that an op belongs to, in the form that `Stray.layer` has."""
 
     def __init__(self, model: Any) -> None:
+        self._model = model.name
         self._paths: dict[str, list[Path]] = {}
         self._by_id: dict[int, Path] = {}
         for path, layer in layers(model):
@@ -122,14 +124,19 @@ class LayerNames:
                 self._by_id[id(layer)] = path
 
     def in_scope(self, scopes: list[str]) -> str | None:
-        """The innermost layer among nested scopes, given from the outside in."""
+        """The innermost layer among nested name scopes, given from the outside in."""
         found: Path = ()
+        root = None
         for scope in scopes:
-            # TensorFlow numbers a scope that is opened again, as a layer's is after it is built.
-            again = re.sub(r"_\d+$", "", scope)
-            options = self._paths.get(scope, []) + self._paths.get(again, [])
-            inside = [p for p in options if len(p) > len(found) and p[: len(found)] == found]
-            found = min(inside, key=lambda p: (len(p), p[-1] == scope), default=found)
+            # TensorFlow numbers a scope that is opened again. Some Keras versions open all twice.
+            names = [scope, re.sub(r"_\d+$", "", scope)]
+            if root is None and self._model in names:
+                root = scope
+            elif scope != root:
+                preferred = names if root in (None, self._model) else names[::-1]
+                options = [path for name in preferred for path in self._paths.get(name, ())]
+                inside = [p for p in options if len(p) > len(found) and p[: len(found)] == found]
+                found = min(inside, key=len, default=found)
         return SEPARATOR.join(found) or None
 
     def in_stack(self, frame: Any) -> str | None:
@@ -155,7 +162,9 @@ def step_functions(
         if id(cell or value) in seen:
             continue
         seen.add(id(cell or value))
-        if is_compiled(value):
+        if isinstance(value, Wrapper):  # it would answer for the function inside it
+            todo.append((value.__wrapped__, None))
+        elif is_compiled(value):
             found.append((value, cell))
         elif isinstance(value, FunctionType):
             for inner in value.__closure__ or ():

@@ -14,7 +14,7 @@ from .functions import is_function, step_functions
 
 Shapes = tuple[tuple[int | None, ...], ...]
 
-# XLA needs longer than this for the smallest model, so a step this near a usual one compiled nothing.
+# XLA needs longer for the smallest model, so a step this near a usual one compiled nothing.
 _SHORTEST_COMPILE = 0.02
 # XLA's programs last as long as their function, so a later fit must know the shapes of an earlier.
 _COMPILED: "weakref.WeakKeyDictionary[Any, set[Shapes]]" = weakref.WeakKeyDictionary()

@@ -1,0 +1,227 @@
+"""From the host's ops to one piece of work for each cause and line."""
+
+import ast
+import functools
+import linecache
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+from ...records.base import Site
+from ...records.ops import HostWork
+from ...records.placement import Stray
+from ..sites import Sources
+from .ops import Frame, HostOp, is_host_duty, is_plumbing, missing_kernel
+
+# Parts of Keras that are the user's choice of model, and parts whose ops are Keras's own affair.
+_CHOSEN = re.compile(r"keras[/\\].*\b(layers|losses)[/\\.]")
+_MACHINERY = re.compile(r"keras[/\\].*\b(metrics|optimizers?|trainers?|engine)[/\\.]")
+_CHECKS_AND_LOGS = re.compile(
+    r"[/\\]tensorboard[/\\]|[/\\](check_ops|summary_ops_v2|logging_ops|seed_generator)\.py$"
+)
+_HEAVY = re.compile(r"MatMul|Conv|Einsum")
+_A_DEVICE = re.compile(r"device|cpu|host", re.IGNORECASE)
+_NO_DEVICE = re.compile(
+    r"tape|name_scope|control_dependencies|init_scope|as_default", re.IGNORECASE
+)
+
+
+class _Explained(NamedTuple):
+    op: HostOp
+    cause: str | None
+    detail: str | None
+    site: Site | None
+    block: Site | None  # the `with` line that pins it
+    holder: Stray | None
+    library: str | None
+
+
+class Explainer:
+    """Says why each op of one step is on the host."""
+
+    def __init__(self, sources: Sources, strays: tuple[Stray, ...], scope: Site | None) -> None:
+        """`scope` is the user's call of `fit`, if that is inside a `tf.device` for the CPU."""
+        self._sources, self._strays, self._scope = sources, strays, scope
+
+    def work(self, ops: list[HostOp]) -> tuple[int, tuple[HostWork, ...]]:
+        """How many of the ops count as compute, and the work that they make up."""
+        text = {(op.layer, self._own_frame(op)) for op in ops if op.on_text}
+        explained = [self._explain(op) for op in ops if not self._by_design(op, text)]
+        held = {e.block: e.holder for e in explained if e.block and e.holder}
+        groups: dict[object, list[_Explained]] = defaultdict(list)
+        # Ops that speak for themselves come first, and those that only follow them join in.
+        for item in sorted(explained, key=_follows):
+            if item.cause == "pinned" and item.block in held:
+                item = item._replace(cause=None, holder=held[item.block])
+            groups[_group(item, groups)].append(item)
+        kept = [g for g in groups.values() if g[0].holder or any(_counts(e.op) for e in g)]
+        return sum(_counts(e.op) for group in kept for e in group), tuple(map(_merge, kept))
+
+    def _by_design(self, op: HostOp, text: set[tuple[str | None, Frame | None]]) -> bool:
+        if op.callback:
+            return False
+        if op.on_text or is_host_duty(op.type):
+            return True
+        if any(_CHECKS_AND_LOGS.search(file) for file, _, _ in op.frames):
+            return True
+        own = self._own_frame(op)
+        if (op.layer or own) and (op.layer, own) in text:
+            return True  # the rest of what a text layer, or that line, does
+        if own and op.pinned:
+            return op.is_bookkeeping(open_sizes=False)
+        return op.is_bookkeeping(open_sizes=not own) or (not op.values and not op.frames)
+
+    def _own_frame(self, op: HostOp) -> Frame | None:
+        """The user's line, if it asks for the op itself and not through a part of Keras."""
+        for frame in reversed(op.frames):
+            if self._sources.library(frame[0]) is None:
+                return frame
+            if _CHOSEN.search(frame[0]) or _MACHINERY.search(frame[0]):
+                break
+        return None
+
+    def _explain(self, op: HostOp) -> _Explained:
+        users = [frame for frame in op.frames if self._sources.library(frame[0]) is None]
+        site = self._sources.site(*users[-1]) if users else None
+        chosen = op.layer or self._own_frame(op) or any(_CHOSEN.search(f[0]) for f in op.frames)
+        library = None if chosen else "keras"
+        if op.callback:
+            return _Explained(op, "host-callback", None, site, None, None, library)
+        missing = None if is_plumbing(op.type) else missing_kernel(op)
+        block = self._block(users) if op.pinned else None
+        if missing is not None and not (op.on_variable and self._strays):
+            return _Explained(op, "no-gpu-kernel", missing or None, site, None, None, library)
+        for stray in self._strays:
+            if stray.kind == "weight" and f"{op.layer}/".startswith(f"{stray.layer}/"):
+                return _Explained(op, None, None, site, block, stray, library)
+        if block:
+            return _Explained(op, "pinned", None, site, block, None, None)
+        if self._scope:
+            return _Explained(op, "pinned", None, self._scope, self._scope, None, None)
+        if self._strays and (op.on_variable or not is_plumbing(op.type)):
+            # Nothing else keeps it there: it reads or updates a variable that is on the CPU.
+            return _Explained(op, None, None, site, None, self._holder(op), library)
+        if op.pinned:
+            return _Explained(op, "pinned", None, site, None, None, self._pinner(op))
+        return _Explained(op, None, None, site, None, None, library)
+
+    def _holder(self, op: HostOp) -> Stray:
+        """The stray that best fits an op: by layer, by who asks for it, then by size."""
+        files = " ".join(file for file, _, _ in op.frames)
+        kinds = ("weight", "optimizer-state") if "optimizer" in files else ("weight", "buffer")
+        wanted = ("metric-state",) if "metrics" in files else kinds
+
+        def fit(stray: Stray) -> tuple[bool, bool, int]:
+            return (f"{op.layer}/".startswith(f"{stray.layer}/"), stray.kind in wanted, stray.bytes)
+
+        return max(self._strays, key=fit)
+
+    def _block(self, frames: list[Frame]) -> Site | None:
+        """The user's innermost `with` statement that may have chosen the device."""
+        around = [
+            (header, (file, first, function))
+            for file, line, function in reversed(frames)
+            for first, last, header in _with_blocks("".join(linecache.getlines(file)))
+            if first <= line <= last
+        ]
+        named = [frame for header, frame in around if _A_DEVICE.search(header)]
+        other = [frame for header, frame in around if not _NO_DEVICE.search(header)]
+        unread = [frame for frame in reversed(frames) if not linecache.getlines(frame[0])]
+        if found := named + other:
+            return self._sources.site(*found[0])
+        # With no source to read, as at a prompt, the function stands for the block.
+        return Site(unread[0][0], 0, unread[0][2]) if unread else None
+
+    def _pinner(self, op: HostOp) -> str:
+        """The package that put an op on the CPU, where the user's code did not."""
+        for file, line, _ in reversed(op.frames):
+            package = self._sources.library(file)
+            if package and package != "tensorflow":
+                blocks = _with_blocks("".join(linecache.getlines(file)))
+                if any(a <= line <= b and _A_DEVICE.search(header) for a, b, header in blocks):
+                    return package
+        return "tensorflow"
+
+
+@functools.lru_cache(maxsize=32)
+def _with_blocks(source: str) -> list[tuple[int, int, str]]:
+    """First line, last line and header of each `with` statement, the innermost first."""
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):  # a cell with magics, or a file edited since
+        return []
+    blocks = [
+        (node.lineno, node.end_lineno or node.lineno, ", ".join(map(ast.unparse, node.items)))
+        for node in ast.walk(tree)
+        if isinstance(node, ast.With)
+    ]
+    return sorted(blocks, reverse=True)
+
+
+def _counts(op: HostOp) -> bool:
+    return not is_plumbing(op.type)
+
+
+def _follows(item: _Explained) -> bool:
+    """Whether it may be on the CPU only because a neighbour is, as a gradient or a view may."""
+    return item.op.backward or is_plumbing(item.op.type) or item.cause is None
+
+
+def _group(item: _Explained, groups: dict[object, list[_Explained]]) -> object:
+    if item.holder:
+        return item.holder
+    if item.block:
+        return item.block
+    if _follows(item):
+        nameless = item.op.backward and not item.op.layer  # an eager gradient has no name scope
+        fits = [
+            (first.site == item.site, first.cause == item.cause, first.op.type in item.op.type, key)
+            for key, (first, *_) in groups.items()
+            if (first.op.layer == item.op.layer or (nameless and first.cause == item.cause))
+            and not first.holder
+            and (item.cause in (None, "pinned") or item.cause == first.cause)
+        ]
+        if fits:
+            return max(fits, key=lambda fit: fit[:3])[3]
+    line = (item.site.file, item.site.line) if item.site else item.op.layer
+    return (item.cause, line)
+
+
+def _merge(group: list[_Explained]) -> HostWork:
+    def weight(item: _Explained) -> tuple[object, ...]:
+        op = item.op
+        in_layer = bool(item.holder and op.layer)
+        heavy = bool(_HEAVY.search(op.type))
+        return (in_layer, _counts(op), not op.backward, item.cause is not None, heavy, op.elements)
+
+    main = max(group, key=weight)
+    others = dict.fromkeys([main.block, *(item.site for item in group if _counts(item.op))])
+    holder = main.holder.layer if main.holder else None
+    state = main.holder is not None and main.holder.kind == "optimizer-state"
+    layers = {item.op.layer for item in group}
+    return HostWork(
+        "cpu-tensor" if state else "cpu-op",
+        "optimizer-state" if state else main.cause,
+        op=main.op.callback or main.op.type,
+        site=main.site,
+        related=tuple(other for other in others if other and other.line and other != main.site),
+        layer=holder or (main.op.layer if len(layers) == 1 else _shared(layers)),
+        holder=holder,
+        library=main.library,
+        elements=max(item.op.elements for item in group),
+        down_bytes=sum(item.op.down_bytes for item in group),
+        up_bytes=sum(item.op.up_bytes for item in group),
+        from_gpu=any(item.op.from_gpu for item in group),
+        detail=main.detail,
+    )
+
+
+def _shared(layers: set[str | None]) -> str | None:
+    """The innermost layer that holds all of these."""
+    paths = [layer.split("/") if layer else [] for layer in layers]
+    shared = []
+    for names in zip(*paths, strict=False):
+        if len(set(names)) > 1:
+            break
+        shared.append(names[0])
+    return "/".join(shared) or None
