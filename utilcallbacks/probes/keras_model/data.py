@@ -1,0 +1,46 @@
+"""The sources of batches that Keras reads by itself."""
+
+import inspect
+from typing import Any
+
+from ...records.base import Mode
+from ...records.setup import Pipeline
+from ..sites import Sources
+from . import private
+from .tree import is_a
+
+
+def pipeline(mode: Mode, source: Any, sources: Sources) -> Pipeline | None:
+    """Describe a PyDataset, a generator or arrays; None for anything else."""
+    if is_a(source, "PyDataset", "Sequence") and hasattr(source, "on_epoch_end"):
+        workers, processes = private.workers(source)
+        return Pipeline(
+            mode,
+            "pydataset",
+            batches=_batches(source),
+            workers=workers if workers > 1 or processes else 0,  # Keras starts no lone thread
+            processes=processes,
+            site=sources.definition(type(source).__getitem__),
+        )
+    if inspect.isgenerator(source):
+        code = source.gi_code
+        own = sources.library(code.co_filename) is None
+        site = sources.site(code.co_filename, code.co_firstlineno, code.co_name) if own else None
+        return Pipeline(mode, "generator", workers=0, site=site)
+    return Pipeline(mode, "arrays") if _all_arrays(source) else None
+
+
+def _batches(dataset: Any) -> int | None:
+    try:
+        count = dataset.num_batches if hasattr(type(dataset), "num_batches") else len(dataset)
+    except NotImplementedError:  # it is endless
+        return None
+    return None if count is None else int(count)
+
+
+def _all_arrays(source: Any) -> bool:
+    if isinstance(source, dict):
+        source = list(source.values())
+    if isinstance(source, list | tuple):  # a few are enough: it may be a long list of samples
+        return bool(source) and all(part is None or _all_arrays(part) for part in source[:8])
+    return hasattr(source, "shape") or isinstance(source, int | float)

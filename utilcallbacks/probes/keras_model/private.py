@@ -1,0 +1,34 @@
+"""Every use of Keras's private attributes, each with a fallback."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ...records.placement import TensorKind
+
+
+def stored_value(variable: Any) -> Any:
+    """A variable's tensor, or None while it has none. The public `value` would then make one."""
+    return getattr(variable, "_value", variable)
+
+
+def sublayers(layer: Any) -> list[Any]:
+    if hasattr(layer, "_flatten_layers"):
+        return list(layer._flatten_layers(include_self=False, recursive=False))
+    return list(getattr(layer, "layers", ()))
+
+
+def own_variables(layer: Any) -> Iterator[tuple[TensorKind, Any]]:
+    """A frozen weight stays in the private list of trainable ones, which tells it from a buffer."""
+    if hasattr(layer, "_trainable_variables"):
+        weights, buffers = layer._trainable_variables, layer._non_trainable_variables
+    else:
+        inner = {id(weight) for sublayer in sublayers(layer) for weight in sublayer.weights}
+        weights = [weight for weight in layer.trainable_weights if id(weight) not in inner]
+        buffers = [weight for weight in layer.non_trainable_weights if id(weight) not in inner]
+    yield from (("weight", variable) for variable in weights)
+    yield from (("buffer", variable) for variable in buffers)
+
+
+def workers(dataset: Any) -> tuple[int, bool]:
+    """The public properties warn when a subclass has not called `super().__init__`."""
+    return getattr(dataset, "_workers", 1), bool(getattr(dataset, "_use_multiprocessing", False))

@@ -1,0 +1,66 @@
+"""A model's layers, and their names."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from . import private
+
+SEPARATOR = "/"
+Path = tuple[str, ...]
+
+
+def layers(model: Any) -> Iterator[tuple[Path, Any]]:
+    """The model and each layer in it once, with the names that lead there."""
+    seen: set[int] = set()
+    todo: list[tuple[Path, Any]] = [((), model)]
+    while todo:
+        path, layer = todo.pop()
+        if id(layer) not in seen:
+            seen.add(id(layer))
+            yield path, layer
+            todo += [((*path, inner.name), inner) for inner in reversed(private.sublayers(layer))]
+
+
+def is_a(value: object, *names: str) -> bool:
+    """Whether `value` is an instance of a Keras class with one of these names."""
+    return any(cls.__name__ in names and "keras" in cls.__module__ for cls in type(value).__mro__)
+
+
+class LayerNames:
+    """Finds the layer that an op belongs to, in the form that `Stray.layer` has."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model.name
+        self._paths: dict[str, list[Path]] = {}
+        self._by_id: dict[int, Path] = {}
+        for path, layer in layers(model):
+            if path:
+                self._paths.setdefault(path[-1], []).append(path)
+                self._by_id[id(layer)] = path
+
+    def in_scope(self, scopes: list[str]) -> str | None:
+        """The innermost layer among nested name scopes, given from the outside in."""
+        found: Path = ()
+        root = None
+        for scope in scopes:
+            # TensorFlow numbers a scope that is opened again. Some Keras versions open all twice.
+            names = [scope, re.sub(r"_\d+$", "", scope)]
+            if root is None and self._model in names:
+                root = scope
+            elif scope != root:
+                preferred = names if root in (None, self._model) else names[::-1]
+                options = [path for name in preferred for path in self._paths.get(name, ())]
+                inside = [p for p in options if len(p) > len(found) and p[: len(found)] == found]
+                found = min(inside, key=len, default=found)
+        return SEPARATOR.join(found) or None
+
+    def in_stack(self, frame: Any) -> str | None:
+        """The innermost layer that is being called, from `frame` outwards."""
+        while frame is not None:
+            if frame.f_code.co_name == "__call__" and (
+                path := self._by_id.get(id(frame.f_locals.get("self")))
+            ):
+                return SEPARATOR.join(path)
+            frame = frame.f_back
+        return None
