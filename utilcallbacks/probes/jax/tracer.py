@@ -51,7 +51,7 @@ class StepTracer(Tracer):
         # no callback. So for this one step a stand-in takes the function's place in the closure.
         self._cells = [(cell, function) for function, cell in jitted if cell is not None]
         for cell, function in self._cells:
-            cell.cell_contents = partial(self._called, function)
+            cell.cell_contents = _StandIn(function, self._called)
         return True
 
     def _called(self, function: Any, *args: Any) -> Any:
@@ -77,10 +77,13 @@ class StepTracer(Tracer):
         placement = self._placement()
         on_gpu = bool(placement and placement.gpu_bytes)
         if eager:
-            unseen = "the share of ops on the GPU, as the step is not jitted" if on_gpu else None
+            unseen = "ops were not counted, as the step is not jitted" if on_gpu else None
             return Trace(self._mode, work=eager.work(on_gpu), static=True, unseen=unseen)
         if call is None:
-            return Trace(self._mode, unseen="host callbacks, in this model's own step function")
+            return Trace(
+                self._mode,
+                unseen="host callbacks were not looked for in this model's own step function",
+            )
         program = self._program()
         program.add(call[0].trace(*call[1]).jaxpr)
         return Trace(
@@ -104,6 +107,19 @@ class StepTracer(Tracer):
 
     def _program(self) -> Program:
         return Program(self._sources, LayerNames(self._model))
+
+
+class _StandIn:
+    """Passes for a jitted function, also to a second monitor."""
+
+    def __init__(self, function: Any, called: Callable[..., Any]) -> None:
+        self._function, self._called = function, called
+
+    def __call__(self, *args: Any) -> Any:
+        return self._called(self._function, *args)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._function, name)
 
 
 def _is_jitted(value: object) -> bool:

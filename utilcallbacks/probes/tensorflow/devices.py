@@ -15,7 +15,7 @@ _DEVICE = re.compile(r"([A-Za-z_]+):(\d+|\*)$")
 
 
 def label(device: str) -> str | None:
-    """ "GPU:0" from a device's full name; None for the CPU, or for no device at all."""
+    """The end of a device's full name, as "GPU:0"; None for the CPU, or for no device at all."""
     found = _DEVICE.search(device)
     return found[0].upper() if found and not is_cpu(device) else None
 

@@ -110,7 +110,9 @@ class EagerWatch:
         """A `tf.function` runs as one op. Those that Keras calls by itself hide nothing of note."""
         packages = (self._sources.library(file) for file, _, _ in reversed(_stack(sys._getframe())))
         if next((p for p in packages if p not in ("tensorflow", "utilcallbacks")), "") is None:
-            self._seen.unseen = "the ops inside the tf.functions that the eager step calls"
+            self._seen.unseen = (
+                "ops inside the tf.functions that the eager step calls were not seen"
+            )
 
     def _add(
         self, op_type: str, given: list[Any], made: list[Any], dtypes: dict[str, list[int]]

@@ -53,7 +53,7 @@ def describe(mode: Mode, dataset: Any, sources: Sources) -> Pipeline:
 
 
 def _kind(stage: Any) -> str:
-    """ "Map" for TensorFlow's `_MapDataset`."""
+    """The name of a stage's class, cut down: `_MapDataset` gives `Map`."""
     return type(stage).__name__.lstrip("_").removesuffix("V2").removesuffix("Dataset")
 
 
@@ -99,8 +99,13 @@ def _map_site(stage: Any, sources: Sources) -> Site | None:
     function = getattr(function, "func", function)  # of a functools.partial
     if site := sources.definition(getattr(function, "python_function", function)):
         return site
-    ops = (op for graph in private.stage_graphs(stage) for op in graph.get_operations())
-    return next(filter(None, (_user_line(op, sources) for op in ops)), None)
+    # A map that a library added, as Keras's dataset utilities do, is not the user's to change.
+    for graph in private.stage_graphs(stage):
+        for op in graph.get_operations()[:1]:  # an argument, made before the function is called
+            callers = [f for f in op.traceback or () if sources.library(f.filename) != "tensorflow"]
+            if callers and sources.library(callers[-1].filename) is None:
+                return _user_line(op, sources)
+    return None
 
 
 def _python_call(stage: Any, sources: Sources) -> tuple[str, Site | None] | None:

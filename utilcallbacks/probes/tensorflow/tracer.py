@@ -66,7 +66,7 @@ class StepTracer(Tracer):
     def _wait(self) -> None:
         self._waited += 1
         if self._waited == _PATIENCE:
-            why = "op placement, for as long as TensorBoard records a trace"
+            why = "ops cannot be traced while TensorBoard records a trace"
             self._announced.append(Trace(self._mode, unseen=why))
 
     def announced(self) -> list[Trace]:
@@ -123,7 +123,9 @@ class StepTracer(Tracer):
 
     def _trace(self, seen: placed.Seen | None) -> Trace:
         if seen is None:
-            return Trace(self._mode, unseen="op placement, which this TensorFlow does not show")
+            return Trace(
+                self._mode, unseen="this version of TensorFlow does not show where it places ops"
+            )
         placement = self._placement()
         scope = self._sources.site_of(sys._getframe()) if is_cpu(private.device_scope()) else None
         explainer = Explainer(self._sources, placement.strays if placement else (), scope)

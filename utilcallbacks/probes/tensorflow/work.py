@@ -198,14 +198,14 @@ def _merge(group: list[_Explained]) -> HostWork:
     others = dict.fromkeys([main.block, *(item.site for item in group if _counts(item.op))])
     holder = main.holder.layer if main.holder else None
     state = main.holder is not None and main.holder.kind == "optimizer-state"
-    layers = {item.op.layer for item in group}
+    layers = {item.op.layer for item in group if item.op.layer or not _follows(item)}
     return HostWork(
         "cpu-tensor" if state else "cpu-op",
         "optimizer-state" if state else main.cause,
         op=main.op.callback or main.op.type,
         site=main.site,
         related=tuple(other for other in others if other and other.line and other != main.site),
-        layer=holder or (main.op.layer if len(layers) == 1 else _shared(layers)),
+        layer=holder or _shared(layers),
         holder=holder,
         library=main.library,
         elements=max(item.op.elements for item in group),
