@@ -36,7 +36,9 @@ def read_neighbours(nvml: Nvml, handle: Any) -> Neighbours | None:
     if not listed:
         # A container hides which one we are. Take it that we are the biggest and the busiest.
         sizes = sorted(size or 0 for size in held.values())
-        return Neighbours(False, None, len(held) - 1, sum(sizes[:-1]), sum(sorted(busy.values())[:-1]))
+        return Neighbours(
+            False, None, len(held) - 1, sum(sizes[:-1]), sum(sorted(busy.values())[:-1])
+        )
     strangers = set(held) - _family()
     return Neighbours(
         True,

@@ -24,6 +24,7 @@ class Sampler:
     ) -> None:
         self.machine: Machine | None = None
         self.readers: list[CardReader] = []
+        self.failed = False
         self.surveyed = threading.Event()
         self.reading = threading.Event()  # set once the cards have been read for the first time
         self._interval, self._detailed, self._on_error = interval, detailed, on_error
@@ -58,6 +59,7 @@ class Sampler:
             self.surveyed.set()
             self._sample(nvml)
         except Exception as error:  # nothing above this thread could catch it
+            self.failed = True
             self._on_error(error)
         finally:
             self.surveyed.set()
@@ -98,4 +100,6 @@ class Sampler:
         if published is None or now - published > 5 or self._interval < 0.75 * period:
             return None
         earliest = now + max(self._interval - period, 0) + 0.02
-        return published + math.ceil((earliest - published) / period) * period + _AFTER_PUBLICATION_S
+        return (
+            published + math.ceil((earliest - published) / period) * period + _AFTER_PUBLICATION_S
+        )

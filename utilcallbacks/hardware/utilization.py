@@ -93,7 +93,9 @@ class Utilization:
         values = [span.pct for span in recent]
         low, high = min(values), max(values)
         # Count crossings between the low and the high third, so that a burst's edge is one jump.
-        levels = [v > (low + high) / 2 for v in values if abs(2 * v - low - high) > (high - low) / 3]
+        levels = [
+            v > (low + high) / 2 for v in values if abs(2 * v - low - high) > (high - low) / 3
+        ]
         jumps = sum(a != b for a, b in itertools.pairwise(levels))
         if high - low > _JUMP and jumps > 1:
             # Bursts: the next reading could be either extreme, so stay within reach of both.

@@ -1,5 +1,6 @@
 """The conclusions: findings, the verdict and each epoch's figures."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -54,3 +55,17 @@ class EpochReport(msgspec.Struct, frozen=True):
 
     epoch: int
     metrics: dict[str, float | None]
+
+
+class FindingError(RuntimeError):
+    """Raised into training for the findings that `fail_on` names."""
+
+    def __init__(self, findings: Sequence[Finding]) -> None:
+        super().__init__(list(findings))
+        self.findings = list(findings)
+
+    def __str__(self) -> str:
+        return "\n".join(
+            f"[{f.code}] {f'{f.file}:{f.line}: ' if f.file else ''}{f.message} {f.advice or ''}".strip()
+            for f in self.findings
+        )

@@ -22,6 +22,8 @@ _LIGHT = (
     "Model",
     "Restructured",
 )
+# Ops that are marked stateful, yet do not keep a map from being run in parallel.
+_NO_EFFECT = ("Assert", "If", "While")
 
 
 def describe(mode: Mode, dataset: Any, sources: Sources) -> Pipeline:
@@ -34,7 +36,9 @@ def describe(mode: Mode, dataset: Any, sources: Sources) -> Pipeline:
     python = next(filter(None, (_python_call(stage, sources) for stage in steady)), None)
     maps = [stage for stage in steady if _kind(stage) in ("Map", "ParallelMap")]
     own = [(stage, site) for stage in maps if (site := _map_site(stage, sources))]
-    sequential = [site for stage, site in own if _number(stage, "num_parallel_calls") in (None, 1)]
+    options = dataset.options()
+    parallelizes = _rewrites(options, "map_parallelization")
+    sequential = [site for stage, site in own if _is_sequential(stage, parallelizes)]
     sites = [python and python[1], *sequential, *(site for _, site in own)]
     batches = int(dataset.cardinality())
     sizes = (_number(stage, "batch_size") for stage in stages if "Batch" in _kind(stage))
@@ -44,7 +48,7 @@ def describe(mode: Mode, dataset: Any, sources: Sources) -> Pipeline:
         "tf.data",
         batches=batches if batches >= 0 else None,
         batch_size=next(filter(None, sizes), None),
-        prefetch=_ends_in_prefetch(dataset),
+        prefetch=_runs_ahead(dataset, options) or _rewrites(options, "inject_prefetch"),
         python_stage=python[0] if python else None,
         sequential_map=bool(sequential),
         shuffle_buffer=max(filter(None, buffers), default=None),
@@ -74,10 +78,34 @@ def _number(stage: Any, name: str) -> int | None:
     return None if value is None else int(value)
 
 
-def _ends_in_prefetch(stage: Any) -> bool:
+def _rewrites(options: Any, name: str) -> bool:
+    """Whether TensorFlow makes this change by itself. To advise it then would gain nothing."""
+    choices = options.experimental_optimization
+    tuned = name != "map_and_batch_fusion"
+    if (tuned and options.autotune.enabled is False) or not hasattr(choices, name):
+        return False
+    chosen = getattr(choices, name)
+    return choices.apply_default_optimizations is not False if chosen is None else bool(chosen)
+
+
+def _is_sequential(stage: Any, parallelizes: bool) -> bool:
+    """TensorFlow leaves a map that has side effects, such as random ops or Python, as it is."""
+    calls = _number(stage, "num_parallel_calls")
+    if calls is not None or not parallelizes:
+        return calls in (None, 1)
+    ops = (traced.op for graph in private.stage_graphs(stage) for traced in walk(graph))
+    return any(op.op_def.is_stateful and op.type not in _NO_EFFECT for op in ops)
+
+
+def _runs_ahead(stage: Any, options: Any) -> bool:
+    """Whether the last stage makes batches before they are asked for, as a prefetch does."""
     inputs = private.stage_inputs(stage)
     if _kind(stage) in _LIGHT or _kind(stage) in ("Zip", "Concatenate"):
-        return bool(inputs) and all(map(_ends_in_prefetch, inputs))
+        return bool(inputs) and all(_runs_ahead(source, options) for source in inputs)
+    if _kind(stage) == "Batch" and _kind(inputs[0]) in ("Map", "ParallelMap"):
+        return _rewrites(options, "map_and_batch_fusion")  # the fused stage has its own thread
+    if _kind(stage).startswith(("Parallel", "MapAndBatch")):
+        return True
     return _kind(stage) == "Prefetch" and _number(stage, "buffer_size") != 0
 
 

@@ -130,9 +130,9 @@ def _index_wait(arguments: Mapping[str, Any]) -> Wait | None:
         return "upload"
     masks = sum(str(index.dtype) in ("torch.bool", "torch.uint8") for index in indices)
     values = arguments.get("values")
-    from_host = values is not None and values.is_cpu
-    if from_host and masks == len(indices) == 1 and not arguments.get("accumulate"):
+    one_value = values is not None and values.numel() == 1
+    if one_value and masks == len(indices) == 1 and not arguments.get("accumulate"):
         return None  # `x[mask] = 0` runs as `masked_fill_`
     if masks:
         return "data-dependent-shape"
-    return "upload" if from_host else None
+    return "upload" if values is not None and values.is_cpu else None

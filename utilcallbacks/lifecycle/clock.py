@@ -1,0 +1,167 @@
+"""Splits the training thread's time into phases, and finds in which of them the GPU waits.
+
+No phase but the step is meant to queue work. So for a mark put in the device's queue at each end
+of a phase, the device's time between the two is the time for which it had nothing to do. Marks
+are read later, once the device has passed them, so nothing here waits.
+"""
+
+import gc
+import os
+import sys
+import threading
+from collections import deque
+from time import perf_counter
+from typing import Any
+
+from ..probes.engine import DeviceQueue
+from ..probes.sites import Sources
+from ..records.base import Mode, Site
+from ..records.thresholds import LIMITS
+from ..records.timing import PhaseKind, PhaseTime
+
+_LEAST_WAIT_S = LIMITS.least_wait_s
+# Marks cost microseconds, so a phase gets them only the first few times, and after a long stay.
+_FIRST_MARKS = 3
+_MARKS_AFTER_LONG = 200
+_PENDING_TO_RESOLVE = 16
+_MOST_PENDING = 4096
+
+
+class Phase:
+    """A running `PhaseTime`."""
+
+    __slots__ = ("kind", "longest", "marks", "mode", "name", "seconds", "site", "wait_s", "waits")
+
+    def __init__(self, kind: PhaseKind, mode: Mode, name: str, site: Site | None) -> None:
+        self.kind, self.mode, self.name, self.site = kind, mode, name, site
+        self.seconds = self.wait_s = self.longest = 0.0
+        self.waits = 0
+        self.marks = 0 if kind == "step" else _FIRST_MARKS
+
+    def add_wait(self, seconds: float) -> None:
+        self.waits += 1
+        self.wait_s += seconds
+        self.longest = max(self.longest, seconds)
+
+    def take(self) -> PhaseTime:
+        figures = (
+            round(self.seconds, 6),
+            self.waits,
+            round(self.wait_s, 6),
+            round(self.longest, 6),
+        )
+        self.seconds = self.wait_s = self.longest = 0.0
+        self.waits = 0
+        return PhaseTime(self.kind, self.mode, self.name, self.site, *figures)
+
+
+class Clock:
+    """The thread is in one phase at a time: the one pushed last, or else the base."""
+
+    def __init__(self, sources: Sources) -> None:
+        self.queue = DeviceQueue()
+        self.thread = threading.get_ident()
+        self.collecting_s = 0.0  # all the time spent in full garbage collections
+        self._sources, self._pid = sources, os.getpid()
+        self._phases: dict[object, Phase] = {}
+        self.current = self.phase("loop")
+        self.since = perf_counter()
+        self._stack = [self.current]
+        self._mark: Any = None
+        self._pending: deque[tuple[Phase, Any, Any, float]] = deque(maxlen=_MOST_PENDING)
+        self._collection: tuple[float, Any] | None = None
+
+    def phase(
+        self, kind: PhaseKind, mode: Mode = "train", name: str = "", site: Site | None = None
+    ) -> Phase:
+        """The phase of this name, made on first use."""
+        key = (kind, mode, name)
+        if key not in self._phases:
+            self._phases[key] = Phase(kind, mode, name, site)
+        return self._phases[key]
+
+    def push(self, phase: Phase) -> None:
+        self._stack.append(phase)
+        self._switch(phase)
+
+    def pop(self) -> None:
+        stack = self._stack
+        if len(stack) > 1:
+            stack.pop()
+            self._switch(stack[-1])
+
+    def rebase(self, phase: Phase) -> float:
+        """Change the phase that the thread is in when nothing is pushed. Returns the time."""
+        stack = self._stack
+        stack[0] = phase
+        return self._switch(stack[-1])
+
+    def take(self, forget_pending: bool = False) -> tuple[PhaseTime, ...]:
+        """The time since the last call."""
+        self._switch(self.current)
+        self._resolve()
+        if forget_pending:
+            self._pending.clear()
+        return tuple(p.take() for p in list(self._phases.values()) if p.seconds or p.waits)
+
+    def watch_collections(self) -> None:
+        gc.callbacks.append(self._on_collection)
+
+    def close(self) -> None:
+        if self._on_collection in gc.callbacks:
+            gc.callbacks.remove(self._on_collection)
+        self.queue, self._mark = DeviceQueue(), None
+        self._pending.clear()
+
+    def _switch(self, new: Phase) -> float:
+        now, old = perf_counter(), self.current
+        spent = now - self.since
+        old.seconds += spent
+        self.current, self.since = new, now
+        if spent >= _LEAST_WAIT_S and old.kind != "step":
+            old.marks = _MARKS_AFTER_LONG
+            end = self._measure_wait(old, self._mark, spent)
+            self._mark = (end or self.queue.mark()) if new.marks else None
+            if len(self._pending) > _PENDING_TO_RESOLVE:
+                self._resolve()
+        elif old.marks or new.marks:
+            old.marks -= old.marks > 0
+            self._mark = self.queue.mark() if new.marks else None
+        return now
+
+    def _measure_wait(self, phase: Phase, start: Any, spent: float) -> Any:
+        end = None if start is None else self.queue.mark()
+        if end is not None:
+            self._pending.append((phase, start, end, spent))
+        else:  # an upper bound, which the rules cap with the driver's idle time
+            phase.add_wait(0 if self.queue.is_empty() is False else spent)
+        return end
+
+    def _resolve(self) -> None:
+        while self._pending:
+            phase, start, end, spent = self._pending[0]
+            waited = self.queue.between(start, end)
+            if waited is None:
+                return
+            self._pending.popleft()
+            phase.add_wait(min(waited, spent))
+
+    def _on_collection(self, event: str, info: dict[str, int]) -> None:
+        """A collection can interrupt any line, these included, so it stays off the stack."""
+        if info["generation"] < 2 or threading.get_ident() != self.thread:
+            return
+        if os.getpid() != self._pid:  # a forked worker must not touch the device
+            return
+        if event == "start":
+            self._collection = (perf_counter(), self.queue.mark())
+        elif self._collection:
+            (started, mark), self._collection = self._collection, None
+            spent = perf_counter() - started
+            caller = sys._getframe().f_back
+            called = caller is not None and "collect" in caller.f_code.co_names
+            site = self._sources.site_of(caller) if called else None
+            phase = self.phase("garbage-collection", name="gc.collect" if called else "", site=site)
+            phase.seconds += spent
+            self.since += spent
+            self.collecting_s += spent
+            self._measure_wait(phase, mark, spent)

@@ -1,0 +1,88 @@
+"""Asks the engine and the sampler for what changes seldom, and records it when it has changed."""
+
+import re
+from time import perf_counter
+
+from msgspec.structs import replace
+
+from ..hardware.sampler import Sampler
+from ..probes.engine import Engine
+from ..probes.sites import Sources
+from ..records.cards import Card, Cards
+from ..records.events import OutOfMemory
+from ..records.placement import Allocator, Device
+from .guard import Guard
+from .journal import Journal
+
+_PLACEMENT_SHARE = 0.002  # of the run's time, for a model with so many tensors that it shows
+_CHEAP_S = 0.003
+_REQUEST = re.compile(r"(?i)(?:tried|trying) to allocate ([\d.]+) ?([KMGT]?)i?B")
+
+
+class Evidence:
+    """Each method returns whether it recorded something new."""
+
+    def __init__(self, engine: Engine, sampler: Sampler, journal: Journal, guard: Guard) -> None:
+        self.devices: tuple[Device, ...] = ()
+        self._engine, self._sampler, self._journal, self._guard = engine, sampler, journal, guard
+        self._run = journal.run
+        self._placement_due = 0.0
+
+    def placement(self, urgent: bool = False) -> bool:
+        started = perf_counter()
+        if started < self._placement_due and not urgent:
+            return False
+        placement = self._guard.run("weight placement", self._engine.placement)
+        took = perf_counter() - started
+        self._placement_due = started + took / _PLACEMENT_SHARE if took > _CHEAP_S else 0
+        if placement is None or placement == self._run.placement:
+            return False
+        self._journal.add(placement)
+        if set(placement.devices) - {device.label for device in self.devices}:
+            found = self._guard.run("device identity", self._engine.devices, placement.devices)
+            self.devices = found or tuple(Device(label) for label in placement.devices)
+            self._sampler.watch(self.devices)
+        return True
+
+    def settings(self) -> bool:
+        settings = self._guard.run("the settings check", self._engine.settings)
+        if settings is None or settings == self._run.settings:
+            return False
+        self._journal.add(settings)
+        return True
+
+    def hardware(self, overdue: bool = False) -> bool:
+        """`overdue` records what is known even though the driver has not answered."""
+        run, sampler, new = self._run, self._sampler, False
+        if sampler.machine and not run.machine:
+            self._journal.add(sampler.machine)
+            new = True
+        cards = tuple(reader.card for reader in sampler.readers)
+        if not cards and (overdue or sampler.failed):
+            cards = tuple(Card(device) for device in self.devices)
+        if cards and cards != run.cards:
+            self._journal.add(Cards(cards))
+            new = True
+        answered = overdue or sampler.surveyed.is_set()
+        if run.placement and not run.on_gpu and not run.build and answered:
+            if build := self._guard.run("the framework's build check", self._engine.build):
+                self._journal.add(replace(build, trainer=run.start.adapter))
+                new = True
+        return new
+
+    def out_of_memory(
+        self, error: BaseException, allocator: Allocator | None, sources: Sources
+    ) -> OutOfMemory | None:
+        if not self._engine.is_out_of_memory(error):
+            return None
+        asked = _REQUEST.search(str(error))
+        requested = (
+            int(float(asked[1]) * 1024 ** " KMGT".index(asked[2].upper() or " ")) if asked else None
+        )
+        site, traceback = None, error.__traceback__
+        while traceback:
+            code = traceback.tb_frame.f_code
+            if sources.library(code.co_filename) is None:
+                site = sources.site(code.co_filename, traceback.tb_lineno, code.co_name)
+            traceback = traceback.tb_next
+        return OutOfMemory(allocator, requested, site)

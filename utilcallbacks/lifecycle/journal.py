@@ -1,0 +1,133 @@
+"""Takes a fit's evidence, keeps its record, and says what the rules make of it."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from ..outputs import text
+from ..outputs.announcer import Announcer
+from ..outputs.console import Console
+from ..outputs.record import RecordWriter
+from ..records.events import Degraded, Start
+from ..records.findings import Finding, Verdict
+from ..records.run import AnyEntry, Run
+from ..records.thresholds import LIMITS
+from ..reports.report import RunReport
+from ..rules.diagnose import diagnose
+from ..rules.readings import degraded_findings
+from ..rules.verdict import verdict
+from .guard import Guard
+from .options import Options
+
+_BY_COST = ("host-sync", "host-code", "input-bound", "epoch-start-stall", "loop-overhead",
+            "recompiling", "small-steps", "gpu-shared")  # fmt: skip
+# Naming one of these in `fail_on` can only mean its info form too.
+_FAILS_AS_INFO = ("gpu-not-used", "readings-limited", "memory-preallocated", "monitor-degraded")
+_SMALL_STEPS_AFTER_S = 10.0
+
+
+class Journal:
+    """Safe to call from any thread."""
+
+    def __init__(self, start: Start, options: Options, guard: Guard) -> None:
+        self.run = Run(start)
+        self.console = Console()
+        self.announcer = Announcer(self.console, options.verbose)
+        self.failing: list[Finding] = []  # those that `fail_on` names
+        self._options, self._guard = options, guard
+        self._lock = threading.RLock()
+        self._writer: RecordWriter | None = None
+        guard.on_failure = self._degraded
+        if options.output_dir:
+            self._writer = guard.run("the record", RecordWriter, options.output_dir, start)
+            self._write(start)
+            for failure in self.run.degraded:
+                self._write(failure)
+
+    def add(self, entry: AnyEntry) -> None:
+        with self._lock:
+            if self.run.end is None:
+                self.run.add(entry)
+                self._write(entry)
+
+    def review(self) -> None:
+        """Run the rules, and say what has become certain."""
+        with self._lock:
+            self._tell([finding for finding in self._findings() if self._is_certain(finding)])
+
+    def say(self, how: Callable[..., None], *args: Any) -> None:
+        """Call one of the announcer's methods."""
+        with self._lock:
+            self._guard.run("the log", how, *args)
+
+    def report(self) -> RunReport:
+        with self._lock:
+            findings = self._findings()
+            summed = self._guard.run("the verdict", verdict, self.run, findings)
+            if summed is None:
+                findings = self._findings()
+                summed = Verdict("unknown", None, "the monitor failed to reach a verdict.")
+            return RunReport(self.run, findings, summed, self._writer and self._writer.path)
+
+    def close(self) -> RunReport:
+        """Say the rest and the verdict. The `End` entry has been added."""
+        with self._lock:
+            if self._writer:
+                self._guard.always("the record", self._writer.close)
+            report = self.report()
+            self._tell(report.findings)
+            self.say(self.announcer.close, report.verdict, report.findings)
+            return report
+
+    def _findings(self) -> list[Finding]:
+        return self._guard.run("the rules", diagnose, self.run, self._guard.run) or [
+            finding
+            for finding in degraded_findings(self.run)
+            if finding.code not in self._options.ignore
+        ]
+
+    def _write(self, entry: AnyEntry) -> None:
+        if self._writer:
+            self._guard.run("the record", self._writer.write, entry)
+
+    def _tell(self, findings: list[Finding]) -> None:
+        announcer = self.announcer
+        if not announcer.opened:
+            self.say(announcer.tell, [f for f in findings if f.severity == "info"])
+            self.say(lambda: announcer.open(text.first_line(self.run)))
+        self.say(announcer.tell, findings)
+        self.failing = self.failing or [finding for finding in findings if self._fails(finding)]
+
+    def _fails(self, finding: Finding) -> bool:
+        named = self._options.fail_on
+        if finding.severity == "warning":
+            return finding.code in named or "warning" in named
+        return finding.code in named and finding.code in _FAILS_AS_INFO
+
+    def _is_certain(self, finding: Finding) -> bool:
+        """Whether more evidence could no longer take it back, or merge it into another."""
+        steady = self.run.steady
+        seconds = steady.seconds + sum(c.seconds or 0 for c in steady.compiles.values())
+        if finding.cause == "download":  # it may turn out to feed host code
+            return seconds >= LIMITS.certain_after_s
+        if finding.code not in _BY_COST and finding.cause not in (
+            "per-sample-loop",
+            "no-cudnn-rnn",
+        ):
+            return finding.severity == "warning" or finding.code in _FAILS_AS_INFO
+        if finding.severity == "info":
+            return False
+        if finding.code == "small-steps":  # it is what remains when nothing else is to blame
+            return seconds >= _SMALL_STEPS_AFTER_S
+        if finding.cause == "validation":
+            return steady.validations > 1
+        clear = (finding.cost or 0) >= LIMITS.certain_cost and seconds >= LIMITS.certain_after_s
+        return clear or seconds >= LIMITS.settled_after_s
+
+    def _degraded(self, failure: Degraded) -> None:
+        with self._lock:
+            if self.run.end is None:
+                self._write(failure)
+            self.run.add(failure)
+            if "monitor-degraded" not in self._options.ignore:
+                self.say(self.announcer.tell, degraded_findings(self.run))

@@ -1,0 +1,57 @@
+"""What the three `GPUMonitor` classes share."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..outputs.announcer import Announcer
+from ..outputs.console import Console
+from ..probes.engine import Engine
+from ..probes.sites import Sources
+from ..records.events import Degraded
+from ..reports.report import RunReport
+from ..rules.readings import degraded_finding
+from .fit import Fit
+from .guard import Guard
+from .options import OptionArguments, parse
+
+
+class Monitor:
+    """Holds the options and the latest report. Between fits it holds nothing of the model."""
+
+    def _set_up(self, options: OptionArguments) -> None:
+        self._options = parse(options)
+        self._fit: Fit | None = None
+        self._report: RunReport | None = None
+
+    @property
+    def report(self) -> RunReport | None:
+        """The latest fit's report, also during it or after it failed. None before the first."""
+        if fit := self._fit:
+            fit.watcher.on_check()
+        return fit.report() if fit and not fit.finished else self._report
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, such as a spawned worker gets, has no part in a fit that is under way."""
+        return {**vars(self), "_fit": None}
+
+    def _begin(self, adapter: str, model: object, make: Callable[[Sources], Engine]) -> Fit | None:
+        """A new fit, not yet started; None if the monitor cannot work with this model at all."""
+        if self._fit:
+            self._fit.finish(Exception())
+        guard = Guard()
+        guard.on_failure = _say_failure
+
+        def create() -> Fit:
+            sources = Sources(model)
+            return Fit(self._options, adapter, make(sources), sources, guard, self._keep)
+
+        self._report = None
+        self._fit = guard.run("the monitor", create)
+        return self._fit
+
+    def _keep(self, report: RunReport) -> None:
+        self._report, self._fit = report, None
+
+
+def _say_failure(failure: Degraded) -> None:
+    Announcer(Console(), verbose=True).tell([degraded_finding(failure)])

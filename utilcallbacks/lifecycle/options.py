@@ -1,0 +1,124 @@
+"""The options that every monitor takes."""
+
+import difflib
+import math
+import numbers
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Literal, TypedDict
+
+from ..records.findings import CODES
+
+MetricSet = Literal["core", "all", "none"]
+
+
+class OptionArguments(TypedDict, total=False):
+    """The keywords of a monitor's constructor."""
+
+    output_dir: str | os.PathLike[str] | None
+    ignore: str | Iterable[str]
+    fail_on: str | Iterable[str]
+    metrics: MetricSet
+    trace_ops: bool
+    sample_interval: float
+    report_interval: float
+    stall_timeout: float | None
+    verbose: bool
+
+
+@dataclass(frozen=True)
+class Options:
+    """The same, checked."""
+
+    output_dir: Path | None = None
+    ignore: tuple[str, ...] = ()
+    fail_on: tuple[str, ...] = ()
+    metrics: MetricSet = "core"
+    trace_ops: bool = True
+    sample_interval: float = 0.2
+    report_interval: float = 300
+    stall_timeout: float | None = None
+    verbose: bool = True
+
+
+def parse(given: OptionArguments) -> Options:
+    """Raise for a wrong name or value, naming the valid ones."""
+    names = [field.name for field in fields(Options)]
+    checked: dict[str, Any] = {}
+    for name, value in given.items():
+        if name not in names:
+            raise TypeError(f"GPUMonitor has no option {name!r}.{_choices(name, names)}")
+        checked[name] = _CHECKS[name](name, value)
+    return Options(**checked)
+
+
+def _choices(wrong: object, valid: Sequence[str]) -> str:
+    close = difflib.get_close_matches(str(wrong), valid, n=1)
+    return (f" Did you mean {close[0]!r}?" if close else "") + f" Valid: {', '.join(valid)}."
+
+
+def _folder(name: str, value: Any) -> Path | None:
+    if value is None:
+        return None
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be a path or None, not {value!r}.")
+    if "://" in os.fspath(value):
+        raise ValueError(f"{name} must be a local folder, not {value!r}.")
+    path = Path(os.path.abspath(os.path.expanduser(value)))
+    if os.path.isfile(path):
+        raise ValueError(f"{name} must be a folder, but {os.fspath(value)!r} is a file.")
+    return path
+
+
+def _codes(name: str, value: Any) -> tuple[str, ...]:
+    valid = (*CODES, "warning") if name == "fail_on" else CODES
+    if value is None:
+        return ()
+    if not isinstance(value, Iterable):
+        raise TypeError(
+            f"{name} must be a code or a list of codes, not {value!r}.{_choices('', valid)}"
+        )
+    codes = (value,) if isinstance(value, str) else tuple(value)
+    for code in codes:
+        if code not in valid:
+            raise ValueError(f"{name} has the unknown code {code!r}.{_choices(code, valid)}")
+    return codes
+
+
+def _metric_set(name: str, value: Any) -> Any:
+    valid = ("core", "all", "none")
+    if value not in valid:
+        raise ValueError(f"{name} cannot be {value!r}.{_choices(value, valid)}")
+    return value
+
+
+def _flag(name: str, value: Any) -> bool:
+    if value not in (True, False):  # 0 and 1 pass, as Keras users write them
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def _seconds(name: str, value: Any) -> float | None:
+    if value is None and name == "stall_timeout":
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds, not {value!r}.")
+    seconds = float(value)
+    if not seconds > 0 or (seconds == math.inf and name == "sample_interval"):
+        raise ValueError(f"{name} must be a number of seconds above 0, not {value!r}.")
+    return seconds
+
+
+_CHECKS = {
+    "output_dir": _folder,
+    "ignore": _codes,
+    "fail_on": _codes,
+    "metrics": _metric_set,
+    "trace_ops": _flag,
+    "sample_interval": _seconds,
+    "report_interval": _seconds,
+    "stall_timeout": _seconds,
+    "verbose": _flag,
+}

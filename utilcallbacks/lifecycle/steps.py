@@ -1,0 +1,175 @@
+"""Counts and times steps and validation passes, on the device's clock where there is one."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from ..records.base import Mode
+from ..records.setup import Compile
+from ..records.totals import add_compile
+from .clock import Clock
+
+_SLOW_STEP_S = 0.010  # no compile is quicker, and asking about one costs little beside this
+_FIRST_STEPS = 3
+_MARK_EVERY_STEPS = 8
+_MARK_EVERY_S = 0.002
+_MOST_PENDING = 4096
+
+
+class _Stamp(NamedTuple):
+    mark: Any
+    at: float
+
+
+@dataclass
+class Counts:
+    """The part of a `Window` that is counted here."""
+
+    steps: int = 0
+    epoch_starts: int = 0
+    timed_steps: int = 0
+    timed_s: float = 0
+    validations: int = 0
+    validation_s: float = 0
+    traced_s: float = 0
+    compiles: dict[str, Compile] = field(default_factory=dict)
+    set_aside: list[tuple[float, float]] = field(default_factory=list)  # (from, to)
+
+
+class Steps:
+    """The host runs ahead of the device, so gaps between its calls are not step times."""
+
+    def __init__(self, clock: Clock, compiled: Callable[[Mode, object], Compile | None]) -> None:
+        self.done: dict[Mode, int] = {"train": 0, "validation": 0}
+        self.mode: Mode = "train"
+        self.progress_at = perf_counter()
+        self.longest_s: dict[Mode, float] = {"train": 0.0, "validation": 0.0}  # between steps' ends
+        self._clock, self._compiled = clock, compiled
+        self._in_step = {mode: clock.phase("step", mode) for mode in self.done}
+        self._between = {mode: clock.phase("loop", mode) for mode in self.done}
+        self._fetches = {mode: clock.phase("input", mode) for mode in self.done}
+        self._epoch_start = clock.phase("epoch-start")
+        self.fetch = self._fetches["train"]  # the phase to push while a batch is fetched
+        self._counts = Counts()
+        self._typical_s: dict[Mode, float] = {}
+        self._step_s_before = 0.0
+        self._stamp: _Stamp | None = None
+        self._unstamped = 0
+        self._validation: _Stamp | None = None
+        self._validation_aside_s = 0.0
+        # (first, last, steps, seconds to leave out); no steps means a validation pass.
+        self._pending: deque[tuple[_Stamp, _Stamp, int, float]] = deque(maxlen=_MOST_PENDING)
+
+    def epoch_begin(self) -> None:
+        self._counts.epoch_starts += 1
+        self.fetch = self._epoch_start
+        self._clock.rebase(self._epoch_start)
+
+    def begin(self, mode: Mode) -> None:
+        phase = self._in_step[mode]
+        self._step_s_before = phase.seconds
+        self._clock.rebase(phase)
+
+    def end(self, mode: Mode, batch: object, traced: bool, count: int) -> float:
+        """`count` is the number of batches in this step. Returns the time."""
+        now = self._clock.rebase(self._between[mode])
+        self.fetch = self._fetches[mode]
+        spent = self._in_step[mode].seconds - self._step_s_before
+        self.done[mode] += 1
+        compiled = None
+        if spent > _SLOW_STEP_S or self.done[mode] <= _FIRST_STEPS:
+            compiled = self._compiled(mode, batch)
+        if traced or compiled:
+            self._set_aside(mode, spent, now, compiled)
+        elif self.done[mode] > 1:
+            self._typical_s[mode] = 0.7 * self._typical_s.get(mode, spent) + 0.3 * spent
+        if not compiled and (self.done[mode] > 1 or mode == "validation"):
+            self.longest_s[mode] = max(self.longest_s[mode], now - self.progress_at)
+        self.progress_at = now
+        if mode == "train":
+            self._counts.steps += count
+            if traced or compiled:
+                self._stamp = None
+            self._unstamped += count
+            stamp = self._stamp
+            if not stamp or self._unstamped >= _MARK_EVERY_STEPS or now - stamp.at > _MARK_EVERY_S:
+                self._add_stamp(now)
+        return now
+
+    def abandon(self, mode: Mode) -> None:
+        """The step turned out to have no batch."""
+        self._clock.rebase(self._between[mode])
+
+    def pause(self) -> None:
+        """Training steps stop here, for validation or the epoch's end."""
+        if self._stamp and self._stamp.mark is None and self._pending:
+            # With no marks, the host's clock is right once the framework has drained the queue.
+            first, last, steps, aside = self._pending[-1]
+            if last is self._stamp and self._clock.queue.is_empty():
+                self._pending[-1] = (first, _Stamp(None, perf_counter()), steps, aside)
+        self._stamp = None
+        self.fetch = self._fetches[self.mode]
+        self._clock.rebase(self._between[self.mode])
+
+    def validation_begin(self) -> None:
+        self.mode = "validation"
+        self.pause()
+        self._validation = _Stamp(self._clock.queue.mark(), perf_counter())
+        self._validation_aside_s = 0.0
+
+    def validation_end(self) -> None:
+        self.mode = "train"
+        self.pause()
+        if self._validation:
+            last = _Stamp(self._clock.queue.mark(), perf_counter())
+            self._pending.append((self._validation, last, 0, self._validation_aside_s))
+            self._validation = None
+
+    def take(self, forget_pending: bool = False) -> Counts:
+        """The counts since the last call."""
+        self._resolve()
+        if forget_pending:
+            self._pending.clear()
+        counts, self._counts = self._counts, Counts()
+        return counts
+
+    def _set_aside(self, mode: Mode, spent: float, now: float, compiled: Compile | None) -> None:
+        """Count the step as a typical one, and keep the rest of its time out of the timings."""
+        # A lone validation step has nothing to be compared with, and is mostly its own work.
+        unknown = spent if mode == "validation" and not compiled else 0
+        extra = max(spent - self._typical_s.get(mode, unknown), 0)
+        if compiled:
+            if compiled.seconds is not None and mode not in self._typical_s:
+                extra = min(compiled.seconds, spent)
+            add_compile(self._counts.compiles, Compile(compiled.cause, extra, 1, compiled.detail))
+        else:
+            self._counts.traced_s += extra
+        self._in_step[mode].seconds -= extra
+        self._counts.set_aside.append((now - extra, now))
+        self._validation_aside_s += extra
+
+    def _add_stamp(self, now: float) -> None:
+        stamp = _Stamp(self._clock.queue.mark(), now)
+        if self._stamp:
+            if len(self._pending) > _MARK_EVERY_STEPS:
+                self._resolve()
+            self._pending.append((self._stamp, stamp, self._unstamped, 0))
+        self._stamp, self._unstamped = stamp, 0
+
+    def _resolve(self) -> None:
+        while self._pending:
+            first, last, steps, aside = self._pending[0]
+            seconds: float | None = last.at - first.at
+            if first.mark is not None and last.mark is not None:
+                seconds = self._clock.queue.between(first.mark, last.mark)
+            if seconds is None:
+                return
+            self._pending.popleft()
+            if steps:
+                self._counts.timed_steps += steps
+                self._counts.timed_s += seconds
+            else:
+                self._counts.validations += 1
+                self._counts.validation_s += max(seconds - aside, 0)

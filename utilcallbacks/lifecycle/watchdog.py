@@ -1,0 +1,54 @@
+"""Notices that steps have stopped finishing, while the run still hangs."""
+
+from time import perf_counter
+
+from ..hardware.sampler import Sampler
+from ..probes.stacks import Stacks
+from ..records.events import Stall
+from ..records.thresholds import LIMITS
+from .clock import Clock
+from .steps import Steps
+
+
+class Watchdog:
+    """Checked from the watcher's thread."""
+
+    def __init__(
+        self, timeout: float | None, clock: Clock, steps: Steps, stacks: Stacks, sampler: Sampler
+    ) -> None:
+        self._timeout, self._clock, self._steps = timeout, clock, steps
+        self._stacks, self._sampler = stacks, sampler
+        self._excused_at = self._reported = 0.0
+
+    def check(self) -> Stall | None:
+        """A stall, once for each time that the run stops."""
+        now, steps, phase = perf_counter(), self._steps, self._clock.current
+        progress_at = steps.progress_at
+        if progress_at == self._reported:
+            return None
+        limit = self._limit()
+        # A first step compiles, in training and in validation alike.
+        patient = phase.kind == "checkpoint" or not steps.done[steps.mode]
+        if not patient and now - progress_at < limit / 2:
+            return None
+        site, inside, busy_elsewhere = (
+            (None, None, False) if patient else self._stacks.whereabouts()
+        )
+        if (patient or busy_elsewhere) and now - progress_at < max(limit, LIMITS.stall_patient_s):
+            self._excused_at = now
+        if now - max(progress_at, self._excused_at) < limit:
+            return None
+        if patient:
+            site, inside, _ = self._stacks.whereabouts()
+        self._reported = progress_at
+        name = "validation" if (phase.kind, phase.mode) == ("step", "validation") else phase.kind
+        util = self._sampler.recent_util_pct(min(limit / 2, 5))
+        return Stall(round(now - progress_at, 1), steps.done["train"], name, site, inside, util)
+
+    def _limit(self) -> float:
+        steps = self._steps
+        if self._timeout is None:
+            return max(LIMITS.stall_least_s, LIMITS.stall_factor * max(steps.longest_s.values()))
+        # Validation steps may always have been longer than the user allowed for training.
+        usual = 2 * steps.longest_s["validation"] if steps.mode == "validation" else 0
+        return max(self._timeout, usual)

@@ -1,0 +1,98 @@
+"""The background thread that watches the training thread. It never calls the driver."""
+
+import threading
+from collections.abc import Callable
+from time import perf_counter
+
+from ..hardware.host import Workers
+from ..hardware.sampler import Sampler
+from ..records.events import Stall
+from ..records.thresholds import LIMITS
+from ..records.timing import LoaderLoad
+from ..records.totals import add_loads
+from .clock import Clock
+from .guard import Guard
+from .memory import MemoryWatch
+from .profile import Profile
+from .watchdog import Watchdog
+
+_CHECK_EVERY_S = 0.2
+_FIRST_WORKERS_GAP_S, _LONGEST_WORKERS_GAP_S = 0.15, 20.0
+
+
+class Watcher:
+    """Samples stacks, memory and the loader's workers, and runs the watchdog."""
+
+    def __init__(
+        self,
+        guard: Guard,
+        interval: float,
+        clock: Clock,
+        sampler: Sampler,
+        memory: MemoryWatch,
+        profile: Profile,
+        watchdog: Watchdog,
+        on_stall: Callable[[Stall], None],
+    ) -> None:
+        self.on_gpu = False
+        self.has_workers = False
+        self.on_check: Callable[[], None] = lambda: None
+        self._guard, self._interval, self._clock, self._sampler = guard, interval, clock, sampler
+        self._memory, self._profile, self._watchdog = memory, profile, watchdog
+        self._on_stall = on_stall
+        self._workers = Workers()
+        self._load: LoaderLoad | None = None
+        self._workers_at, self._workers_gap = 0.0, _FIRST_WORKERS_GAP_S
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="utilcallbacks-watcher", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stop.set()
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join(2)
+
+    def take_load(self) -> LoaderLoad | None:
+        load, self._load = self._load, None
+        return load
+
+    def _run(self) -> None:
+        run, profile = self._guard.run, self._profile
+        checked_at = memory_at = 0.0
+        idle = True
+        while not self._stop.is_set():
+            if self.on_gpu and idle and "stack sampling" not in self._guard.off:
+                run("stack sampling", profile.sample, self._stop)
+            else:
+                self._stop.wait(min(self._interval, _CHECK_EVERY_S))
+                run("stack sampling", profile.skip)
+            now = perf_counter()
+            if now - memory_at >= self._interval * 0.9:
+                memory_at = now
+                run("memory readings", self._memory.sample)
+            if now - checked_at >= _CHECK_EVERY_S * 0.9:
+                checked_at = now
+                idle = bool(run("stack sampling", self._gpu_has_idle_time))
+                run("the watchdog", self._check)
+            if self.has_workers and now >= self._workers_at:
+                run("loader readings", self._look_at_workers, now)
+
+    def _gpu_has_idle_time(self) -> bool:
+        util = self._sampler.recent_util_pct(2.0)
+        return util is None or util < 100 * LIMITS.sample_below_util
+
+    def _check(self) -> None:
+        self.on_check()
+        if not self._stop.is_set() and (stall := self._watchdog.check()):
+            self._on_stall(stall)
+
+    def _look_at_workers(self, now: float) -> None:
+        """Only while the training thread is found waiting for them, and ever less often."""
+        phase = self._clock.current
+        if phase.kind == "input" and now - self._clock.since > LIMITS.least_wait_s:
+            self._workers_at = now + self._workers_gap
+            self._workers_gap = min(self._workers_gap * 1.2, _LONGEST_WORKERS_GAP_S)
+            if load := self._workers.look():
+                self._load = add_loads(self._load or LoaderLoad(), load)

@@ -1,0 +1,81 @@
+"""Decides what the log says and when: each thing once, and a warning as soon as it is certain."""
+
+import logging
+from collections.abc import Sequence
+from time import perf_counter
+
+from ..records.findings import Finding, Verdict
+from . import text
+from .console import Console
+
+_EVERY_EPOCH_UNTIL = 10
+_THINNED_GAP_S = 30.0
+# One of these is one finding, though its cause or its hottest line may shift as evidence grows.
+_ONE_PER_RUN = ("host-code", "input-bound", "epoch-start-stall", "memory-pressure", "gpu-not-used")
+
+
+class Announcer:
+    """Info findings wait for the next regular line, and are folded into it."""
+
+    def __init__(self, console: Console, verbose: bool) -> None:
+        self.opened = False
+        self._console, self._verbose = console, verbose
+        self._told: set[object] = set()
+        self._clauses: list[str] = []
+        self._epochs, self._epoch_at = 0, 0.0
+        self._skipped: str | None = None
+
+    def tell(self, findings: Sequence[Finding]) -> None:
+        """Say those that have not been said."""
+        for finding in findings:
+            if (key := _identity(finding)) in self._told:
+                continue
+            self._told.add(key)
+            if finding.severity == "warning":
+                self._console.say(text.warning(finding), logging.WARNING)
+            elif finding.code == "monitor-degraded":
+                self._console.say(text.clause(finding))
+            else:
+                self._clauses.append(text.clause(finding))
+
+    def open(self, line: str) -> None:
+        self.opened = True
+        self.line(line)
+
+    def line(self, line: str) -> None:
+        clauses, self._clauses = self._clauses, []
+        if self._verbose:
+            self._console.say(" | ".join([line, *clauses]))
+
+    def epoch(self, line: str) -> None:
+        """Short epochs have their lines thinned out after the first few."""
+        now = perf_counter()
+        self._epochs += 1
+        self._skipped = line
+        if self._epochs <= _EVERY_EPOCH_UNTIL or now - self._epoch_at >= _THINNED_GAP_S:
+            self._epoch_at, self._skipped = now, None
+            self.line(line)
+
+    def close(self, verdict: Verdict, findings: Sequence[Finding]) -> None:
+        clauses, self._clauses = self._clauses, []
+        if self._skipped:
+            self.line(self._skipped)
+        if self._verbose:
+            self._console.say(text.verdict_lines(verdict, findings, clauses))
+
+
+def _identity(finding: Finding) -> object:
+    if finding.code in _ONE_PER_RUN:
+        return (finding.code, finding.severity, finding.cause == "batch-transfer")
+    if finding.code in ("monitor-degraded", "readings-limited"):
+        return (finding.code, finding.cause or finding.message)
+    if finding.code == "loop-overhead":
+        owner = "" if finding.cause == "checkpoint" else (finding.op or "").partition(".")[0]
+        return (finding.code, finding.severity, finding.cause, owner)
+    # A layer on the CPU gains its line later, from a traced step.
+    place = (
+        finding.layer
+        if finding.code == "cpu-tensor"
+        else (finding.file, finding.line, finding.layer)
+    )
+    return (finding.code, finding.severity, finding.cause, place)

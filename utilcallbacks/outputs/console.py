@@ -1,0 +1,53 @@
+"""Sends lines through `logging`, so that they show once and leave progress bars whole."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Callable, Iterator
+
+LOGGER = logging.getLogger("utilcallbacks")
+
+
+class _UnlessHandled(logging.Handler):
+    """Writes to stderr while the user has set up no handler of their own."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        logger: logging.Logger | None = LOGGER
+        while logger:
+            for handler in logger.handlers:
+                if handler is not self and not isinstance(handler, logging.NullHandler):
+                    return
+            logger = logger.parent if logger.propagate else None
+        # Looked up each time: Rich and notebooks put their own in its place.
+        if sys.stderr is not None:
+            sys.stderr.write(record.getMessage() + "\n")
+            sys.stderr.flush()
+
+
+LOGGER.addHandler(_UnlessHandled())
+if LOGGER.level == logging.NOTSET:
+    LOGGER.setLevel(logging.INFO)
+
+
+class Console:
+    """`make_room` ends a line that a progress bar has left open."""
+
+    def __init__(self) -> None:
+        self.make_room: Callable[[], None] = lambda: None
+
+    def say(self, text: str, level: int = logging.INFO) -> None:
+        if LOGGER.isEnabledFor(level):
+            self.make_room()
+            with _bars_cleared():
+                LOGGER.log(level, "utilcallbacks: %s", text)
+
+
+@contextlib.contextmanager
+def _bars_cleared() -> Iterator[None]:
+    tqdm = getattr(sys.modules.get("tqdm"), "tqdm", None)
+    if tqdm is None or not getattr(tqdm, "_instances", None):
+        yield
+        return
+    with tqdm.external_write_mode(file=sys.stderr):
+        sys.stdout.flush()  # or the clearing comes after the line
+        yield

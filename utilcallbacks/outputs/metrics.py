@@ -1,0 +1,166 @@
+"""An epoch's metrics: their keys, and how each is worked out."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from ..records.run import Run, reserved_bytes
+from ..records.timing import Window
+from ..records.totals import Totals, highest
+from ..records.units import MIB
+
+Metrics = dict[str, float | None]
+IDLE_BELOW_PCT = 5
+
+
+@dataclass
+class CardFigures:
+    """One card over an epoch."""
+
+    seconds_at: dict[float, float] = field(default_factory=lambda: defaultdict(float))  # by percent
+    guessed: tuple[float, float] | None = None  # seconds and percent that are not yet reported
+    readings: int = 0
+    used_bytes: int | None = None
+    temperature_c: int | None = None
+    sums: dict[str, tuple[float, float]] = field(default_factory=dict)  # value x seconds, seconds
+
+    def mean(self, name: str) -> float | None:
+        total, seconds = self.sums.get(name, (0, 0))
+        return total / seconds if seconds else None
+
+    @property
+    def distribution(self) -> Mapping[float, float]:
+        """Seconds at each utilization. The guess stands in only where nothing was measured."""
+        return self.seconds_at or ({self.guessed[1]: self.guessed[0]} if self.guessed else {})
+
+    @property
+    def util_pct(self) -> float | None:
+        pairs = [(seconds, pct) for pct, seconds in self.seconds_at.items()]
+        pairs += [self.guessed] if self.guessed else []
+        total = sum(seconds for seconds, _ in pairs)
+        return sum(seconds * pct for seconds, pct in pairs) / total if total else None
+
+
+@dataclass
+class Stretch:
+    """The windows of an epoch, or of the time between two interim lines."""
+
+    warm_up: Totals = field(default_factory=Totals)
+    steady: Totals = field(default_factory=Totals)
+    peak_bytes: int | None = None
+    reserved_bytes: int | None = None
+
+    def add(self, window: Window) -> None:
+        (self.warm_up if window.warm_up else self.steady).add(window)
+        self.peak_bytes = highest(self.peak_bytes, window.peak_bytes)
+        self.reserved_bytes = highest(self.reserved_bytes, reserved_bytes(window))
+
+    @property
+    def timed(self) -> Totals:
+        return self.steady if self.steady.steps else self.warm_up
+
+    @property
+    def input_is_hidden(self) -> bool:
+        """Whether the GPU was at work for most of the time that the host waited for batches."""
+        inputs = [phase for phase in self.timed.phases.values() if phase.kind == "input"]
+        waited, host = sum(p.wait_s for p in inputs), sum(p.seconds for p in inputs)
+        return sum(p.waits for p in inputs) > self.timed.steps / 2 and waited < host / 4
+
+
+def core_metrics(run: Run, stretch: Stretch, cards: Mapping[str, CardFigures]) -> Metrics:
+    """The figures that every epoch has."""
+    seconds_at, timed, trace = _pooled(cards.values()), stretch.timed, run.traces.get("train")
+    idle = sum(seconds for pct, seconds in seconds_at.items() if pct < IDLE_BELOW_PCT)
+    step_s = timed.step_s or run.steady.step_s
+    if step_s is None and timed.steps:  # the device has not finished two steps yet
+        in_steps = (p for p in timed.phases.values() if p.mode == "train" and p.kind == "step")
+        step_s = sum(phase.seconds for phase in in_steps) / timed.steps
+    waiting = timed.host_s("input", "epoch-start")
+    input_known = timed.input_seen and timed.steps and timed.seconds > 0
+    return _rounded({
+        "gpu/util_pct": _mean(card.util_pct for card in cards.values()),
+        "gpu/idle_pct": 100 * idle / sum(seconds_at.values()) if seconds_at else None,
+        "gpu/mem_peak_mib": _mib(stretch.peak_bytes),
+        "gpu/mem_reserved_mib": _mib(stretch.reserved_bytes),
+        "gpu/mem_device_mib": _mib(_sum(card.used_bytes for card in cards.values())),
+        "gpu/weights_on_gpu_pct": run.placement.on_gpu_pct if run.placement else None,
+        "gpu/ops_on_gpu_pct": trace.on_gpu_pct if trace else None,
+        "gpu/step_ms": None if step_s is None else 1e3 * step_s,
+        "gpu/input_wait_pct": min(100 * waiting / timed.seconds, 100) if input_known else None,
+    })  # fmt: skip
+
+
+def extra_metrics(
+    run: Run,
+    stretch: Stretch,
+    cards: Mapping[str, CardFigures],
+    seconds: float,
+    host: tuple[float, int] | None,
+) -> Metrics:
+    """What `metrics="all"` adds. `host` is this process's CPU percent and resident bytes."""
+    seconds_at, timed, each = _pooled(cards.values()), stretch.timed, cards.values()
+    power = _sum(card.mean("power_w") for card in each)
+    pipeline = run.pipelines.get("train")
+    samples = timed.steps * (pipeline.batch_size or 0) if pipeline else 0
+    metrics: Metrics = {f"gpu/util_p{n}_pct": _percentile(seconds_at, n) for n in (10, 50, 90)}
+    metrics |= {
+        "gpu/power_w": power,
+        "gpu/energy_j": None if power is None else power * seconds,
+        "gpu/temperature_c": highest(*(card.temperature_c for card in each)),
+        "gpu/sm_clock_mhz": _mean(card.mean("clock_mhz") for card in each),
+        "gpu/sm_active_pct": _mean(card.mean("sm_active_pct") for card in each),
+        "gpu/tensor_active_pct": _mean(card.mean("tensor_active_pct") for card in each),
+        "gpu/samples_per_s": samples / timed.seconds if samples and timed.seconds > 0 else None,
+        "host/cpu_pct": host[0] if host else None,
+        "host/ram_mib": _mib(host[1]) if host else None,
+    }
+    labels = run.placement.devices if run.placement else ()
+    for label in labels if len(labels) > 1 else ():
+        metrics |= card_metrics(re.sub(r".*\D", "", label) or "0", cards.get(label, CardFigures()))
+    return _rounded(metrics)
+
+
+def card_metrics(number: str, card: CardFigures) -> Metrics:
+    """One of several cards, under the framework's number for it."""
+    return {
+        f"gpu/{number}/util_pct": card.util_pct,
+        f"gpu/{number}/mem_device_mib": _mib(card.used_bytes),
+        f"gpu/{number}/power_w": card.mean("power_w"),
+        f"gpu/{number}/temperature_c": card.temperature_c,
+    }
+
+
+def _pooled(cards: Iterable[CardFigures]) -> Mapping[float, float]:
+    pooled: Counter[float] = Counter()
+    for card in cards:
+        pooled.update(card.distribution)  # type: ignore[arg-type]
+    return +pooled
+
+
+def _percentile(seconds_at: Mapping[float, float], rank: int) -> float | None:
+    left = sum(seconds_at.values()) * rank / 100
+    for pct in sorted(seconds_at):
+        left -= seconds_at[pct]
+        if left <= 0:
+            return pct
+    return None
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def _sum(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None
+
+
+def _mib(count: float | None) -> float | None:
+    return None if count is None else count / MIB
+
+
+def _rounded(metrics: Metrics) -> Metrics:
+    return {key: None if v is None else round(float(v), 6) for key, v in metrics.items()}

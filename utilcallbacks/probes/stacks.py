@@ -1,0 +1,110 @@
+"""What a thread is doing, from its stack."""
+
+import functools
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType
+
+from ..records.base import Site
+from ..records.timing import Activity
+from .engine import Tracer
+from .sites import FRAMEWORKS, GENERATED, STDLIB, Position, Sources, position
+
+_MOST_SITES = 3
+_MOST_FRAMES = 200
+# Code that rightly keeps a step from finishing for minutes.
+_COMPILERS = ("/_dynamo/", "/_inductor/", "/triton/", "/autograph/", "/jax/_src/compiler",
+              "/jax/_src/interpreters/", "/framework/func_graph")  # fmt: skip
+_SAVERS = ("/torch/serialization", "/distributed/checkpoint/", "/saving/", "/safetensors/",
+           "/orbax/", "/python/checkpoint/")  # fmt: skip
+
+Place = tuple[Activity, tuple[Site, ...], str | None]
+
+
+class Stacks:
+    """Reads the training thread's stack from another thread."""
+
+    def __init__(self, thread: int, sources: Sources, tracer: Tracer) -> None:
+        self._thread, self._sources, self._tracer = thread, sources, tracer
+        self._positions: dict[tuple[int, int], tuple[CodeType, Position]] = {}
+
+    def snapshot(self) -> list[tuple[CodeType, int, int]]:
+        """Code, bytecode offset and line of each frame, innermost first."""
+        threads = sys._current_frames()
+        frame = threads.get(self._thread)
+        if frame is not None and frame.f_code.co_name == "_engine_run_backward":
+            # torch runs a device's backward, custom functions included, on a thread of its own.
+            frame = next(filter(_is_custom_backward, threads.values()), frame)
+        return [(f.f_code, f.f_lasti, f.f_lineno or 0) for f in _outwards(frame)]
+
+    def place(self, stack: list[tuple[CodeType, int, int]]) -> Place:
+        """The activity, the user's innermost lines, and the library that they called."""
+        activity: Activity | None = None
+        called: str | None = None
+        sites: list[Site] = []
+        for code, offset, line in stack:
+            library = self._sources.library(code.co_filename)
+            if activity in (None, "code", "framework") and len(sites) < _MOST_SITES:
+                activity = self._call(code, offset, library) or activity or _by_owner(library)
+            if library is None and len(sites) < _MOST_SITES:
+                sites.append(self._sources.site(code.co_filename, line, code.co_name))
+            elif not sites:
+                called = library
+        return activity or "framework", tuple(sites), called
+
+    def whereabouts(self) -> tuple[Site | None, str | None, bool]:
+        """The user's line, the function it is in, and whether that is compiling or saving."""
+        stack = self.snapshot()
+        _, sites, library = self.place(stack)
+        files = [code.co_filename.replace("\\", "/") for code, _, _ in stack]
+        # Dynamo's own wrapper is on the stack of every compiled step.
+        patient = any(
+            part in name and not name.endswith("eval_frame.py")
+            for name in files[:40]
+            for part in _COMPILERS + _SAVERS
+        )
+        inside = None
+        if library and stack:
+            inside = f"{self._sources.library(files[0])}'s {stack[0][0].co_name}"
+        return (sites[0] if sites else None), inside, patient
+
+    def runs(self, frame_id: int) -> bool:
+        """Whether the frame with this `id` is still on the thread's stack."""
+        frame = sys._current_frames().get(self._thread)
+        while frame is not None and id(frame) != frame_id:
+            frame = frame.f_back
+        return frame is not None
+
+    def _call(self, code: CodeType, offset: int, library: str | None) -> Activity | None:
+        if library == "torch" and code.co_name in ("empty_cache", "synchronize"):
+            return "empty-cache" if code.co_name == "empty_cache" else "explicit-sync"
+        key = (id(code), offset)  # hashing a code object is slow; holding it keeps its id taken
+        if key not in self._positions:
+            if len(self._positions) > 20_000:
+                self._positions.clear()
+            self._positions[key] = (code, position(code, offset))
+        call = self._positions[key][1]
+        if call in self._tracer.syncs:
+            return "sync"
+        return "launch" if call in self._tracer.launches else None
+
+
+@functools.cache
+def _by_owner(library: str | None) -> Activity | None:
+    """The standard library and generated code work for whoever called them."""
+    if library in (STDLIB, GENERATED):
+        return None
+    return "framework" if library in FRAMEWORKS else "code"
+
+
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    for _ in range(_MOST_FRAMES):
+        if frame is None:
+            return
+        yield frame
+        frame = frame.f_back
+
+
+def _is_custom_backward(frame: FrameType) -> bool:
+    *_, outermost = _outwards(frame)
+    return outermost.f_code.co_filename.replace("\\", "/").endswith("torch/autograd/function.py")

@@ -1,0 +1,1 @@
+"""A run's report, from a live fit or from its record."""

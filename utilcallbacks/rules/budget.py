@@ -1,0 +1,157 @@
+"""How the steady time divides, and how much of it each part could give back.
+
+Host time matters only while the GPU waits. So every cost is bounded by the GPU's idle time, and
+a part is blamed only if the GPU waited in it.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ..records.findings import Severity
+from ..records.run import Run
+from ..records.setup import Compile
+from ..records.thresholds import LIMITS
+from ..records.timing import PhaseTime, StackTime
+
+
+class Sampled(NamedTuple):
+    """A place's samples, scaled to the steady time."""
+
+    stack: StackTime
+    idle_s: float
+    hidden_s: float  # behind queued work; in a sync, this is time spent blocked
+
+
+class Budget:
+    """Seconds are of the steady run, and `share` turns them into a cost."""
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.steady = run, run.steady
+        self.steps = self.steady.steps
+        self.recompiles = [c for c in self.steady.compiles.values() if _keeps_compiling(c)]
+        self.phases = [phase for phase in self.steady.phases.values() if phase.kind != "step"]
+        # The first epoch's start fell in the warm-up. A long run has one for each epoch.
+        starts = self.steady.epoch_starts
+        self._start_factor = (starts + 1) / starts if starts else 1
+        imputed = self._waited("epoch-start") * (self._start_factor - 1)
+        compiling = sum(compiled.seconds or 0 for compiled in self.recompiles)
+        self.wall_s = self.steady.seconds + imputed + compiling
+        self.judged = (
+            self.wall_s >= LIMITS.least_steady_s and self.steps >= LIMITS.least_steady_steps
+        )
+        self.sampled = self._scale_samples()
+        self.idle_share = self._idle_share()
+        known = self.idle_share is not None
+        self.idle_s = self.steady.seconds * (1 if self.idle_share is None else self.idle_share)
+        self.idle_s += imputed
+        # What happens now and then stops the GPU for certain; each step's phases share the rest.
+        rare = sum(
+            self._raw(p) for p in self.phases if not self.in_each_step(p) and p.kind != "transfer"
+        )
+        self.cycle_idle_s = max(self.idle_s - rare, 0)
+        each = sum(p.wait_s for p in self.phases if self.in_each_step(p))
+        self.step_idle_s = max(self.cycle_idle_s - each, 0) if known else 0
+        # With no sync in the step, shortening any of its host work helps, wherever it stands.
+        waits = (s.work for s in run.work() if s.recurs and "train" in s.modes)
+        self._overlaps = (
+            run.start.adapter != "keras"
+            and "train" in run.traces
+            and not any(work.from_gpu or work.code == "host-sync" for work in waits)
+        )
+
+    def share(self, seconds: float) -> float:
+        return round(min(max(seconds, 0) / self.wall_s, 1), 4) if self.wall_s > 0 else 0
+
+    def in_each_step(self, phase: PhaseTime) -> bool:
+        return (
+            phase.mode == "train" and phase.kind != "epoch-start" and phase.waits > self.steps / 2
+        )
+
+    def wait_s(self, phases: Iterable[PhaseTime]) -> float:
+        """What the GPU's recurring waits in these phases cost."""
+        group = list(phases)
+        each = [phase for phase in group if self.in_each_step(phase)]
+        rare = sum(self._recurring(phase) for phase in group if phase not in each)
+        waited = sum(self._recurring(phase) for phase in each)
+        if any(phase.kind == "transfer" for phase in group):  # the driver counts copies as busy
+            return rare + waited
+        host = sum(phase.seconds for phase in each)
+        return min(min(rare, self.idle_s) + self.exposed_s(waited, host), self.idle_s)
+
+    def exposed_s(self, waited_s: float, host_s: float) -> float:
+        """What is given back by removing work of each step in which the GPU waited `waited_s`."""
+        blamed = self._overlaps and self.share(waited_s) >= LIMITS.mention_cost
+        return min(host_s if blamed else waited_s, self.cycle_idle_s)
+
+    def blocked_s(self, samples: Iterable[Sampled], also_s: float = 0) -> float:
+        """What is given back when the host no longer waits in these places, nor works `also_s`.
+
+        The wait is not idle time itself. It is time in which the host could have run ahead.
+        """
+        # Keras waits for the device in each step anyway, so the host can never get a step ahead.
+        most = self.step_idle_s if self.run.start.adapter == "keras" else self.cycle_idle_s
+        if self.idle_share is None:
+            most = also_s
+        return min(also_s + sum(sample.hidden_s for sample in samples), most)
+
+    def _raw(self, phase: PhaseTime) -> float:
+        return phase.wait_s * (self._start_factor if phase.kind == "epoch-start" else 1)
+
+    def _waited(self, kind: str) -> float:
+        return sum(phase.wait_s for phase in self.phases if phase.kind == kind)
+
+    def _recurring(self, phase: PhaseTime) -> float:
+        least = LIMITS.least_wait_s if self.run.on_gpu else LIMITS.least_cpu_wait_s
+        if not phase.waits or phase.seconds / phase.waits < least:
+            return 0
+        if phase.kind == "epoch-start":
+            return self._raw(phase)
+        if phase.waits < 2:
+            return 0
+        others = (phase.wait_s - phase.longest_wait_s) / (phase.waits - 1)
+        one_off = phase.longest_wait_s > LIMITS.one_off_factor * others
+        # Workers deliver in bursts, so an input's longest wait is as real as the others.
+        return others * phase.waits if one_off and not self._bursty(phase) else phase.wait_s
+
+    def _bursty(self, phase: PhaseTime) -> bool:
+        return phase.kind == "input" and phase.longest_wait_s < phase.wait_s / 3
+
+    def _scale_samples(self) -> list[Sampled]:
+        """The clock knows each phase's time exactly, so samples only have to divide it."""
+        stacks = list(self.steady.stacks.values())
+        total = sum(stack.seconds for stack in stacks)
+        if total < LIMITS.least_sampled_s:
+            return []
+        coverage = total / (total + self.steady.unsampled_s)
+        factors = {
+            kind: coverage * self.steady.host_s(kind) / seconds
+            for kind in {stack.phase for stack in stacks}
+            if (seconds := sum(stack.seconds for stack in stacks if stack.phase == kind))
+        }
+        return [
+            Sampled(s, s.idle_s * factor, (s.seconds - s.idle_s) * factor)
+            for s in stacks
+            if (factor := factors.get(s.phase))
+        ]
+
+    def _idle_share(self) -> float | None:
+        """The driver has the last word. Without it, the device's queue tells."""
+        if not self.run.on_gpu:
+            return None
+        if self.steady.measured_s >= LIMITS.least_measured_s:
+            return max(1 - self.steady.busy_s / self.steady.measured_s, 0)
+        if self.sampled and self.steady.queue_seen:
+            idle = sum(sample.idle_s for sample in self.sampled)
+            return idle / (idle + sum(sample.hidden_s for sample in self.sampled))
+        return None
+
+
+def severity(cost: float) -> Severity | None:
+    """How a finding about time is told; None when it is not worth telling."""
+    if cost >= LIMITS.warn_cost:
+        return "warning"
+    return "info" if cost >= LIMITS.mention_cost else None
+
+
+def _keeps_compiling(compiled: Compile) -> bool:
+    return compiled.count > LIMITS.healthy_compiles

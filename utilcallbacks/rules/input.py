@@ -1,0 +1,117 @@
+"""`input-bound` and `epoch-start-stall`: the GPU waits for batches."""
+
+from ..records.base import Mode
+from ..records.findings import Finding, at
+from ..records.setup import Pipeline
+from ..records.thresholds import LIMITS
+from ..records.units import duration
+from . import input_advice
+from .budget import Budget, severity
+
+
+def input_findings(budget: Budget) -> list[Finding]:
+    """The wait for an epoch's first batch is split into a batch's usual wait and the rest."""
+    steady, fetches = budget.steady, [p for p in budget.phases if p.kind == "input"]
+    train = budget.wait_s(phase for phase in fetches if phase.mode == "train")
+    validation = budget.wait_s(phase for phase in fetches if phase.mode == "validation")
+    starting = budget.wait_s(phase for phase in budget.phases if phase.kind == "epoch-start")
+    pipeline = _pipeline(budget, "train")
+    epochs = steady.epoch_starts + 1
+    usual = train / max(budget.steps - steady.epoch_starts, 1)
+    if pipeline.workers and budget.share(train) >= LIMITS.warn_cost:
+        usual = pipeline.workers * (steady.step_s or usual)  # nothing is prefetched yet
+    stall = max(starting - 1.25 * usual * epochs, 0)
+    stall = stall and starting - usual * epochs
+    if not severity(budget.share(stall)):
+        stall = 0
+    if train:
+        train += starting - stall
+    mode: Mode = "validation" if validation > train else "train"
+    found = [
+        _input_bound(budget, mode, min(train + validation, budget.idle_s)),
+        _transfer(budget),
+        _epoch_start(budget, pipeline, stall, epochs),
+    ]
+    return [finding for finding in found if finding]
+
+
+def unseen_input(budget: Budget) -> Finding | None:
+    """With several steps in one graph, the fetch cannot be timed, but its idle time shows."""
+    per_batch = budget.step_idle_s / max(budget.steps, 1)
+    cost = budget.share(budget.step_idle_s - LIMITS.least_wait_s / 2 * budget.steps)
+    pipeline = _pipeline(budget, "train")
+    hidden = not budget.steady.input_seen and pipeline.kind != "arrays"
+    if not hidden or per_batch < 1.5 * LIMITS.least_wait_s or not (level := severity(cost)):
+        return None
+    cause, why, advice = input_advice.explain(budget, pipeline, per_batch)
+    message = (
+        f"The GPU is idle for {duration(per_batch)} a batch inside the step, where batches are "
+        f"read too, so the wait is inferred and not timed. {why}"
+    )
+    return Finding(
+        code="input-bound", cause=cause, severity=level, message=message.strip(), advice=advice,
+        cost=cost, **at(pipeline.site),
+    )  # fmt: skip
+
+
+def _pipeline(budget: Budget, mode: Mode) -> Pipeline:
+    return budget.run.pipelines.get(mode) or Pipeline(mode, "other")
+
+
+def _input_bound(budget: Budget, mode: Mode, waited_s: float) -> Finding | None:
+    cost = budget.share(waited_s)
+    if not (level := severity(cost)):
+        return None
+    pipeline = _pipeline(budget, mode)
+    phase = next(p for p in budget.phases if p.kind == "input" and p.mode == mode)
+    batches = budget.steps - budget.steady.epoch_starts if mode == "train" else phase.waits
+    each = phase.seconds / max(batches, 1)
+    cause, why, advice = input_advice.explain(budget, pipeline, each)
+    who = "The GPU waits for input" if budget.run.on_gpu else "Training waits for input"
+    batch = "a batch" if mode == "train" else "a validation batch"
+    in_loader = [s for s in budget.sampled if s.stack.phase == "input" and s.stack.sites]
+    hot = max(in_loader, key=lambda sample: sample.idle_s, default=None)
+    # Waiting for a worker shows only the line that called `fit`.
+    own = hot and pipeline.site and hot.stack.sites[0].function == pipeline.site.function
+    return Finding(
+        code="input-bound",
+        cause=cause,
+        severity=level,
+        message=f"{who}: {batch} takes {duration(each)} to arrive. {why}".strip(),
+        advice=advice,
+        cost=cost,
+        **at(hot.stack.sites[0] if hot and own else pipeline.site),
+    )
+
+
+def _transfer(budget: Budget) -> Finding | None:
+    waited = budget.wait_s(phase for phase in budget.phases if phase.kind == "transfer")
+    cost = budget.share(waited)
+    if not budget.run.on_gpu or not (level := severity(cost)):
+        return None
+    pin = "" if _pipeline(budget, "train").pinned else "Set pin_memory=True on the DataLoader. "
+    return Finding(
+        code="input-bound",
+        cause="batch-transfer",
+        severity=level,
+        message=f"Moving a batch to the GPU takes {duration(waited / budget.steps)}.",
+        advice=f"{pin}Send less: keep images as uint8 and convert them on the GPU, and stack "
+        "many small tensors into one.",
+        cost=cost,
+    )
+
+
+def _epoch_start(budget: Budget, pipeline: Pipeline, stall_s: float, epochs: int) -> Finding | None:
+    cost = budget.share(stall_s)
+    if not (level := severity(cost)) or stall_s / epochs < LIMITS.least_cpu_wait_s:
+        return None
+    cause, why, advice = input_advice.explain_start(pipeline, budget.steps / epochs)
+    message = f"Each epoch waits {duration(stall_s / epochs)} for its first batch. {why}"
+    return Finding(
+        code="epoch-start-stall",
+        cause=cause,
+        severity=level,
+        message=message.strip(),
+        advice=advice,
+        cost=cost,
+    )

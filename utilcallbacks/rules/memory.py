@@ -1,0 +1,225 @@
+"""What the memory figures mean, and when they are a problem."""
+
+import itertools
+from collections.abc import Sequence
+
+from ..records.events import OutOfMemory
+from ..records.findings import Finding, Severity, at
+from ..records.placement import Allocator
+from ..records.run import Run
+from ..records.thresholds import LIMITS
+from ..records.units import size
+
+Points = Sequence[tuple[int, int]]  # (step, bytes in use)
+
+_SMALLER = (
+    "Use a smaller batch with gradient accumulation, mixed precision, or activation checkpointing."
+)
+_EXPANDABLE = "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True before the run starts."
+_ON_DEMAND = {
+    "tensorflow": "TF_FORCE_GPU_ALLOW_GROWTH=true",
+    "jax": "XLA_PYTHON_CLIENT_PREALLOCATE=false",
+}
+
+
+def memory_findings(run: Run) -> list[Finding]:
+    """At most one finding about pressure: the most specific."""
+    if not run.on_gpu:
+        return []
+    failure = run.end.out_of_memory if run.end else None
+    growth = _growth(run)
+    pressure = _spill(run) or _second_framework(run) or _fragmentation(run, failure)
+    if not (pressure or failure or growth):
+        pressure = _nearly_full(run)
+    found = [failure and _out_of_memory(run, failure, pressure or growth), growth, pressure]
+    return [finding for finding in (*found, _preallocated(run)) if finding]
+
+
+def _limit(run: Run) -> int | None:
+    return (run.allocator.limit_bytes if run.allocator else None) or run.capacity
+
+
+def _pressure(cause: str, message: str, advice: str, level: Severity = "warning") -> Finding:
+    return Finding(
+        code="memory-pressure", cause=cause, severity=level, message=message, advice=advice
+    )
+
+
+def _preallocated(run: Run) -> Finding | None:
+    taken, peak, capacity = run.reserved_bytes, run.peak_bytes, run.capacity
+    pools = run.allocator and (run.allocator.preallocates or run.start.engine != "torch")
+    if run.allocator and run.allocator.preallocates:
+        taken = taken or run.device_bytes
+    if not (pools and taken and capacity and peak is not None):
+        return None
+    if taken < LIMITS.pool_share * capacity or peak > LIMITS.pool_share * taken:
+        return None
+    name = {"tensorflow": "TensorFlow", "jax": "JAX"}.get(run.start.engine, run.start.engine)
+    setting = _ON_DEMAND.get(run.start.engine)
+    return Finding(
+        code="memory-preallocated",
+        severity="info",
+        message=f"the card looks full because {name} reserved {size(taken)} up front, with "
+        f"{size(peak)} in use; memory taken or capped does not show or limit how busy it is",
+        advice=f"Nothing is wrong. To leave room for other programs, set {setting}."
+        if setting
+        else None,
+    )
+
+
+def _growth(run: Run) -> Finding | None:
+    across = run.across_epochs.items()
+    series = [(across, LIMITS.growth_epochs)]
+    series += [(epoch.items(), LIMITS.growth_points) for epoch in reversed(run.in_epochs)]
+    # An epoch that grew while the later ones stayed level has only filled a cache.
+    complete = [points for points, least in series[1:] if len(points) >= least][:2]
+    for points in [across, *complete]:
+        least = LIMITS.growth_epochs if points is across else LIMITS.growth_points
+        if len(points) < least or not _rises_throughout(points):
+            continue
+        if points is not across and points is not complete[0] and _stays_level(complete[0], points):
+            continue
+        (first_step, first), (last_step, last) = points[0], points[-1]
+        per_step, limit = (last - first) / (last_step - first_step), _limit(run)
+        headroom = None if limit is None else max(limit - max(run.peak_bytes or 0, last), 0)
+        left = None if headroom is None else int(headroom / per_step)
+        if last - first >= LIMITS.growth_bytes and (left or 0) <= LIMITS.growth_steps_left:
+            freed = (
+                points is not across
+                and len(across) > 1
+                and across[-1][1] < across[0][1] + (last - first) / 2
+            )
+            return _growth_finding(per_step, last, left, freed)
+    return None
+
+
+def _stays_level(latest: Points, earlier: Points) -> bool:
+    return min(used for _, used in latest) >= earlier[-1][1]
+
+
+def _rises_throughout(points: Points) -> bool:
+    """Each third of the steps must have its share of the growth, and it must never fall far."""
+    (first_step, first), (last_step, last) = points[0], points[-1]
+    grown = last - first
+    if grown <= 0 or last_step <= first_step:
+        return False
+    thirds = [first_step + (last_step - first_step) * n / 3 for n in range(4)]
+    levels = [min(points, key=lambda point: abs(point[0] - step))[1] for step in thirds]
+    falls = sum(max(a[1] - b[1], 0) for a, b in itertools.pairwise(points))
+    return all(b - a >= grown / 8 for a, b in itertools.pairwise(levels)) and falls <= grown / 4
+
+
+def _growth_finding(per_step: float, in_use: int, left: int | None, freed: bool) -> Finding:
+    message = f"Memory in use grows by {size(per_step)} a step, and has reached {size(in_use)}."
+    if left is not None:
+        message += f" At that rate the card is full in about {left:,} steps."
+    if freed:
+        message += " It is freed at the end of each epoch, so a longer epoch would fail."
+    return Finding(
+        code="memory-growth",
+        severity="warning",
+        message=message,
+        advice="Something keeps each step's tensors, such as a list of outputs or a running sum of "
+        "losses. Detach what you keep, and keep totals rather than tensors.",
+    )
+
+
+def _nearly_full(run: Run) -> Finding | None:
+    peak, limit = run.peak_bytes, _limit(run)
+    if not peak or not limit:
+        return None
+    # What the context and other programs hold is not there for this run either.
+    if run.capacity and run.device_bytes and run.reserved_bytes:
+        limit = min(limit, max(run.capacity - max(run.device_bytes - run.reserved_bytes, 0), peak))
+    if peak < LIMITS.full_info * limit:
+        return None
+    level: Severity = (
+        "warning" if peak >= LIMITS.full_warning * limit or run.steady_retries else "info"
+    )
+    message = f"Tensors take up to {size(peak)} of the {size(limit)} that this run can have."
+    return _pressure("nearly-full", f"{message} One larger batch may not fit.", _SMALLER, level)
+
+
+def _fragmentation(run: Run, failure: OutOfMemory | None) -> Finding | None:
+    state = (failure.allocator if failure else None) or run.allocator
+    if not state or not state.reserved_bytes or run.start.engine != "torch":
+        return None
+    free = state.reserved_bytes - state.in_use_bytes
+    split = free if state.split_bytes is None else state.split_bytes
+    scattered = split >= LIMITS.fragmented * state.reserved_bytes
+    if failure:  # the allocator has given its whole free segments back before it failed
+        if not (scattered or free >= (failure.requested_bytes or state.reserved_bytes)):
+            return None
+    elif not (scattered and run.steady_retries > 1):
+        return None
+    return _pressure(
+        "fragmentation",
+        f"{size(state.in_use_bytes)} is in use of {size(state.reserved_bytes)} reserved, and the "
+        "rest is in pieces too small for what is asked.",
+        _EXPANDABLE,
+    )
+
+
+def _spill(run: Run) -> Finding | None:
+    pages = any(card.wddm for card in run.cards) or bool(run.machine and run.machine.wsl)
+    taken = max(run.reserved_bytes or 0, run.peak_bytes or 0)
+    if not pages or not run.capacity or taken <= run.capacity:
+        return None
+    return _pressure(
+        "spill",
+        f"This run holds {size(taken)} on a card of {size(run.capacity)}. Windows keeps the rest in "
+        "system memory, so steps are many times slower while the GPU reads busy.",
+        "Use a smaller batch. To get an error instead, set 'CUDA - Sysmem Fallback Policy' to "
+        "'Prefer No Sysmem Fallback' in the NVIDIA Control Panel.",
+    )
+
+
+def _second_framework(run: Run) -> Finding | None:
+    own = sum(use.own_bytes or 0 for use in run.uses.values()) or run.device_bytes or 0
+    pool = run.allocator.reserved_bytes if run.allocator else None
+    if not run.settings.other_pools or pool is None or not run.capacity:
+        return None
+    foreign = own - (run.reserved_bytes or pool)
+    if foreign < LIMITS.foreign_pool * run.capacity:
+        return None
+    other = run.settings.other_pools[0]
+    return _pressure(
+        "second-framework",
+        f"{other} has started in this process too, and {size(foreign)} is held outside "
+        f"{run.start.engine}'s pool.",
+        f"Keep {other} off the GPU, or set {_ON_DEMAND[other]}."
+        if other in _ON_DEMAND
+        else f"Keep {other} off the GPU.",
+    )
+
+
+def _out_of_memory(run: Run, failure: OutOfMemory, cause: Finding | None) -> Finding:
+    asked = (
+        f" when {size(failure.requested_bytes)} more was asked for"
+        if failure.requested_bytes
+        else ""
+    )
+    holders = ", ".join(
+        f"{what} {size(held)}" for what, held in _holders(run, failure.allocator) if held > 0
+    )
+    of = f" Of the card's {size(run.capacity)}:" if run.capacity else " Held by:"
+    points = f" See {cause.code}{f' ({cause.cause})' if cause.cause else ''}." if cause else ""
+    return Finding(
+        code="out-of-memory",
+        severity="warning",
+        message=f"The GPU ran out of memory{asked}.{of + ' ' + holders + '.' if holders else ''}{points}",
+        advice=cause.advice if cause else _SMALLER,
+        **at(failure.site),
+    )
+
+
+def _holders(run: Run, state: Allocator | None) -> list[tuple[str, int]]:
+    weights = run.placement.gpu_bytes if run.placement else 0
+    optimizer = run.placement.optimizer_gpu_bytes if run.placement else 0
+    holders = [("weights", weights), ("optimizer state", optimizer)]
+    if state:
+        # A graph has freed its activations by the time its error arrives.
+        in_use = state.in_use_bytes if run.start.engine == "torch" else state.peak_bytes or 0
+        holders.append(("activations, gradients and other tensors", in_use - weights - optimizer))
+        holders.append(("reserved but free", (state.reserved_bytes or 0) - in_use))
+    return [*holders, ("other processes", sum(use.strangers_bytes for use in run.uses.values()))]
