@@ -22,6 +22,9 @@ class Start(Entry, frozen=True, tag="start"):
     ignore: tuple[str, ...] = ()
     cores: int | None = None  # that this process may use
     machine_cores: int | None = None
+    job: str | None = None  # the same in the records of one job's ranks; None for a lone process
+    rank: int = 0
+    world_size: int = 1
 
 
 class Epoch(Entry, frozen=True, tag="epoch"):

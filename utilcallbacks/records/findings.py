@@ -57,6 +57,19 @@ class EpochReport(msgspec.Struct, frozen=True):
     metrics: dict[str, float | None]
 
 
+class RankReport(msgspec.Struct, frozen=True, kw_only=True):
+    """One process of a job, over the whole fit. A `missing` rank left no record or summary."""
+
+    rank: int
+    missing: bool = False
+    host: str | None = None
+    devices: str | None = None
+    util_pct: float | None = None
+    step_ms: float | None = None
+    input_wait_pct: float | None = None
+    mem_peak_mib: float | None = None
+
+
 class FindingError(RuntimeError):
     """Raised into training for the findings that `fail_on` names."""
 

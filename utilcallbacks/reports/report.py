@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from ..outputs import text
-from ..records.findings import EpochReport, Finding, Verdict
+from ..records.findings import EpochReport, Finding, RankReport, Verdict
 from ..records.run import Run
 from ..rules.split import TimeSplit, time_split
 
@@ -23,6 +23,7 @@ class RunReport:
         time: how the steady time divides, with warm-up and compilation apart.
         outcome: "finished", "failed", "interrupted", or "unfinished" for a run that is still
             going or was killed.
+        ranks: a row for each process of a distributed job; empty for a lone process.
         path: the record, if one was written.
     """
 
@@ -34,6 +35,7 @@ class RunReport:
         self.findings = list(findings)
         self.outcome: str = run.end.outcome if run.end else "unfinished"
         self.path = path
+        self.ranks: list[RankReport] = []
 
     @functools.cached_property
     def epochs(self) -> list[EpochReport]:
@@ -59,3 +61,8 @@ class RunReport:
 
     def __repr__(self) -> str:
         return f"<RunReport: {text.plain(self.verdict.summary)}>"
+
+    def _repr_html_(self) -> str:
+        from .html import fragment
+
+        return fragment(self)
