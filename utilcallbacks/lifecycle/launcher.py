@@ -1,0 +1,24 @@
+"""What `utilcallbacks run` and the monitors under it tell each other, through the environment."""
+
+import contextlib
+import dataclasses
+import os
+from pathlib import Path
+
+from .options import Options
+
+MAILBOX = "UTILCALLBACKS_RUN"  # a folder that the command watches
+OUTPUT_DIR = "UTILCALLBACKS_RUN_OUTPUT_DIR"
+MONITORED = "monitored"  # a file in it: a monitor reports, so the command need not
+
+
+def check_in(options: Options) -> Options:
+    """Call when a fit begins. The command's `--output-dir` serves a monitor that has none."""
+    mailbox, folder = os.environ.get(MAILBOX), os.environ.get(OUTPUT_DIR)
+    if not mailbox:
+        return options
+    with contextlib.suppress(OSError):  # a rank on another host has no such folder
+        Path(mailbox, MONITORED).touch()
+    if folder and options.output_dir is None:
+        return dataclasses.replace(options, output_dir=Path(folder))
+    return options
