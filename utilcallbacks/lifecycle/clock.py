@@ -10,6 +10,7 @@ import os
 import sys
 import threading
 from collections import deque
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -18,7 +19,9 @@ from ..probes.sites import Sources
 from ..records.base import Mode, Site
 from ..records.thresholds import LIMITS
 from ..records.timing import PhaseKind, PhaseTime
+from .guard import Guard
 
+TIMING = "step timing"  # the guard's name for this part
 _LEAST_WAIT_S = LIMITS.least_wait_s
 # Marks cost microseconds, so a phase gets them only the first few times, and after a long stay.
 _FIRST_MARKS = 3
@@ -70,6 +73,7 @@ class Clock:
         self._mark: Any = None
         self._pending: deque[tuple[Phase, Any, Any, float]] = deque(maxlen=_MOST_PENDING)
         self._collection: tuple[float, Any] | None = None
+        self._collection_hook: Any = None
 
     def phase(
         self, kind: PhaseKind, mode: Mode = "train", name: str = "", site: Site | None = None
@@ -104,12 +108,13 @@ class Clock:
             self._pending.clear()
         return tuple(p.take() for p in list(self._phases.values()) if p.seconds or p.waits)
 
-    def watch_collections(self) -> None:
-        gc.callbacks.append(self._on_collection)
+    def watch_collections(self, guard: Guard) -> None:
+        self._collection_hook = partial(guard.run, TIMING, self._on_collection)
+        gc.callbacks.append(self._collection_hook)
 
     def close(self) -> None:
-        if self._on_collection in gc.callbacks:
-            gc.callbacks.remove(self._on_collection)
+        if self._collection_hook in gc.callbacks:
+            gc.callbacks.remove(self._collection_hook)
         self.queue, self._mark = DeviceQueue(), None
         self._pending.clear()
 
@@ -157,7 +162,7 @@ class Clock:
         elif self._collection:
             (started, mark), self._collection = self._collection, None
             spent = perf_counter() - started
-            caller = sys._getframe().f_back
+            caller = sys._getframe(1).f_back  # past the guard
             called = caller is not None and "collect" in caller.f_code.co_names
             site = self._sources.site_of(caller) if called else None
             phase = self.phase("garbage-collection", name="gc.collect" if called else "", site=site)

@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable
 from time import perf_counter
 
+from msgspec.structs import replace
+
 from .._version import __version__
 from ..hardware.host import ProcessUse, usable_cores
 from ..hardware.sampler import Sampler
@@ -17,13 +19,14 @@ from ..probes.engine import Engine
 from ..probes.patches import Patches
 from ..probes.sites import Sources
 from ..probes.stacks import Stacks
-from ..records.base import Mode
+from ..records.base import Mode, Site
 from ..records.events import FORMAT, FORMAT_VERSION, End, Epoch, Stall, Start
 from ..records.findings import FindingError
 from ..records.setup import Pipeline
 from ..records.thresholds import LIMITS
+from ..records.timing import PhaseKind
 from ..reports.report import RunReport
-from .clock import Clock
+from .clock import TIMING, Clock
 from .evidence import Evidence
 from .guard import Guard
 from .journal import Journal
@@ -32,12 +35,12 @@ from .meter import Meter
 from .options import Options
 from .profile import Profile
 from .steps import Steps
+from .timed import Timed
 from .tracing import Tracing
 from .watchdog import Watchdog
 from .watcher import Watcher
 from .windows import Windows
 
-_TIMING = "step timing"
 _TICK_S = 0.25
 _FIRST_CHECK_S, _LONGEST_CHECK_S = 0.5, 30.0
 # Before the first step the driver has a moment to answer, so that the first line is complete.
@@ -62,7 +65,7 @@ class Fit:
         self.guard, self.options, self.sources = guard, options, sources
         self.patches = Patches()  # undone when the fit ends
         self.finished = False
-        self._engine, self._on_finish = engine, on_finish
+        self.engine, self._on_finish = engine, on_finish
         self._started, self._pid = perf_counter(), os.getpid()
         start = Start(
             FORMAT, FORMAT_VERSION, __version__, secrets.token_hex(4), time.time(), adapter,
@@ -73,6 +76,7 @@ class Fit:
         self.steps = Steps(
             self.clock, lambda *step: guard.run("the compile check", engine.compiled, *step)
         )
+        self.fetching = Timed(self.clock, guard, lambda: self.steps.fetch)
         self._sampler = Sampler(
             options.sample_interval,
             options.metrics == "all",
@@ -110,14 +114,28 @@ class Fit:
         """Call when the weights are where they will train. May raise `FindingError`."""
         self.guard.run("GPU readings", self._sampler.start)
         self.guard.run("the watchdog", self.watcher.start)
-        self.guard.run(_TIMING, self.clock.watch_collections)
+        self.guard.run(TIMING, self.clock.watch_collections, self.guard)
         self._read_model(urgent=True)
         answer = self._sampler.reading if self._evidence.devices else self._sampler.surveyed
         answer.wait(_FIRST_ANSWER_S)
         self._review()
         self._raise_if_failing()
 
-    def describe_input(self, mode: Mode, read: Callable[[], Pipeline]) -> None:
+    def timed(
+        self, kind: PhaseKind, mode: Mode | None = "train", name: str = "", site: Site | None = None
+    ) -> Timed:
+        """A context for a part of the loop. With no `mode` it takes the one that the fit is in."""
+        modes = {m: self.clock.phase(kind, mode or m, name, site) for m in self.steps.done}
+        return Timed(self.clock, self.guard, lambda: modes[self.steps.mode])
+
+    def describe_input(self, mode: Mode, source: Callable[[], object], **known: int | None) -> None:
+        """`source` gives the user's loader. `known` fills in fields that it does not tell."""
+
+        def read() -> Pipeline:
+            told = self.engine.pipeline(mode, source())
+            missing = {k: int(v) for k, v in known.items() if v and getattr(told, k) is None}
+            return replace(told, **missing)
+
         pipeline = self.guard.run("the input pipeline check", read)
         if pipeline and pipeline != self.journal.run.pipelines.get(mode):
             self.journal.add(pipeline)
@@ -127,14 +145,14 @@ class Fit:
         self._epoch, done = epoch, self.steps.done["train"]
         self._epoch_first_step = self._memory_step = done
         self._tracing.schedule.epoch_begin(done)
-        self.guard.run(_TIMING, self.steps.epoch_begin)
+        self.guard.run(TIMING, self.steps.epoch_begin)
 
     def step_begin(self, mode: Mode, batch: object = None, traceable: bool = True) -> None:
         """`traceable` is False for a step that does only a part of the work, as in accumulation."""
         if self._mode:
             self.step_end()
         self._mode, tracing = mode, self._tracing
-        self.guard.run(_TIMING, self.steps.begin, mode)
+        self.guard.run(TIMING, self.steps.begin, mode)
         due = self.steps.done[mode] >= tracing.schedule.due[mode]
         if (due or mode in tracing.tracer.wanted) and traceable and not self.finished:
             self._profile.paused = True
@@ -148,7 +166,7 @@ class Fit:
             return
         if traced:
             self._end_trace()
-        now = self.guard.run(_TIMING, self.steps.end, mode, batch, traced, count) or perf_counter()
+        now = self.guard.run(TIMING, self.steps.end, mode, batch, traced, count) or perf_counter()
         if now >= self._tick_at or self.steps.done["train"] >= self._memory_step or traced:
             self.guard.run("periodic checks", self._tick, mode, now)
             self._raise_if_failing()
@@ -159,18 +177,18 @@ class Fit:
         if self._traced:
             self._end_trace(failed=True)
         if mode:
-            self.guard.run(_TIMING, self.steps.abandon, mode)
+            self.guard.run(TIMING, self.steps.abandon, mode)
 
     def validation_begin(self) -> None:
         self.step_end()
         pipeline = self.journal.run.pipelines.get("validation")
         done, batches = self.steps.done["validation"], pipeline.batches if pipeline else None
         self._tracing.schedule.validation_begin(done, batches)
-        self.guard.run(_TIMING, self.steps.validation_begin)
+        self.guard.run(TIMING, self.steps.validation_begin)
 
     def validation_end(self) -> None:
         self.step_end()
-        self.guard.run(_TIMING, self.steps.validation_end)
+        self.guard.run(TIMING, self.steps.validation_end)
 
     @property
     def in_epoch(self) -> bool:
@@ -182,7 +200,7 @@ class Fit:
         epoch, self._epoch = self._epoch, None
         if epoch is None or self.finished:
             return {}
-        self.guard.run(_TIMING, self.steps.pause)
+        self.guard.run(TIMING, self.steps.pause)
         metrics = self.guard.run("epoch figures", self._close_epoch, epoch) or {}
         return {} if self.options.metrics == "none" else metrics
 
@@ -216,7 +234,7 @@ class Fit:
             self._mode = None
             self.guard.always("the last readings", self._read_last, error)
             for stop in (self.watcher.stop, self._sampler.stop, self.clock.close, self.patches.undo,
-                         self._tracing.close, self._engine.close):  # fmt: skip
+                         self._tracing.close, self.engine.close):  # fmt: skip
                 self.guard.always("clean-up", stop)
             self.guard.always("the last readings", self._add_end, error)
             self._on_finish(self.journal.close())
@@ -227,7 +245,7 @@ class Fit:
         had_devices = bool(self._evidence.devices)
         self._news |= self._evidence.placement(urgent) | self._evidence.settings()
         if self._evidence.devices and not had_devices:
-            self.clock.queue = self.guard.run(_TIMING, self._engine.queue) or self.clock.queue
+            self.clock.queue = self.guard.run(TIMING, self.engine.queue) or self.clock.queue
             self.guard.run("memory readings", self._memory.sample)
             self.watcher.on_gpu = True
 

@@ -28,7 +28,8 @@ class MemoryWatch:
             # A counter that moved, up or by the user's reset, holds a peak since the last look.
             moved = before is not None and now.peak_bytes != before.peak_bytes
             self.peak = highest(self.peak, now.in_use_bytes, now.peak_bytes if moved else None)
-            self._reserved = highest(self._reserved, now.reserved_bytes)
+            if now.reserved_bytes is not None:  # what was in use was reserved, sampled or not
+                self._reserved = highest(self._reserved, now.reserved_bytes, self.peak)
             self.latest = now
             return now
 

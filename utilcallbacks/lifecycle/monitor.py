@@ -1,6 +1,6 @@
 """What the three `GPUMonitor` classes share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..outputs.announcer import Announcer
@@ -21,6 +21,7 @@ class Monitor:
     def _set_up(self, options: OptionArguments) -> None:
         self._options = parse(options)
         self._fit: Fit | None = None
+        self._loop: Any = None  # the adapter's follower of the framework's loop
         self._report: RunReport | None = None
 
     @property
@@ -32,9 +33,11 @@ class Monitor:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as a spawned worker gets, has no part in a fit that is under way."""
-        return {**vars(self), "_fit": None}
+        return {**vars(self), "_fit": None, "_loop": None}
 
-    def _begin(self, adapter: str, model: object, make: Callable[[Sources], Engine]) -> Fit | None:
+    def _begin(
+        self, adapter: str, models: Sequence[object], make: Callable[[Sources], Engine]
+    ) -> Fit | None:
         """A new fit, not yet started; None if the monitor cannot work with this model at all."""
         if self._fit:
             self._fit.finish(Exception())
@@ -42,7 +45,7 @@ class Monitor:
         guard.on_failure = _say_failure
 
         def create() -> Fit:
-            sources = Sources(model)
+            sources = Sources(*models)
             return Fit(self._options, adapter, make(sources), sources, guard, self._keep)
 
         self._report = None
@@ -50,7 +53,7 @@ class Monitor:
         return self._fit
 
     def _keep(self, report: RunReport) -> None:
-        self._report, self._fit = report, None
+        self._report, self._fit, self._loop = report, None, None
 
 
 def _say_failure(failure: Degraded) -> None:

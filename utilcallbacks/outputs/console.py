@@ -33,12 +33,13 @@ class Console:
     """`make_room` ends a line that a progress bar has left open."""
 
     def __init__(self) -> None:
-        self.make_room: Callable[[], None] = lambda: None
+        self.make_room: Callable[[], contextlib.AbstractContextManager[None]] = (
+            contextlib.nullcontext
+        )
 
     def say(self, text: str, level: int = logging.INFO) -> None:
         if LOGGER.isEnabledFor(level):
-            self.make_room()
-            with _bars_cleared():
+            with self.make_room(), _bars_cleared():
                 LOGGER.log(level, "utilcallbacks: %s", text)
 
 

@@ -48,10 +48,20 @@ class Patches:
     """A set of wrappers that are undone together. An owner is an instance or a module."""
 
     def __init__(self) -> None:
-        self._wrappers: list[Wrapper] = []
+        self._wrappers: list[Wrapper | Patches] = []
 
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         self._wrappers.append(Wrapper(owner, name, around))
+
+    def include(self, others: "Patches") -> None:
+        """Undo these too, which may also be undone sooner by themselves."""
+        self._wrappers.append(others)
+
+    def is_under(self, value: object) -> bool:
+        """Whether `value` is one of these wrappers, or wraps one."""
+        while value is not None and not any(value is wrapper for wrapper in self._wrappers):
+            value = getattr(value, "__wrapped__", None)
+        return value is not None
 
     def undo(self) -> None:
         while self._wrappers:

@@ -11,6 +11,7 @@ from ...records.placement import Allocator, Device, Placement
 from ...records.setup import Compile, Pipeline, Settings
 from .. import keras_model
 from ..engine import DeviceQueue, Engine, Tracer
+from ..pools import other_pools
 from ..sites import Sources
 from . import build
 from .compiles import Compiles
@@ -75,7 +76,7 @@ class JaxEngine(Engine):
         return StepTracer(self._model, self._sources, self.placement)
 
     def settings(self) -> Settings:
-        return Settings(keras_model.slow_settings(self._model))
+        return Settings(keras_model.slow_settings(self._model), other_pools(self.name))
 
     def pipeline(self, mode: Mode, source: object) -> Pipeline:
         return keras_model.pipeline(mode, source, self._sources) or Pipeline(mode, "other")

@@ -10,6 +10,7 @@ from ...records.placement import Allocator, Device, Placement
 from ...records.setup import Compile, Pipeline, Settings
 from .. import keras_model
 from ..engine import Engine, Tracer
+from ..pools import other_pools
 from ..sites import Sources
 from . import build
 from .compiles import Compiles
@@ -43,7 +44,7 @@ class TensorFlowEngine(Engine):
         return StepTracer(self._model, self._sources, self.placement)
 
     def settings(self) -> Settings:
-        return Settings(keras_model.slow_settings(self._model))
+        return Settings(keras_model.slow_settings(self._model), other_pools(self.name))
 
     def pipeline(self, mode: Mode, source: object) -> Pipeline:
         if isinstance(source, tf.data.Dataset | tf.distribute.DistributedDataset):

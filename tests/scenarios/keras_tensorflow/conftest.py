@@ -1,0 +1,17 @@
+"""Keras on TensorFlow, with the simulated GPU. Compile models with `jit_compile=False`."""
+
+import os
+
+import pytest
+
+os.environ["KERAS_BACKEND"] = "tensorflow"
+
+from tests.simgpu import tf_device
+
+tf_device.install()
+
+
+@pytest.fixture(autouse=True)
+def fresh_device():
+    yield
+    tf_device.set_matmul_seconds(0)

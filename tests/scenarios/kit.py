@@ -1,0 +1,55 @@
+"""What scenarios of every bed share. It imports no framework."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+CORE_METRICS = {
+    "gpu/util_pct", "gpu/idle_pct", "gpu/mem_peak_mib", "gpu/mem_reserved_mib",
+    "gpu/mem_device_mib", "gpu/weights_on_gpu_pct", "gpu/ops_on_gpu_pct", "gpu/step_ms",
+    "gpu/input_wait_pct",
+}  # fmt: skip
+
+
+def name(finding):
+    return f"{finding.code}/{finding.cause}" if finding.cause else finding.code
+
+
+def warnings(report):
+    """The warnings in order, as "code/cause"."""
+    return [name(finding) for finding in report.findings if finding.severity == "warning"]
+
+
+def find(report, wanted):
+    """The one finding with this "code" or "code/cause"."""
+    found = [finding for finding in report.findings if wanted in (finding.code, name(finding))]
+    assert len(found) == 1, str(report)
+    return found[0]
+
+
+def whole(report):
+    """The report, having checked that no part of the monitor failed."""
+    assert not [f.message for f in report.findings if f.code == "monitor-degraded"]
+    return report
+
+
+def spin(seconds):
+    """Compute in Python for this long."""
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        pass
+
+
+def run_script(folder, source, timeout=120, **variables):
+    """Run `source` as a script in a process of its own, which can import `tests`."""
+    script = folder / "script.py"
+    script.write_text(textwrap.dedent(source))
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), **variables}
+    return subprocess.run(
+        [sys.executable, script], cwd=folder, env=environment, capture_output=True, text=True,
+        timeout=timeout, check=False,
+    )  # fmt: skip

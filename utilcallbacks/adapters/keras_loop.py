@@ -1,0 +1,181 @@
+"""Follows a Keras fit by wrapping its step functions and its iterators.
+
+A hook at the end of a batch would turn async dispatch off for every callback, so there is none.
+"""
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+from ..lifecycle.fit import Fit
+from ..probes.engine import Engine
+from ..probes.patches import Patches
+from ..probes.sites import Sources
+from ..records.base import Mode
+from .keras_frames import FitCall, find_fit, validation_iterator
+from .keras_siblings import watch_siblings
+
+
+def engine_for(model: Any, sources: Sources) -> Engine:
+    """Only the engine that trains is imported."""
+    keras_2 = hasattr(model, "_steps_per_execution")
+    backend = "tensorflow" if keras_2 else sys.modules["keras"].backend.backend()
+    if backend == "torch":
+        from ..probes.torch.engine import KerasTorchEngine
+
+        return KerasTorchEngine(model, sources)
+    if backend == "jax":
+        from ..probes.jax.engine import JaxEngine
+
+        return JaxEngine(model, sources)
+    from ..probes.tensorflow.engine import TensorFlowEngine
+
+    return TensorFlowEngine(model, sources)
+
+
+class KerasLoop:
+    """Keras has no hook for an exception, so each wrapper ends the fit when one passes."""
+
+    def __init__(self, fit: Fit, model: Any) -> None:
+        self.marks_steps = self.closes_epochs = False  # otherwise the monitor's hooks have to
+        self._fit, self._model, self._call = fit, model, FitCall(None, None)
+        self._engine = fit.engine.name
+        self._saw = getattr(fit.engine, "saw", None)
+        self._validating = Patches()
+        self._validation_iterator: object = None
+        self._batch: object = None
+        self._count = 1
+
+    def attach(self, monitor: object) -> None:
+        fit, model = self._fit, self._model
+        self._call = call = find_fit(monitor, model)
+        fit.patches.include(self._validating)
+        if call.callback_list is not None:
+            watch_siblings(fit, call.callback_list.callbacks)
+            fit.patches.wrap(call.callback_list, "on_epoch_end", self._on_epoch_end)
+            self.closes_epochs = True
+        for name in ("save", "save_weights"):
+            fit.patches.wrap(model, name, fit.timed("checkpoint", name=f"model.{name}").around)
+        if call.frame is not None:
+            fit.watcher.on_check = self._finish_if_gone
+            self.marks_steps = True
+        self._count = int(getattr(model, "steps_per_execution", None) or 1)
+        in_graph = self._engine == "tensorflow" and self._count > 1
+        fit.windows.input_seen = hasattr(call.epoch_iterator, "_get_iterator") and not in_graph
+        self._watch_input("train", call.train_data, call.epoch_iterator)
+
+    def epoch_begin(self) -> None:
+        """A callback may have compiled the model again since the last epoch."""
+        function = getattr(self._model, "train_function", None)
+        if self.marks_steps and function is not None and not self._fit.patches.is_under(function):
+            self._fit.patches.wrap(self._model, "train_function", partial(self._step, "train"))
+
+    def validation_begin(self) -> None:
+        """Wrapped for this pass only: a callback's own `evaluate` is that callback's time."""
+        if self.marks_steps and getattr(self._model, "test_function", None) is not None:
+            self._validating.wrap(self._model, "test_function", partial(self._step, "validation"))
+        iterator = validation_iterator(self._model)
+        if iterator is not self._validation_iterator:
+            self._validation_iterator = iterator
+            self._watch_input("validation", self._call.validation_data, iterator)
+
+    def validation_end(self) -> None:
+        self._validating.undo()
+
+    def close_epoch(self, logs: Any) -> None:
+        """CSVLogger and History need each key in each epoch, so a missing reading is NaN."""
+        metrics = self._fit.epoch_end()
+        if logs is not None:
+            logs.update({key: math.nan if v is None else v for key, v in metrics.items()})
+
+    def _on_epoch_end(self, original: Any, epoch: int, logs: Any = None) -> None:
+        self.close_epoch(logs)
+        original(epoch, logs)
+        self._fit.say_epoch()
+
+    def _finish_if_gone(self) -> None:
+        if not self._fit.stacks.runs(id(self._call.frame)):
+            self._fit.finish(Exception())
+
+    def _watch_input(self, mode: Mode, source: object, iterator: Any) -> None:
+        fit, adapter = self._fit, getattr(iterator, "data_adapter", None)
+        if source is not None:
+            sizes = {"batch_size": getattr(adapter, "batch_size", None),
+                     "batches": getattr(iterator, "num_batches", None)}  # fmt: skip
+            fit.describe_input(mode, lambda: source, **sizes)
+        if hasattr(iterator, "_get_iterator"):
+            starting = fit.timed("epoch-start") if mode == "train" else fit.fetching
+            fit.patches.wrap(iterator, "_get_iterator", lambda get: _Source(self, starting, get))
+
+    def _step(self, mode: Mode, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        fit, data = self._fit, args[-1] if args else None
+        self._batch = data if self._engine == "torch" else None
+        fit.step_begin(mode, self._batch)
+        # A stand-in for TensorFlow's iterator would take another path through Keras.
+        timed = fit.windows.input_seen and hasattr(data, "get_next_as_optional")
+        try:
+            if timed:
+                fetch = data.get_next_as_optional  # type: ignore[union-attr]
+                vars(data)["get_next_as_optional"] = partial(self.fetch, fetch)
+            result = function(*args, **kwargs)
+        except BaseException as error:
+            if isinstance(error, StopIteration) or type(error).__name__ == "OutOfRangeError":
+                fit.step_abandon()
+            else:
+                fit.finish(error)
+            raise
+        finally:
+            if timed:
+                vars(data).pop("get_next_as_optional", None)
+        if self._saw and not fit.finished:
+            self._saw(result)
+        batch, self._batch = self._batch, None
+        fit.step_end(batch, len(data) if isinstance(data, list) else self._count)
+        return result
+
+    def fetch(self, get: Callable[[], Any]) -> Any:
+        with self._fit.fetching:
+            self._batch = batch = self.contain(get)
+        return batch
+
+    def contain(self, get: Callable[[], Any]) -> Any:
+        try:
+            return get()
+        except StopIteration:
+            raise
+        except BaseException as error:
+            if self._engine == "torch":  # the other engines fetch inside the step
+                self._fit.finish(error)
+            raise
+
+    @property
+    def fetches_in_step_function(self) -> bool:
+        return self._engine == "tensorflow"
+
+
+class _Source:
+    """What Keras calls `iter` on at the start of an epoch."""
+
+    def __init__(
+        self, loop: KerasLoop, starting: AbstractContextManager[Any], get: Callable[[], Any]
+    ) -> None:
+        self._loop, self._starting, self._get = loop, starting, get
+
+    def __iter__(self) -> Iterator[Any]:
+        with self._starting:
+            batches: Iterator[Any] = self._loop.contain(lambda: iter(self._get()))
+        return batches if self._loop.fetches_in_step_function else _Batches(self._loop, batches)
+
+
+class _Batches:
+    def __init__(self, loop: KerasLoop, batches: Iterator[Any]) -> None:
+        self._fetch, self._next = loop.fetch, batches.__next__
+
+    def __iter__(self) -> "_Batches":
+        return self
+
+    def __next__(self) -> Any:
+        return self._fetch(self._next)

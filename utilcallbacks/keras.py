@@ -1,0 +1,97 @@
+"""The callback for Keras, on every backend."""
+
+import sys
+import weakref
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from .adapters.extras import installed
+from .adapters.keras_loop import KerasLoop, engine_for
+from .lifecycle.monitor import Monitor
+from .lifecycle.options import OptionArguments
+
+if TYPE_CHECKING:
+    from keras.callbacks import Callback as _Callback
+    from typing_extensions import Unpack
+else:
+    _keras = sys.modules.get("keras") or sys.modules.get("tf_keras")
+    _Callback = (_keras or installed(("keras",), "keras", "tensorflow")[0]).callbacks.Callback
+
+__all__ = ["GPUMonitor"]
+
+
+class GPUMonitor(Monitor, _Callback):
+    """Says in the log whether training runs on the GPU, how busy that is, and what holds it back.
+
+    Example:
+        monitor = GPUMonitor()
+        model.fit(x, y, epochs=5, callbacks=[monitor])
+        print(monitor.report.verdict.summary)
+
+    Args:
+        output_dir: each fit adds a JSONL record under it. By default no file is written.
+        ignore: finding codes to drop.
+        fail_on: finding codes, or "warning" for all, that raise `utilcallbacks.FindingError`.
+        metrics: "core", "all" or "none": what goes to `History` and the logging callbacks.
+        trace_ops: whether to look at op placement on a few steps.
+        sample_interval: seconds between hardware readings.
+        report_interval: seconds between interim lines in a long epoch.
+        stall_timeout: seconds without a finished step before `stalled`. None derives it.
+        verbose: False keeps warnings only.
+    """
+
+    def __init__(self, **options: "Unpack[OptionArguments]") -> None:
+        super().__init__()
+        self._set_up(options)
+        self._trained: weakref.ref[Any] | None = None
+        self._supports_tf_logs = True  # or Keras 2 waits for each step's logs
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        return state | dict.fromkeys(state.keys() & {"model", "_model", "_trained"})
+
+    def set_model(self, model: Any) -> None:
+        """The model is held weakly, so that a monitor kept for its report does not keep it."""
+        self._trained = weakref.ref(model)
+        super().set_model(weakref.proxy(model))
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        model = self._trained and self._trained()
+        if fit := self._begin("keras", [model], partial(engine_for, model)):
+            self._loop = KerasLoop(fit, model)
+            fit.guard.run("loop timing", self._loop.attach, self)
+            fit.start()
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if fit := self._fit:
+            fit.guard.run("loop timing", self._loop.epoch_begin)
+            fit.epoch_begin(epoch)
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self._fit and not self._loop.marks_steps:
+            self._fit.step_begin("train")
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        if fit := self._fit:
+            fit.guard.run("loop timing", self._loop.validation_begin)
+            fit.validation_begin()
+
+    def on_test_end(self, logs: Any = None) -> None:
+        if fit := self._fit:
+            fit.guard.always("loop timing", self._loop.validation_end)
+            fit.validation_end()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if (fit := self._fit) and not self._loop.closes_epochs:
+            self._loop.close_epoch(logs)
+            fit.say_epoch()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self._fit:
+            self._fit.finish()
+
+    def _implements_train_batch_hooks(self) -> bool:
+        """Keras 2 asks these three of every callback."""
+        return False
+
+    _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks

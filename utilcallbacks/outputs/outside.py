@@ -1,0 +1,66 @@
+"""The lines about a program that was watched from outside."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ..records.cards import Card, CardUse
+from ..records.environment import Machine
+from ..records.units import duration, plural, size
+from .metrics import IDLE_BELOW_PCT
+from .text import plain
+
+_LEAST_GAP_S = 0.15  # one of the driver's readings, less its jitter
+NOT_SEEN = "Placement was not seen: that takes a Lightning or Keras fit, or a GPUMonitor."
+
+
+@dataclass
+class Gaps:
+    """The stretches in which a card was idle."""
+
+    count: int = 0
+    seconds: float = 0
+    longest_s: float = 0
+    _open_s: float = 0
+
+    def add(self, readings: Iterable[tuple[float, float, float]]) -> None:
+        """Each is a start, an end and a percentage, and follows the one before."""
+        for start, end, pct in readings:
+            before = self._open_s
+            self._open_s = before + end - start if pct < IDLE_BELOW_PCT else 0
+            if self._open_s >= _LEAST_GAP_S:
+                known = before >= _LEAST_GAP_S
+                self.count += not known
+                self.seconds += self._open_s - (before if known else 0)
+                self.longest_s = max(self.longest_s, self._open_s)
+
+
+def card_line(card: Card, use: CardUse, gaps: Gaps) -> str:
+    """Busy time, idle gaps and memory."""
+    parts = [card.device.label + (f" ({card.name})" if card.name else "")]
+    if use.measured_s:
+        parts.append(f"busy {use.busy_s / use.measured_s:.0%} of {duration(use.measured_s)}")
+        idle = f", {duration(gaps.seconds)} in all, the longest {duration(gaps.longest_s)}"
+        parts.append(plural(gaps.count, "idle gap") + idle if gaps.count else "no idle gaps")
+    else:
+        unread = card.mig or "utilization" in card.unreadable
+        parts.append("busy n/a" + (", as the driver gives no utilization" if unread else ""))
+    memory = [f"{size(use.own_bytes)} held by the command"] if use.own_bytes else []
+    if use.used_bytes is not None:
+        of = f" of {size(card.capacity)}" if card.capacity else ""
+        memory.append(f"card {size(use.used_bytes)}{of}")
+    parts.append(f"peak memory {', '.join(memory) or 'n/a'}")
+    if use.strangers and not card.wddm:  # Windows lists the whole desktop
+        others = "another process" if use.strangers == 1 else f"{use.strangers} other processes"
+        parts.append(f"shared with {others}, whose work is in these figures")
+    if not card.listed:
+        parts.append("the driver does not name the command's processes, so this card is a guess")
+    return plain(" | ".join(parts))
+
+
+def no_card_line(machine: Machine | None) -> str:
+    """Why there are no figures."""
+    if machine is None:
+        return "the NVIDIA driver did not answer, so no GPU was read."
+    if not machine.cards:
+        return "no working NVIDIA GPU was found, so none was read; see `utilcallbacks doctor`."
+    return "no process of the command was seen on a GPU."

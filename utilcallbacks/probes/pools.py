@@ -1,0 +1,15 @@
+"""Other frameworks in this process that may hold a pool of GPU memory."""
+
+import sys
+
+
+def other_pools(engine: str) -> tuple[str, ...]:
+    """Those whose runtime has started. Any public way to ask would start it."""
+    context = getattr(sys.modules.get("tensorflow.python.eager.context"), "_context", None)
+    devices = getattr(context, "_logical_devices", None) or ()
+    backends = getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", ())
+    started = {
+        "tensorflow": any(device.device_type == "GPU" for device in devices),
+        "jax": any(name != "cpu" for name in backends),
+    }
+    return tuple(name for name, has in started.items() if has and name != engine)

@@ -1,0 +1,84 @@
+"""The accelerators that hold the weights, and their allocator."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ...records.placement import Allocator, Device
+
+_OTHER_VENDORS = ("mps", "xpu", "xla", "hpu", "mtia")
+
+
+def module_of(device: Any) -> Any:
+    """`torch.cuda`, `torch.xpu` or the like; None for a device that has none."""
+    return getattr(torch, device.type, None)
+
+
+class Cards:
+    """Create it once weights are there: asking about a device starts its runtime."""
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        self.devices = [torch.device(label) for label in labels]
+        self.described = tuple(map(_describe, self.devices))
+        limits = [_limit(*pair) for pair in zip(self.devices, self.described, strict=True)]
+        self._limit = sum(filter(None, limits)) if all(limits) else None
+
+    def allocator(self) -> Allocator | None:
+        """Safe on any thread, and during a graph capture."""
+        each = [stats for device in self.devices if (stats := _stats(device))]
+
+        def total(key: str) -> int | None:
+            values = [int(stats[key]) for stats in each if key in stats]
+            return sum(values) if values else None
+
+        in_use = total("allocated_bytes.all.current")
+        if in_use is None:
+            return None
+        return Allocator(
+            in_use,
+            peak_bytes=total("allocated_bytes.all.peak"),
+            reserved_bytes=total("reserved_bytes.all.current"),
+            limit_bytes=self._limit,
+            split_bytes=total("inactive_split_bytes.all.current"),
+            retries=total("num_alloc_retries"),
+            device_frees=total("num_device_free"),
+        )
+
+
+def _describe(device: Any) -> Device:
+    module = module_of(device)
+    nvidia = device.type not in _OTHER_VENDORS and not getattr(torch.version, "hip", None)
+    if not hasattr(module, "get_device_properties"):
+        total = getattr(module, "recommended_max_memory", lambda: None)()
+        return Device(str(device), total_bytes=total, nvidia=nvidia)
+    about = module.get_device_properties(device)
+    bus = [getattr(about, f"pci_{part}_id", None) for part in ("domain", "bus", "device")]
+    return Device(
+        str(device),
+        getattr(about, "name", None),
+        getattr(about, "total_memory", None),
+        str(about.uuid) if hasattr(about, "uuid") else None,
+        None if None in bus else "{:08X}:{:02X}:{:02X}.0".format(*bus),
+        device.index,
+        nvidia,
+    )
+
+
+def _limit(device: Any, described: Device) -> int | None:
+    """The cap that the user has put on the allocator, if any."""
+    read = getattr(module_of(device), "get_per_process_memory_fraction", None)
+    fraction = read(device) if read else 1
+    return int(fraction * described.total_bytes) if fraction < 1 and described.total_bytes else None
+
+
+def _stats(device: Any) -> dict[str, Any] | None:
+    module = module_of(device)
+    if hasattr(module, "memory_stats"):
+        return dict(module.memory_stats(device))
+    if hasattr(module, "current_allocated_memory"):  # Apple's
+        return {
+            "allocated_bytes.all.current": module.current_allocated_memory(),
+            "reserved_bytes.all.current": module.driver_allocated_memory(),
+        }
+    return None

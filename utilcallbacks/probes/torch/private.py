@@ -1,0 +1,15 @@
+"""The private parts of torch that are read outside tracing, each with a fallback."""
+
+import sys
+from typing import Any
+
+
+def compiled_graphs() -> int:
+    """How many graphs torch.compile has made in this process. It never imports the compiler."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return int(counters.get("stats", {}).get("unique_graphs", 0))
+
+
+def local_shard(tensor: Any) -> Any:
+    """This rank's part of a distributed tensor. The public `to_local` is an autograd op."""
+    return getattr(tensor, "_local_tensor", tensor)
