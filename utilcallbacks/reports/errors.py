@@ -9,5 +9,9 @@ class NotARecordError(RecordError):
     """The file is empty or another program's, so a search of its folder passes over it."""
 
 
+class LongLineError(RecordError):
+    """A line is past the limit of length."""
+
+
 class MissingRecordError(RecordError, FileNotFoundError):
     """Nothing is at the path."""

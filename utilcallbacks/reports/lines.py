@@ -2,7 +2,6 @@
 
 import codecs
 import io
-import os
 import re
 from array import array
 from collections.abc import Generator
@@ -10,7 +9,7 @@ from itertools import accumulate, count
 from pathlib import Path
 
 from ..records.units import GIB, MIB, size
-from .errors import MissingRecordError, NotARecordError, RecordError
+from .errors import LongLineError, MissingRecordError, NotARecordError
 
 MOST_FILE_BYTES = 16 * GIB  # months of training
 MOST_LINE_CHARACTERS = 16 * MIB
@@ -43,8 +42,6 @@ def lines(file: Path) -> Generator[tuple[int, str], None, None]:
         head = raw.peek(8)
         if head.startswith(_PACKED):
             raise NotARecordError(f"{file} is compressed. Unpack it first.")
-        if (length := os.fstat(raw.fileno()).st_size) > MOST_FILE_BYTES:
-            raise RecordError(f"{file} is {size(length)}; the limit is {size(MOST_FILE_BYTES)}.")
         wide = next((name for mark, name in _MARKS if head.startswith(mark)), None)
         with io.TextIOWrapper(
             raw, wide or "utf-8", "replace" if wide else "surrogateescape"
@@ -55,11 +52,11 @@ def lines(file: Path) -> Generator[tuple[int, str], None, None]:
                 if not line.endswith("\n"):
                     if len(line) > MOST_LINE_CHARACTERS:
                         limit = size(MOST_LINE_CHARACTERS)
-                        raise RecordError(
+                        raise LongLineError(
                             f"{file}, line {number}: longer than the limit of {limit}."
                         )
-                    # A power cut leaves zeros at the end of a file, and `copy /a` a Ctrl-Z.
-                    line = line.rstrip("\0\x1a")
+                    # A file may end in a power cut's zeros, `copy`'s Ctrl-Z or half a character.
+                    line = line.rstrip("\0\x1a\ufffd")
                 if line := line.lstrip("\ufeff").strip():
                     yield number, line
 

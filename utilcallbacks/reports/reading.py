@@ -1,9 +1,9 @@
 """Reads one record, a line at a time, and says what is wrong with a file that is not one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -11,11 +11,12 @@ from .._version import __version__
 from ..outputs.text import plain
 from ..records.events import FORMAT, FORMAT_VERSION, Start
 from ..records.run import AnyEntry, Run
+from ..records.units import size
 from ..rules.diagnose import Attempt
-from .errors import NotARecordError, RecordError
-from .lines import is_cut_short, lines, past_limit
+from .errors import LongLineError, NotARecordError, RecordError
+from .lines import MOST_FILE_BYTES, is_cut_short, lines, past_limit
 
-__all__ = ["RecordError", "attempt_for", "read", "read_start"]
+__all__ = ["RecordError", "attempt_for", "entries", "read", "read_start"]
 
 MOST_RANKS = 1 << 20
 _MOST_QUOTED = 160  # characters of the file's own text in a message
@@ -39,27 +40,36 @@ def read_start(file: Path) -> Start:
 
 
 def read(file: Path) -> Run:
-    """Fold a record's lines. A last line that was cut short is left out."""
-    with closing(lines(file)) as numbered:
-        run = Run(_start(file, numbered))
-        for number, line in numbered:
-            try:
-                entry = _decode(file, number, line, run.start.package_version)
-            except RecordError:
-                if is_cut_short(line) and not past_limit(line) and not next(numbered, None):
-                    break
-                raise
-            if isinstance(entry, Start):
-                raise RecordError(
-                    f"{file}, line {number}: a second record starts here. "
-                    "Keep each record in its own file, and give their folder."
-                )
+    """Fold a record's entries."""
+    with closing(entries(file)) as numbered:
+        run = Run(cast(Start, next(numbered)[1]))
+        for number, entry in numbered:
             try:
                 run.add(entry)
             except _NONSENSE as error:
                 why = _quoted(error)
                 raise RecordError(f"{file}, line {number}: impossible values ({why}).") from error
     return run
+
+
+def entries(file: Path) -> Generator[tuple[int, AnyEntry], None, None]:
+    """The start and then each entry, by line number. A last line that was cut short is left out."""
+    with closing(lines(file)) as numbered:
+        start = _start(file, numbered)
+        yield 1, start
+        for number, line in numbered:
+            try:
+                entry = _decode(file, number, line, start.package_version)
+            except RecordError:
+                if is_cut_short(line) and not past_limit(line) and not next(numbered, None):
+                    return
+                raise
+            if isinstance(entry, Start):
+                raise RecordError(
+                    f"{file}, line {number}: a second record starts here. "
+                    "Keep each record in its own file, and give their folder."
+                )
+            yield number, entry
 
 
 def attempt_for(file: Path, run: Run) -> Attempt:
@@ -85,7 +95,10 @@ def attempt_for(file: Path, run: Run) -> Attempt:
 
 
 def _start(file: Path, numbered: Iterator[tuple[int, str]]) -> Start:
-    number, line = next(numbered, (0, ""))
+    try:
+        number, line = next(numbered, (0, ""))
+    except LongLineError as error:
+        raise NotARecordError(f"{error} It is not a utilcallbacks record.") from None
     if not line:
         raise NotARecordError(f"{file} is empty.")
     header = _header(line)
@@ -103,6 +116,8 @@ def _start(file: Path, numbered: Iterator[tuple[int, str]]) -> Start:
             f"{file} has a newer format, version {_quoted(header.version)}; utilcallbacks "
             f"{__version__} reads version {FORMAT_VERSION}. Run: pip install -U utilcallbacks"
         )
+    if (length := file.stat().st_size) > MOST_FILE_BYTES:
+        raise RecordError(f"{file} is {size(length)}; the limit is {size(MOST_FILE_BYTES)}.")
     start = _decode(file, number, line, __version__)
     if not isinstance(start, Start) or start.version != FORMAT_VERSION:
         raise RecordError(f"{file}, line {number}: damaged (not the start of a record).")

@@ -1,0 +1,114 @@
+"""`utilcallbacks report`: diagnoses a record, or a folder's newest run."""
+
+import argparse
+import json
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from ..outputs import text
+from ..records.findings import Finding
+from ..reports import display, html
+from ..reports.errors import NotARecordError, RecordError
+from ..reports.loading import load
+from ..reports.reading import read_start
+from ..reports.report import RunReport
+from .tables import print_table
+from .terminal import CommandError, console
+
+_MOST_RANK_ROWS = 64
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "report",
+        help="diagnose a record, or the newest run in a folder",
+        description="Diagnose a recorded run, also one that is still going or was killed.",
+    )
+    parser.add_argument("path", metavar="PATH", help="a *.jsonl record, or a folder of them")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--html", metavar="FILE", help="also write the report as one offline page")
+    parser.set_defaults(handler=_report)
+
+
+def _report(arguments: argparse.Namespace) -> int:
+    target = None if arguments.html is None else Path(os.path.expanduser(arguments.html))
+    if target and _is_a_record(target):
+        raise CommandError(
+            f"--html {target} names a record, which is never overwritten. "
+            "Give another file, such as report.html."
+        )
+    report = load(arguments.path)
+    if target:
+        _write_page(report, target)
+    if arguments.json:
+        print(json.dumps(report.to_dict(), indent=2))
+    else:
+        _print(console(), report)
+    if target:
+        console(stderr=True).print(text.plain(f"Wrote {target}"))
+    return 0
+
+
+def _is_a_record(file: Path) -> bool:
+    """By name too: a record is empty just after it is opened, and may be damaged at its start."""
+    if ".jsonl" in (file.suffix.lower(), Path(os.path.realpath(file)).suffix.lower()):
+        return True
+    if not file.is_file():
+        return False
+    try:
+        read_start(file)
+    except RecordError as error:
+        return not isinstance(error, NotARecordError)
+    return True
+
+
+def _write_page(report: RunReport, file: Path) -> None:
+    try:
+        page = html.page(report)
+    except html.MissingExtraError as error:
+        raise CommandError(str(error)) from error
+    try:
+        if not file.parent.exists():
+            file.parent.mkdir(parents=True)
+        file.write_bytes(page.encode())
+    except OSError as error:
+        raise CommandError(f"cannot write {file}: {error.strerror or error}") from error
+
+
+def _print(out: Console, report: RunReport) -> None:
+    out.print(text.plain(f"verdict: {report.verdict.summary}"), style="bold")
+    _lines(out, [" | ".join(display.about(report)), str(report.path)], "dim")
+    _lines(out, display.caveats(report), "yellow")
+    for finding in report.findings:
+        out.print()
+        _print_finding(out, finding)
+    out.print()
+    print_table(out, None, display.headline(report))
+    if rows := display.time_rows(report):
+        out.print()
+        cells = [(row.part, display.share(row.host), display.share(row.gpu_wait)) for row in rows]
+        print_table(out, ("Part of the loop", "Time", "GPU idle"), cells)
+        out.print(f"Shares of {display.time_apart(report)}", style="dim")
+    if report.ranks:
+        out.print()
+        shown = report.ranks[:_MOST_RANK_ROWS]
+        print_table(out, display.RANK_COLUMNS, [display.rank_cells(r) for r in shown], words=3)
+        if more := len(report.ranks) - len(shown):
+            out.print(f"and {more:,} more: see --json or --html", style="dim")
+
+
+def _print_finding(out: Console, finding: Finding) -> None:
+    head = f"{finding.severity.upper()} {display.one_line(finding)}"
+    _lines(out, [head], "bold yellow" if finding.severity == "warning" else "bold")
+    source = finding.source and f"  {finding.source}"
+    body: Sequence[str | None] = (finding.message, source, finding.advice)
+    _lines(out, [f"    {line}" for line in body if line])
+
+
+def _lines(out: Console, lines: Iterable[str], style: str | None = None) -> None:
+    for line in lines:
+        out.print(text.plain(line), style=style)

@@ -1,0 +1,67 @@
+"""A report in a notebook's cell. It needs no script and no extra, and takes the theme's colours."""
+
+import html
+from collections.abc import Iterable, Sequence
+
+from ...outputs import text
+from ...records.findings import Finding
+from .. import display
+from ..report import RunReport
+
+_MOST_RANKS = 32
+_COLOURS = {"warning": "#d97706", "info": "#94a3b8"}
+_DIM = 'style="opacity:.7"'
+
+
+def fragment(report: RunReport) -> str:
+    """The verdict, the figures, the findings, the time split and the ranks."""
+    labels, values = zip(*display.headline(report), strict=True)
+    parts = [
+        f'<div style="font-size:1.15em;font-weight:600">{_text(display.summary(report))}</div>',
+        f"<div {_DIM}>{_text(' · '.join(display.about(report)))}</div>",
+        *(f"<div>{_text(note)}</div>" for note in display.caveats(report)),
+        _table(labels, [values]),
+        *map(_finding, report.findings),
+    ]
+    if rows := display.time_rows(report):
+        cells = [(r.part, f"{r.host:.0%}", display.share(r.gpu_wait)) for r in rows]
+        parts.append(_table(("Part of the loop", "Time", "GPU idle"), cells))
+    if report.ranks:
+        shown = report.ranks[:_MOST_RANKS]
+        parts.append(_table(display.RANK_COLUMNS, map(display.rank_cells, shown)))
+        if more := len(report.ranks) - len(shown):
+            parts.append(f"<div {_DIM}>{more:,} more are in <code>report.ranks</code>.</div>")
+    # The classes keep MathJax from reading the text between two dollar signs as a formula.
+    return (
+        '<div class="utilcallbacks tex2jax_ignore mathjax_ignore" '
+        f'style="max-width:64em;line-height:1.45">{"".join(parts)}</div>'
+    )
+
+
+def _finding(finding: Finding) -> str:
+    about = " · ".join(filter(None, (text.where(finding), display.cost(finding))))
+    lines = [
+        f"<div><b>{_text(display.title(finding))}</b> ({_text(finding.severity)}) "
+        f"<span {_DIM}>{_text(about)}</span></div>",
+        f"<div>{_text(finding.message)}</div>",
+    ]
+    if finding.source:
+        style = "margin:.3em 0;padding:.3em .6em;white-space:pre-wrap;background:#8882"
+        lines.append(f'<pre style="{style}">{_text(finding.source)}</pre>')
+    if finding.advice:
+        lines.append(f"<div><i>{_text(finding.advice)}</i></div>")
+    style = f"margin:.7em 0;padding-left:.8em;border-left:3px solid {_COLOURS[finding.severity]}"
+    return f'<div style="{style}">{"".join(lines)}</div>'
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    body = f"<tbody>{''.join(_row('td', row) for row in rows)}</tbody>"
+    return f'<table style="margin:.7em 0"><thead>{_row("th", head)}</thead>{body}</table>'
+
+
+def _row(tag: str, cells: Sequence[str]) -> str:
+    return f"<tr>{''.join(f'<{tag}>{_text(cell)}</{tag}>' for cell in cells)}</tr>"
+
+
+def _text(value: str) -> str:
+    return html.escape(text.plain(value))
