@@ -1,0 +1,122 @@
+"""Run examples on this machine's GPU, or else on the simulated one, or else on the CPU.
+
+python examples/launch.py                              # the tour
+python examples/launch.py examples/slow_run.py --fixed # one script, with its arguments
+"""
+
+import logging
+import os
+import re
+import subprocess
+import sys
+import types
+import warnings
+from pathlib import Path
+from typing import Any
+
+import pynvml
+
+HERE = Path(__file__).resolve().parent
+TOUR = ("digits_lightning.py", "digits_keras.py")
+# Lightning starts this file again for each other rank, with the example's arguments alone.
+SCRIPT_VARIABLE = "SIMULATED_EXAMPLE"
+KERNEL_SECONDS = 0.0003
+MATMUL_SECONDS = 0.003
+
+
+def main() -> int:
+    if script := os.environ.get(SCRIPT_VARIABLE):
+        run_simulated(Path(script))
+        return 0
+    runs = [sys.argv[1:]] if sys.argv[1:] else [[str(HERE / name)] for name in TOUR]
+    return max(abs(launch(Path(script), arguments)) for script, *arguments in runs)
+
+
+def launch(script: Path, arguments: list[str]) -> int:
+    if not script.is_file():
+        sys.exit(f"There is no script {script}.")
+    environment = {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0", **os.environ}
+    program = script
+    if has_gpu():
+        where = "on this machine's GPU"
+    elif reason := why_no_simulator(script, environment):
+        where = f"on the CPU: there is no NVIDIA GPU, and no simulated one ({reason})"
+    else:
+        where = "on a SIMULATED GPU, as this machine has none"
+        environment[SCRIPT_VARIABLE], program = str(script.resolve()), Path(__file__)
+    print(f"\n== {' '.join([script.name, *arguments])}, {where}", flush=True)
+    return subprocess.call([sys.executable, program, *arguments], env=environment)
+
+
+def has_gpu() -> bool:
+    try:
+        pynvml.nvmlInit()
+        return bool(pynvml.nvmlDeviceGetCount())
+    except pynvml.NVMLError:
+        return False
+
+
+def uses_keras(script: Path) -> bool:
+    return bool(re.search(r"^(import|from) keras\b", script.read_text(), re.MULTILINE))
+
+
+def why_no_simulator(script: Path, environment: dict[str, str]) -> str | None:
+    """Build it in another process, so that a failure leaves this one as it was."""
+    device = "tf_device" if uses_keras(script) else "torch_device"
+    command = [sys.executable, "-c", f"from tests.simgpu import {device}; {device}.install()"]
+    built = subprocess.run(
+        command, cwd=HERE.parent, env=environment, capture_output=True, text=True, check=False
+    )
+    said = built.stderr.strip().splitlines() or ["its build failed"]
+    return said[-1][:200] if built.returncode else None
+
+
+def run_simulated(script: Path) -> None:
+    sys.path.insert(0, str(HERE.parent))
+    if uses_keras(script):
+        simulate_for_keras()
+    else:
+        simulate_for_torch()
+    example = sys.modules["__main__"] = types.ModuleType("__main__")
+    example.__file__ = str(script)
+    exec(compile(script.read_text(), script, "exec"), vars(example))
+
+
+def simulate_for_torch() -> None:
+    import lightning
+
+    from tests.simgpu import torch_device
+
+    torch_device.install()
+    torch_device.set_kernel_seconds(KERNEL_SECONDS)
+    construct = lightning.Trainer.__init__
+
+    def on_the_simulator(trainer: Any, **given: Any) -> None:
+        devices = given.get("devices")
+        simulated = torch_device.trainer_kwargs(devices=devices if type(devices) is int else 1)
+        construct(trainer, **given | simulated)
+
+    lightning.Trainer.__init__ = on_the_simulator
+    # Lightning would say that there is no GPU: it does not know the simulated one.
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", module="lightning")
+
+
+def simulate_for_keras() -> None:
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    from tests.simgpu import tf_device
+
+    tf_device.install()
+    tf_device.set_matmul_seconds(MATMUL_SECONDS)
+    import keras
+
+    compile_model = keras.Model.compile
+
+    def without_xla(model: Any, *args: Any, **kwargs: Any) -> None:
+        compile_model(model, *args, **kwargs | {"jit_compile": False})
+
+    keras.Model.compile = without_xla
+
+
+if __name__ == "__main__":
+    sys.exit(main())
