@@ -2,8 +2,6 @@
 
 import argparse
 import contextlib
-import importlib
-import importlib.util
 import io
 import os
 import sys
@@ -11,9 +9,9 @@ from collections.abc import Sequence
 
 from .._version import __version__
 from ..reports.loading import RecordError
+from . import compare, doctor, report, run
 from .terminal import CommandError
 
-_COMMANDS = ("doctor", "run", "report", "compare")
 _ERROR = 2
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
@@ -49,9 +47,8 @@ def _dispatch(argv: Sequence[str] | None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"utilcallbacks {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name in _COMMANDS:
-        if importlib.util.find_spec(f".{name}", __package__):
-            importlib.import_module(f".{name}", __package__).add_parser(subparsers)
+    for command in (doctor, run, report, compare):
+        command.add_parser(subparsers)
     try:
         arguments = parser.parse_args(argv)
     except SystemExit as stop:  # argparse has printed the help, the version or what is wrong

@@ -1,0 +1,205 @@
+"""`utilcallbacks doctor`: can this environment train on a GPU?"""
+
+import argparse
+import importlib.util
+import json
+import sys
+from typing import Any, Literal
+
+import msgspec
+from rich.text import Text
+
+from ..outputs.text import plain
+from ..records.environment import Build, Machine
+from ..records.findings import Finding
+from ..rules import obstacles
+from ..rules.not_used import explain
+from .checkup import DRIVER, Checkup, check
+from .terminal import CommandError, console
+
+_ENGINES = {"torch": "torch", "tensorflow": "TensorFlow", "jax": "JAX"}
+_DRIVER_TIMEOUT_S = 30.0
+_STAGES = {
+    "start": "Starting Python",
+    "import": "Importing it",
+    "devices": "Listing its devices",
+    "op": "A tiny matrix product",
+}
+_LABELS = {
+    "ok": ("can train on the GPU", "green"),
+    "no-gpu": ("trains on the CPU", "yellow"),
+    "unreachable": ("cannot train on the GPU", "red"),
+    "broken": ("does not work", "red"),
+}
+
+
+class Answer(msgspec.Struct, frozen=True, kw_only=True):
+    """What `doctor` says of one framework."""
+
+    name: str
+    version: str | None
+    status: Literal["ok", "no-gpu", "unreachable", "broken"]
+    cause: str | None = None  # of `gpu-not-used`
+    message: str
+    advice: str | None = None
+    device: str | None  # where the tiny op ran
+    build: Build | None
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "doctor",
+        help="say whether this environment can train on a GPU",
+        description="Check the driver, and each installed framework's build, devices and a tiny "
+        "op. Exits with 1 if there is a GPU that one of them cannot reach.",
+    )
+    parser.add_argument(
+        "frameworks",
+        nargs="*",
+        metavar="FRAMEWORK",
+        help=f"check only these, of {', '.join(_ENGINES)}",
+    )
+    parser.add_argument("--json", action="store_true", help="print the answer as JSON")
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        default=120,
+        metavar="SECONDS",
+        help="how long to wait for each framework (default: %(default)s)",
+    )
+    parser.set_defaults(handler=_doctor)
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    engines, timeout = _chosen(arguments.frameworks), arguments.timeout
+    if not 0 < timeout < float("inf"):
+        raise CommandError(f"--timeout must be a number of seconds above 0, not {timeout:g}.")
+    out = console()
+    out.quiet = arguments.json
+    driver = check(DRIVER, min(timeout, _DRIVER_TIMEOUT_S))
+    out.print(plain(f"Python: {sys.executable}"))
+    for line in _machine_lines(driver):
+        out.print(plain(line))
+    answers = []
+    for engine in engines:  # in turn, since a card may take one process at a time
+        answers.append(judge(engine, driver.machine, check(engine, timeout)))
+        out.print(_answer_text(answers[-1]))
+    if not engines:
+        out.print(f"None of {', '.join(_ENGINES.values())} is installed for this Python.")
+    has_gpu = _has_gpu(driver.machine) or any(
+        a.status in ("ok", "unreachable") or (a.build and a.build.gpus) for a in answers
+    )
+    ok = not has_gpu or all(answer.status == "ok" for answer in answers)
+    if arguments.json:
+        document = {
+            "ok": ok,
+            "python": sys.executable,
+            "machine": _in_full(driver.machine),
+            "driver_error": driver.failure,
+            "frameworks": _in_full(answers),
+        }
+        print(json.dumps(document, indent=2))
+    return 0 if ok else 1
+
+
+def _chosen(names: list[str]) -> list[str]:
+    for name in names:
+        if name not in _ENGINES:
+            raise CommandError(f"unknown framework {name!r}. Valid: {', '.join(_ENGINES)}.")
+        if not _is_installed(name):
+            raise CommandError(f"{name} is not installed for {sys.executable}.")
+    return list(dict.fromkeys(names)) or list(filter(_is_installed, _ENGINES))
+
+
+def _is_installed(name: str) -> bool:
+    spec = importlib.util.find_spec(name)
+    return spec is not None and spec.origin is not None  # an uninstall can leave an empty folder
+
+
+def _has_gpu(machine: Machine | None) -> bool:
+    return explain(machine, Build("", "")).cause != "no-gpu"
+
+
+def judge(engine: str, machine: Machine | None, checkup: Checkup) -> Answer:
+    """`machine` is None if the driver did not answer."""
+    build = checkup.build
+    known: dict[str, Any] = {
+        "name": engine,
+        "version": build.version if build else None,
+        "device": checkup.device,
+        "build": build,
+    }
+    if checkup.on_gpu:
+        return Answer(status="ok", message=f"A tiny op ran on {checkup.device}.", **known)
+    finding = explain(machine, build) if build else None
+    if finding is None or (checkup.failure and finding.cause in ("no-gpu", "not-selected")):
+        message = f"{_STAGES[checkup.stage]} {checkup.failure}."
+        return Answer(status="broken", message=message, advice=_repair(engine, checkup), **known)
+    return Answer(
+        status="no-gpu" if finding.cause == "no-gpu" else "unreachable",
+        cause=finding.cause,
+        message=_reason(finding),
+        advice=finding.advice,
+        **known,
+    )
+
+
+def _reason(finding: Finding) -> str:
+    """The finding's message, less its claim about a run."""
+    reason = finding.message.removeprefix("Training runs on the CPU: ")
+    first, _, rest = reason.partition(" ")
+    return f"{first.capitalize()} {rest}" if first in ("no", "the", "this", "driver") else reason
+
+
+def _repair(engine: str, checkup: Checkup) -> str:
+    failure = (checkup.failure or "").lower()
+    if failure.startswith("did not finish"):
+        return "If this machine is only slow, give a longer --timeout; else see nvidia-smi."
+    if failure.startswith("crashed with sigill"):
+        return "Install a build for this processor: this one needs instructions that it lacks."
+    if checkup.stage == "op" and ("out of memory" in failure or "resource_exhausted" in failure):
+        return "The card is full: nvidia-smi lists the processes that hold its memory."
+    if checkup.stage == "op":
+        return "See whether nvidia-smi lists the card as free and healthy."
+    return f'For the whole error, run: python -X faulthandler -c "import {engine}"'
+
+
+def _machine_lines(driver: Checkup) -> list[str]:
+    machine = driver.machine
+    if machine is None:
+        return [f"Driver: asking it {driver.failure}"]
+    if machine.driver:
+        cuda = ".".join(map(str, machine.driver_cuda or ()))
+        state = f"NVIDIA {machine.driver}" + (f", for CUDA up to {cuda}" if cuda else "")
+    elif machine.nvml_error == obstacles.LIBRARY_NOT_FOUND:
+        state = "no NVIDIA driver was found"
+    elif machine.nvml_error is not None:
+        state = f"NVIDIA's does not work (NVML error {machine.nvml_error})"
+    else:
+        state = "NVIDIA, of an unknown version"
+    where = " (under WSL)" if machine.wsl else " (in a container)" if machine.container else ""
+    lines = [f"Driver: {state}{where}"]
+    for index, card in enumerate(machine.cards):
+        about = [card.name or "NVIDIA GPU"]
+        if card.capability:
+            about.append(f"compute capability {card.capability[0]}.{card.capability[1]}")
+        if not card.visible:
+            about.append("hidden by CUDA_VISIBLE_DEVICES")
+        lines.append(f"GPU {index}: {', '.join(about)}")
+    if machine.other_gpu:
+        lines.append(f"GPU: {machine.other_gpu}")
+    return lines + [f"{name}={value!r}" for name, value in machine.variables.items()]
+
+
+def _answer_text(answer: Answer) -> Text:
+    title = " ".join(filter(None, (_ENGINES[answer.name], answer.version)))
+    cause = f" [gpu-not-used/{answer.cause}]" if answer.cause else ""
+    details = "".join(f"\n    {plain(line)}" for line in (answer.message, answer.advice) if line)
+    return Text.assemble((plain(title), "bold"), ": ", _LABELS[answer.status], cause, details)
+
+
+def _in_full(value: object) -> object:
+    """Plain data with every field. A record leaves out those that have their default."""
+    if isinstance(value, msgspec.Struct):
+        return {name: _in_full(getattr(value, name)) for name in value.__struct_fields__}
+    return [_in_full(item) for item in value] if isinstance(value, list | tuple) else value

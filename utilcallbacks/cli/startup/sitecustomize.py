@@ -1,0 +1,91 @@
+"""Runs at the start of every Python under `utilcallbacks run`, which puts this folder on its path.
+
+That may be any Python, from 2.7 on, with or without our package. So this file keeps to old syntax
+and the standard library, and imports the package only once a framework has been imported.
+"""
+
+# ruff: noqa: UP004, UP024, UP036
+# mypy: ignore-errors
+
+import os
+import sys
+
+_FRAMEWORKS = ("lightning.pytorch", "pytorch_lightning", "keras", "tf_keras")
+
+
+def _attach(module):
+    try:
+        from utilcallbacks.cli.attach import attach
+
+        attach(module)
+    except Exception as error:
+        _leave_note(error)
+
+
+def _leave_note(error):
+    """The command reads it, and says why there was no monitor."""
+    try:
+        with open(os.path.join(os.environ["UTILCALLBACKS_RUN"], "unattached"), "w") as note:
+            note.write(sys.executable + " could not load the monitor (" + repr(error) + ")")
+    except (KeyError, ValueError, EnvironmentError):
+        pass
+
+
+class _Loader(object):
+    """Stands in for a framework's loader until the module is run."""
+
+    def __init__(self, loader):
+        self._loader = loader
+
+    def __getattr__(self, name):
+        return getattr(self._loader, name)
+
+    def exec_module(self, module):
+        if module.__spec__.loader is self:
+            module.__spec__.loader = module.__loader__ = self._loader
+        self._loader.exec_module(module)
+        _attach(sys.modules.get(module.__name__, module))
+
+
+class _Finder(object):
+    """Finds what the other finders would. They may ask it in their turn."""
+
+    def __init__(self):
+        self._asking = set()
+
+    def find_spec(self, name, path=None, target=None):
+        if name not in _FRAMEWORKS or name in self._asking:
+            return None
+        self._asking.add(name)
+        try:
+            finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
+            specs = (finder.find_spec(name, path, target) for finder in finders)
+            spec = next((spec for spec in specs if spec is not None), None)
+        finally:
+            self._asking.discard(name)
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            spec.loader = _Loader(spec.loader)
+        return spec
+
+
+def _run_the_shadowed_one():
+    """The user or the distribution may have a `sitecustomize` too."""
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    ours = sys.modules.pop("sitecustomize")
+    try:
+        __import__("sitecustomize")
+    except ImportError as error:
+        if getattr(error, "name", None) not in (None, "sitecustomize"):
+            raise
+    finally:
+        sys.modules.setdefault("sitecustomize", ours)
+
+
+if __name__ == "sitecustomize":
+    if sys.version_info >= (3, 4):
+        sys.meta_path.insert(0, _Finder())
+        for _name in _FRAMEWORKS:
+            if _name in sys.modules:  # a .pth file has imported it
+                _attach(sys.modules[_name])
+    _run_the_shadowed_one()
