@@ -1,0 +1,106 @@
+"""What a Trainer would announce, and a hand-written loop does not: moves, saves and pauses."""
+
+import sys
+import threading
+from collections.abc import Callable
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+from ..lifecycle.fit import Fit
+from ..probes.torch.loop.saves import savers
+from ..probes.torch.loop.uploads import Uploads
+from ..records.thresholds import LIMITS
+
+
+class Transfers:
+    """Times the moves of each batch to the device."""
+
+    def __init__(self, fit: Fit) -> None:
+        self._fit, self._timed = fit, fit.timed("transfer", None)
+        self._uploads = Uploads(self._around)
+        self._moves, self._short_s = 0, 0.0
+
+    def watch(self, batch: object, first: bool) -> None:
+        if self._fit.journal.run.on_gpu:
+            self._uploads.watch(batch, first)
+
+    def release(self) -> None:
+        """The clock finds the GPU's wait in each long move. Many short ones add up to one, too."""
+        self._uploads.release()
+        if self._short_s >= LIMITS.least_wait_s:
+            self._fit.clock.phase("transfer", self._fit.steps.mode).add_wait(self._short_s)
+        self._moves, self._short_s = 0, 0.0
+
+    def _around(self, move: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        began = perf_counter()
+        with self._timed:
+            moved = move(*args, **kwargs)
+        spent = perf_counter() - began
+        # The first move also waits for the work that is queued before it.
+        if self._moves and spent < LIMITS.least_wait_s and not kwargs.get("non_blocking"):
+            self._short_s += spent
+        self._moves += 1
+        return moved
+
+
+class Checkpoints:
+    """Times the calls that save, in a step or between epochs."""
+
+    def __init__(self, fit: Fit, is_here: Callable[[], bool]) -> None:
+        self._fit, self._is_here = fit, is_here
+        self._saving = False
+
+    def attach(self) -> None:
+        for module, name, known_as in savers():
+            self._fit.patches.wrap(module, name, partial(self._around, known_as))
+
+    def _around(self, name: str, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        fit = self._fit
+        if self._saving or not self._is_here():
+            return save(*args, **kwargs)
+        site = fit.guard.run("loop timing", fit.sources.site_of, sys._getframe())
+        self._saving = True
+        try:
+            with fit.timed("checkpoint", name=name, site=site):
+                return save(*args, **kwargs)
+        finally:
+            self._saving = False
+
+
+class Patience:
+    """Keeps work that finishes no step, such as unwrapped validation, from reading as a stall.
+
+    While the loop is `aside`, a change in its stack is progress. Standing still is excused for a
+    long while too; under the user's own `stall_timeout`, only if the device is at work.
+    """
+
+    def __init__(self, fit: Fit, aside: Callable[[], bool]) -> None:
+        self._fit, self._aside = fit, aside
+        self._before = fit.watcher.on_check
+        self._is_empty: Callable[[], bool | None] | None = None
+        self._stack: object = None
+        self._moved_at = perf_counter()
+
+    def attach(self) -> None:
+        self._fit.watcher.on_check = self._check
+
+    def _check(self) -> None:
+        self._before()
+        fit, now = self._fit, perf_counter()
+        if not threading.current_thread().name.startswith("utilcallbacks"):
+            return  # someone is asking for the report
+        if fit.clock.current.kind not in ("loop", "step") or not self._aside():
+            self._stack = None
+            return
+        if (stack := fit.stacks.snapshot()) != self._stack:
+            self._stack, self._moved_at = stack, now
+        if self._moved_at == now or (
+            now - self._moved_at < LIMITS.stall_patient_s
+            and (fit.options.stall_timeout is None or self._device_is_at_work())
+        ):
+            fit.steps.progress_at = now
+
+    def _device_is_at_work(self) -> bool:
+        self._is_empty = self._is_empty or self._fit.clock.queue.watcher()
+        return self._is_empty() is False

@@ -1,0 +1,24 @@
+"""Every use of torch's private API that following a loop needs."""
+
+from typing import Any
+
+import torch
+
+# What `torch.save` calls, under whatever name the user has imported it.
+SAVE_INTERNALS = (("torch.serialization", "_save"), ("torch.serialization", "_legacy_save"))
+
+
+def graph_nodes() -> int | None:
+    """How many autograd nodes this thread has made."""
+    count = getattr(torch.autograd, "_get_sequence_nr", None)
+    return None if count is None else int(count())
+
+
+def writes(tensor: Any) -> int:
+    """How often a tensor has been changed in place."""
+    return int(getattr(tensor, "_version", 0))
+
+
+def uncompiled(module: Any) -> Any:
+    """The module that `torch.compile` was given."""
+    return getattr(module, "_orig_mod", module)

@@ -1,0 +1,86 @@
+"""The models and optimizers that a loop's monitor is given."""
+
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from . import private
+
+_PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
+
+
+class Subjects:
+    """Once `release`d it holds them weakly, so a monitor kept for its report keeps no memory."""
+
+    def __init__(self, model: Any, optimizer: Any) -> None:
+        named = {id(m): (name, m) for name, m in ((n, _bare(m)) for n, m in _items(model, ""))}
+        optimizers = [one for _, one in _items(optimizer, "") if one is not None]
+        for _, one in named.values() or [("", model)]:
+            if not isinstance(one, torch.nn.Module):
+                raise TypeError(
+                    "model must be a torch.nn.Module, or a list or dict of them, "
+                    f"not {type(one).__name__}."
+                )
+        for one in optimizers:
+            if not hasattr(one, "param_groups"):
+                raise TypeError(
+                    "optimizer must be a torch optimizer, a list or dict of them, or None, "
+                    f"not {type(one).__name__}."
+                )
+        self._models = {name: weakref.ref(m) for name, m in _distinct(list(named.values()))}
+        self._optimizers = [weakref.ref(one) for one in optimizers]
+        self._kept: object = (named, optimizers)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Subjects, (self._named() or torch.nn.Module(), self.optimizers)
+
+    def release(self) -> None:
+        self._kept = None
+
+    @property
+    def models(self) -> list[Any]:
+        return list(self._named().values())
+
+    @property
+    def optimizers(self) -> list[Any]:
+        return [one for ref in self._optimizers if (one := ref()) is not None]
+
+    def as_one(self) -> Any:
+        """One module, in which each of several models has its name."""
+        named = self._named()
+        if len(named) == 1:
+            return next(iter(named.values()))
+        holder = torch.nn.Module()
+        for name, model in named.items():
+            holder.add_module(f"{name}_" if hasattr(holder, name) else name, model)
+        return holder
+
+    def _named(self) -> dict[str, Any]:
+        return {name: m for name, ref in self._models.items() if (m := ref()) is not None}
+
+
+def _items(given: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(given, Mapping):
+        for key, value in given.items():
+            yield from _items(value, str(key).replace(".", "_"))
+    elif isinstance(given, list | tuple):
+        for value in given:
+            yield from _items(value, name)
+    else:
+        yield name, given
+
+
+def _bare(model: Any) -> Any:
+    """Without wrappers, so that layers have the names that the user gave them."""
+    model = private.uncompiled(model)
+    return private.uncompiled(model.module) if isinstance(model, _PARALLEL) else model
+
+
+def _distinct(named: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """A model with no key has its class's name, and its position if that is not enough."""
+    named = [(name or type(model).__name__, model) for name, model in named]
+    counts = Counter(name for name, _ in named)
+    return [(f"{n}[{index}]" if counts[n] > 1 else n, m) for index, (n, m) in enumerate(named)]

@@ -1,0 +1,90 @@
+"""Notices the user's own `batch.to(device)`, through attributes on the batch's tensors.
+
+They last for one step, and only a batch whose copy could take milliseconds gets them.
+"""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..tracing.holders import batch_parts
+
+_LEAST_BYTES, _LEAST_TENSORS = 1 << 20, 64
+_STEPS_BETWEEN_LOOKS = 16
+_MOVES = ("to", "cuda", "xpu")
+# What people call on the way, as in `x.view(-1, 784).float().to(device)`.
+_ON_THE_WAY = (
+    "float", "half", "long", "contiguous", "pin_memory", "view", "reshape", "flatten", "permute",
+    "transpose", "squeeze", "unsqueeze",
+)  # fmt: skip
+_COPIES = ("__reduce_ex__", "__deepcopy__")  # these would take the attributes with them
+_NAMES = (*_MOVES, *_ON_THE_WAY, *_COPIES)
+
+
+class Uploads:
+    """`around(move, *args, **kwargs)` runs each move, and has to call it."""
+
+    def __init__(self, around: Callable[..., Any]) -> None:
+        self._around = around
+        self._marked: list[weakref.ref[Any]] = []
+        self._skip = 0
+
+    def watch(self, batch: object, first: bool) -> None:
+        """`first` says that the batch is from another loader than the last."""
+        self._skip -= 1
+        if self._skip > 0 and not first:
+            return
+        tensors = [part for part in batch_parts(batch) if _is_plain_on_host(part)]
+        if len(tensors) < _LEAST_TENSORS and sum(t.nbytes for t in tensors) < _LEAST_BYTES:
+            self._skip = _STEPS_BETWEEN_LOOKS
+            return
+        for tensor in tensors:
+            self._mark(tensor)
+
+    def release(self) -> None:
+        while self._marked:
+            if (tensor := self._marked.pop()()) is not None:
+                _unmark(tensor)
+
+    def _mark(self, tensor: Any) -> None:
+        attributes = vars(tensor)
+        if attributes.keys().isdisjoint(_NAMES):
+            self._marked.append(weakref.ref(tensor))
+            # Each holds its tensor, as a bound method does. The cycle ends with the step.
+            attributes.update({name: partial(self._call, tensor, name) for name in _NAMES})
+
+    def _call(self, tensor: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        method = getattr(type(tensor), name)
+        if torch.compiler.is_compiling():
+            return method(tensor, *args, **kwargs)
+        if name in _COPIES:
+            _unmark(tensor)
+            return method(tensor, *args, **kwargs)
+        if name in _MOVES and not _only_casts(name, args, kwargs):
+            return self._around(method, tensor, *args, **kwargs)
+        result = method(tensor, *args, **kwargs)
+        if self._marked and _is_plain_on_host(result):
+            self._mark(result)
+        return result
+
+
+def _only_casts(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    target = kwargs.get("device", args[0] if args else None)
+    if name != "to":
+        return False
+    target = getattr(target, "device", target)
+    return target is None or isinstance(target, torch.dtype) or str(target) == "cpu"
+
+
+def _is_plain_on_host(value: Any) -> bool:
+    """A subclass may copy its attributes to the result of each op."""
+    return type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided
+
+
+def _unmark(tensor: Any) -> None:
+    attributes = vars(tensor)
+    for name in _NAMES:
+        attributes.pop(name, None)

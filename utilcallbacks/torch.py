@@ -1,0 +1,166 @@
+"""The monitor for a hand-written PyTorch loop."""
+
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from functools import partial
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from .adapters.extras import installed
+
+installed(("torch",), "torch", "torch")
+
+from .adapters.hand_loop import HandLoop, Pass  # noqa: E402
+from .lifecycle.monitor import Monitor  # noqa: E402
+from .lifecycle.options import OptionArguments  # noqa: E402
+from .outputs.console import Console  # noqa: E402
+from .probes.torch.engine import TorchEngine  # noqa: E402
+from .probes.torch.loop.subjects import Subjects  # noqa: E402
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+__all__ = ["GPUMonitor"]
+
+_Batch = TypeVar("_Batch")
+
+
+class GPUMonitor(Monitor):
+    """Says in the log whether training runs on the GPU, how busy that is, and what holds it back.
+
+    Example:
+        with GPUMonitor(model, optimizer) as monitor:
+            for _ in range(epochs):
+                for batch in monitor.epoch(train_loader):
+                    ...
+                for batch in monitor.validation(validation_loader):
+                    ...
+        print(monitor.report.verdict.summary)
+
+    Each `with` block is one fit. The weights are first looked at when a loader is iterated.
+
+    Args:
+        model: a module, or a list or dict of them.
+        optimizer: an optimizer, a list or dict of them, or None.
+        output_dir: each fit adds a JSONL record under it. By default no file is written.
+        ignore: finding codes to drop.
+        fail_on: finding codes, or "warning" for all, that raise `utilcallbacks.FindingError`.
+        metrics: "all" adds power, percentiles and more to `report.epochs`.
+        trace_ops: whether to look at op placement on a few steps.
+        sample_interval: seconds between hardware readings.
+        report_interval: seconds between interim lines in a long epoch.
+        stall_timeout: seconds without a finished step before `stalled`. None derives it.
+        verbose: False keeps warnings only.
+    """
+
+    def __init__(
+        self, model: Any, optimizer: Any = None, **options: "Unpack[OptionArguments]"
+    ) -> None:
+        self._set_up(options)
+        self._subjects = Subjects(model, optimizer)
+        self._entered_by: tuple[int, int] | None = None  # the process and the thread
+        self._follower: HandLoop | None = None  # unlike `_loop`, it lasts until the block ends
+        self._awaits_start = self._has_said_unwatched = False
+
+    def __enter__(self) -> "Self":
+        if self._entered_by:
+            raise RuntimeError("This GPUMonitor is already in a `with` block.")
+        self._entered_by, self._awaits_start, self._report = _caller(), True, None
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            if self._awaits_start:  # no loader was iterated, perhaps for lack of memory
+                self._start(failed=error is not None)
+            if self._follower:
+                self._follower.close(failed=error is not None)
+        except BaseException as interruption:
+            error = interruption
+            raise
+        finally:
+            self._entered_by = self._follower = None
+            self._subjects.release()
+            if self._fit:
+                self._fit.finish(error)
+
+    def __getstate__(self) -> dict[str, Any]:
+        idle = {"_entered_by": None, "_follower": None, "_awaits_start": False}
+        return super().__getstate__() | idle
+
+    def epoch(self, loader: Iterable[_Batch]) -> "Batches[_Batch]":
+        """The loader's batches, unchanged. Each pass over them is an epoch, and each batch a step.
+
+        A pass under `torch.no_grad()`, or over another loader in eval mode, counts as validation.
+        """
+        return Batches(self, loader, validation=False)
+
+    def validation(self, loader: Iterable[_Batch]) -> "Batches[_Batch]":
+        """The loader's batches, unchanged, as validation: between epochs, or within one."""
+        return Batches(self, loader, validation=True)
+
+    def _follow(self) -> HandLoop | None:
+        """May raise `FindingError`."""
+        if self._entered_by != _caller():
+            if not self._has_said_unwatched:
+                self._has_said_unwatched = True
+                Console().say(
+                    "a loader is iterated outside the monitor's `with` block, or on another "
+                    "thread, so its steps are not seen"
+                )
+            return None
+        if self._awaits_start:
+            self._start()
+        return self._follower
+
+    def _start(self, failed: bool = False) -> None:
+        self._awaits_start = False
+        models, optimizers = self._subjects.models, self._subjects.optimizers
+        engine = partial(TorchEngine, [self._subjects.as_one()], optimizers)
+        if (fit := self._begin("loop", models, engine)) and not failed:
+            self._follower = HandLoop(fit, models, bool(optimizers))
+            fit.guard.run("loop timing", self._follower.attach)
+            fit.start()
+
+
+class Batches(Generic[_Batch]):
+    """Stands in for a loader: it has its length and its attributes."""
+
+    def __init__(self, monitor: GPUMonitor, loader: Iterable[_Batch], validation: bool) -> None:
+        self._monitor, self._loader, self._validation = monitor, loader, validation
+
+    def __iter__(self) -> Iterator[_Batch]:
+        if loop := self._monitor._follow():
+            return _Iterator(loop, Pass(self._loader, self._validation))
+        return iter(self._loader)
+
+    def __len__(self) -> int:
+        return len(self._loader)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return bool(self._loader)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._loader, name)
+
+
+class _Iterator(Iterator[Any]):
+    """Python drops it at `break`, which is how the monitor hears of that."""
+
+    def __init__(self, loop: HandLoop, one: Pass) -> None:
+        self._loop, self._pass = loop, one
+        self._batches = loop.iterate(one)
+
+    def __next__(self) -> Any:
+        return self._loop.next(self._pass, self._batches)
+
+    def __del__(self) -> None:
+        self._loop.leave(self._pass)
+
+
+def _caller() -> tuple[int, int]:
+    return os.getpid(), threading.get_ident()
