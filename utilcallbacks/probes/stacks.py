@@ -1,17 +1,15 @@
 """What a thread is doing, from its stack."""
 
 import functools
-import sys
-from collections.abc import Iterator
 from types import CodeType, FrameType
 
 from ..records.base import Site
 from ..records.timing import Activity
 from .engine import Tracer
 from .sites import FRAMEWORKS, GENERATED, STDLIB, Position, Sources, position
+from .threads import frames_from, top_frames
 
 _MOST_SITES = 3
-_MOST_FRAMES = 200
 # Code that rightly keeps a step from finishing for minutes.
 _COMPILERS = ("/_dynamo/", "/_inductor/", "/triton/", "/autograph/", "/jax/_src/compiler",
               "/jax/_src/interpreters/", "/framework/func_graph")  # fmt: skip
@@ -30,12 +28,12 @@ class Stacks:
 
     def snapshot(self) -> list[tuple[CodeType, int, int]]:
         """Code, bytecode offset and line of each frame, innermost first."""
-        threads = sys._current_frames()
+        threads = top_frames()
         frame = threads.get(self._thread)
         if frame is not None and frame.f_code.co_name == "_engine_run_backward":
             # torch runs a device's backward, custom functions included, on a thread of its own.
             frame = next(filter(_is_custom_backward, threads.values()), frame)
-        return [(f.f_code, f.f_lasti, f.f_lineno or 0) for f in _outwards(frame)]
+        return frames_from(frame, "f_code", "f_lasti", "f_lineno")
 
     def place(self, stack: list[tuple[CodeType, int, int]]) -> Place:
         """The activity, the user's innermost lines, and the library that they called."""
@@ -47,7 +45,7 @@ class Stacks:
             if activity in (None, "code", "framework") and len(sites) < _MOST_SITES:
                 activity = self._call(code, offset, library) or activity or _by_owner(library)
             if library is None and len(sites) < _MOST_SITES:
-                sites.append(self._sources.site(code.co_filename, line, code.co_name))
+                sites.append(self._sources.site(code.co_filename, line or 0, code.co_name))
             elif not sites:
                 called = library
         return activity or "framework", tuple(sites), called
@@ -70,10 +68,7 @@ class Stacks:
 
     def runs(self, frame_id: int) -> bool:
         """Whether the frame with this `id` is still on the thread's stack."""
-        frame = sys._current_frames().get(self._thread)
-        while frame is not None and id(frame) != frame_id:
-            frame = frame.f_back
-        return frame is not None
+        return frame_id in map(id, frames_from(top_frames().get(self._thread)))
 
     def _call(self, code: CodeType, offset: int, library: str | None) -> Activity | None:
         if library == "torch" and code.co_name in ("empty_cache", "synchronize"):
@@ -97,14 +92,6 @@ def _by_owner(library: str | None) -> Activity | None:
     return "framework" if library in FRAMEWORKS else "code"
 
 
-def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
-    for _ in range(_MOST_FRAMES):
-        if frame is None:
-            return
-        yield frame
-        frame = frame.f_back
-
-
 def _is_custom_backward(frame: FrameType) -> bool:
-    *_, outermost = _outwards(frame)
+    *_, outermost = frames_from(frame)
     return outermost.f_code.co_filename.replace("\\", "/").endswith("torch/autograd/function.py")
