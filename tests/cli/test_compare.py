@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from tests.reports.records import SVD, fit, save
+from tests.reports.records import SVD, fit, save, start
 from utilcallbacks.cli.main import main
+from utilcallbacks.records.events import End
 
 
 @pytest.fixture
@@ -27,7 +28,7 @@ def test_it_shows_that_a_fix_worked_and_what_is_new(compare):
     assert lines[0].startswith("B is 2.00x faster than A")
     assert "Step time 40.0 ms 20.0 ms -50.0%" in lines
     assert "GPU busy 50% 100% +50 points" in lines
-    assert "Memory in use 4.0 GiB 4.0 GiB +0.0%" in lines
+    assert "Peak memory in use 4.0 GiB 4.0 GiB +0.0%" in lines
     assert any(line.startswith("gone warning [input-bound]") for line in lines)
     assert any(line.startswith("new warning [cpu-op] cpu-inputs, model.py:41") for line in lines)
 
@@ -89,3 +90,12 @@ def test_a_limit_must_be_a_percentage(compare, limit):
     code, _, err = compare({}, {}, f"--max-slowdown={limit}")
     assert code == 2
     assert f"{limit!r} is not a percentage" in err
+
+
+def test_programs_watched_from_outside_are_compared_by_their_length(tmp_path, capsys):
+    files = [
+        str(save(tmp_path / f"{s}.jsonl", [start(adapter="command"), End(s, "finished")]))
+        for s in (10, 15)
+    ]
+    assert main(["compare", *files, "--max-slowdown", "20"]) == 1
+    assert "B is 1.50x slower than A, by run time" in capsys.readouterr().out

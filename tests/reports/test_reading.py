@@ -92,7 +92,9 @@ REFUSED = {
     "csv": (b"epoch,loss\n0,1.5\n", "not a utilcallbacks record"),
     "binary": (bytes(range(255, 0, -1)) * 9, "not a utilcallbacks record"),
     "headless": (b"".join(LINES[1:]), "not a utilcallbacks record"),
-    "indented": (json.dumps(json.loads(LINES[0]), indent=2).encode(), "indented JSON"),
+    "indented": (json.dumps(json.loads(LINES[0]), indent=2).encode(), "a JSON document"),
+    "slurped": (json.dumps([json.loads(line) for line in LINES]).encode(), "a JSON document"),
+    "version as text": (WHOLE.replace(b'"version":1', b'"version":"1"'), r"damaged.*\$.version"),
     "gzip": (gzip.compress(WHOLE), "compressed"),
     "newer": (WHOLE.replace(b'"version":1', b'"version":2'), "newer format, version 2"),
     "newer, in another shape": (

@@ -123,7 +123,7 @@ def _change(name: str, change: Change) -> str:
 
 
 def _kept(kept: Kept) -> str:
-    was = [kept.before.severity] if kept.before.severity != kept.after.severity else []
+    was: list[str] = [kept.before.severity] if kept.before.severity != kept.after.severity else []
     if kept.before.cost is not None and kept.before.cost != kept.after.cost:
         was.append(f"{kept.before.cost:.0%}")
     line = display.one_line(kept.after, gain=False)

@@ -48,8 +48,16 @@ def compare(before: RunReport, after: RunReport) -> Comparison:
     changes = {name: Change(getattr(old, name), getattr(new, name)) for name in LABELS}
     samples = Change(samples_a_step(before.run), samples_a_step(after.run))
     slowdown, measure = _slowdown(changes, samples.ratio or 1)
+    if all(_from_outside(report) and report.outcome == "finished" for report in (before, after)):
+        ratio = Change(before.run.elapsed_s, after.run.elapsed_s).ratio
+        slowdown, measure = (round(100 * (ratio - 1), 4), "run time") if ratio else (None, None)
     notes = list(_notes(before, after, samples))
     return Comparison(slowdown, measure, changes, *_match(before.findings, after.findings), notes)
+
+
+def _from_outside(report: RunReport) -> bool:
+    """A program that `utilcallbacks run` could only watch has no steps, only a length."""
+    return report.run.start.adapter == "command"
 
 
 def _slowdown(changes: dict[str, Change], batch_ratio: float) -> tuple[float | None, str | None]:
@@ -76,7 +84,7 @@ def _notes(before: RunReport, after: RunReport, samples: Change) -> Iterator[str
     for name, report in (("A", before), ("B", after)):
         if report.outcome != "finished":
             yield f"{name} did not finish: it {_UNFINISHED[report.outcome]}."
-        if not Budget(report.run).judged:
+        if not (_from_outside(report) or Budget(report.run).judged):
             yield f"{name} is too short for its times, or its lack of findings, to be trusted."
         if any(rank.missing for rank in report.ranks):
             yield f"{name} lacks the records of some ranks."

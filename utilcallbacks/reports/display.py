@@ -10,7 +10,7 @@ from ..records.units import duration, plural, size
 from .figures import LABELS, figures, on_cpu, written
 from .report import RunReport
 
-RANK_COLUMNS = ("Rank", "Host", "Devices", "GPU busy", "Step time", "Input", "Memory in use")
+RANK_COLUMNS = ("Rank", "Host", "Devices", "GPU busy", "Step time", "Input", "Peak memory")
 _RANK_FIGURES = ("util_pct", "step_ms", "input_wait_pct", "mem_peak_mib")
 _PARTS = {"epoch_start": "epoch start", "step": "training step", "transfer": "batch transfer"}
 _LEAST_SHARE = 0.005
@@ -34,7 +34,7 @@ def about(report: RunReport) -> list[str]:
     """What ran, on what, when and for how long."""
     run, start = report.run, report.run.start
     cards = dict.fromkeys(
-        " ".join(filter(None, (c.name or c.device.name, c.capacity and f"({size(c.capacity)})")))
+        (c.name or c.device.name or "GPU") + (f" ({size(c.capacity)})" if c.capacity else "")
         for c in run.cards
     )
     dated = 0 < start.started_at < _LAST_DATE_S

@@ -103,15 +103,15 @@ def _start(file: Path, numbered: Iterator[tuple[int, str]]) -> Start:
         raise NotARecordError(f"{file} is empty.")
     header = _header(line)
     if header.format != FORMAT:
-        if line == "{":
+        if line in ("{", "[") or line.startswith("[{"):
             raise NotARecordError(
-                f"{file} is not a utilcallbacks record: it is indented JSON, "
+                f"{file} is not a utilcallbacks record: it is a JSON document, "
                 "and a record has one object on each line."
             )
         if not line.startswith('{"type":"start","format":"utilcallbacks"'):
             why = past_limit(line) or "it has no record's header"
             raise NotARecordError(f"{file} is not a utilcallbacks record (line {number}: {why}).")
-    elif header.version != FORMAT_VERSION and _is_later(header.version):
+    elif _is_later(header.version):
         raise RecordError(
             f"{file} has a newer format, version {_quoted(header.version)}; utilcallbacks "
             f"{__version__} reads version {FORMAT_VERSION}. Run: pip install -U utilcallbacks"
@@ -138,7 +138,9 @@ def _header(line: str) -> _Header:
 
 def _is_later(version: object) -> bool:
     """A later format may count its versions in another way, such as "2.1"."""
-    return version > FORMAT_VERSION if isinstance(version, int) else version is not None
+    if isinstance(version, int | float):
+        return version > FORMAT_VERSION
+    return version not in (None, str(FORMAT_VERSION))
 
 
 def _decode(file: Path, number: int, line: str, written_by: str) -> AnyEntry:

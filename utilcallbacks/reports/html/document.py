@@ -12,6 +12,7 @@ from ..report import RunReport
 from .timeline import timeline
 
 # Together with the chart's own bounds, these keep the page of any run under 10 MB.
+_MOST_FINDINGS = 300
 _MOST_EPOCH_ROWS = 200
 _MOST_RANK_ROWS = 4096
 _MOST_LAYER_ROWS = 200
@@ -59,6 +60,7 @@ def page(report: RunReport) -> str:
         version=__version__,
         place=_PLACES[report.verdict.ran_on],
         warnings=sum(finding.severity == "warning" for finding in report.findings),
+        findings=report.findings[:_MOST_FINDINGS],
         chart=chart,
         placement=placement,
         # Those with weights on the CPU come first, and the rest keep the model's order.

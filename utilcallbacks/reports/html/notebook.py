@@ -60,7 +60,9 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _row(tag: str, cells: Sequence[str]) -> str:
-    return f"<tr>{''.join(f'<{tag}>{_text(cell)}</{tag}>' for cell in cells)}</tr>"
+    style = f"padding:.2em .7em;text-align:right{';white-space:nowrap' if tag == 'td' else ''}"
+    inner = "".join(f'<{tag} style="{style}">{_text(cell)}</{tag}>' for cell in cells)
+    return f"<tr>{inner}</tr>"
 
 
 def _text(value: str) -> str:

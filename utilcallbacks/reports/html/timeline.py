@@ -70,7 +70,8 @@ def timeline(run: Run) -> dict[str, Any] | None:
         layout[_axis(index).replace("y", "yaxis")] = {
             "domain": [bottom, top], "title": {"text": panel.title, "standoff": 8},
             "ticksuffix": panel.unit, "gridcolor": _GRID, "zerolinecolor": _GRID,
-            "fixedrange": True, "automargin": True, **scale,
+            "fixedrange": True, "ticks": "outside", "tickcolor": _GRID,
+            "automargin": True, **scale,
         }  # fmt: skip
         data += [_trace(line, panel, _axis(index), per) for line in panel.lines]
         layout["shapes"] += [_mark(at_s / per, bottom, top) for at_s, _ in marks]
