@@ -1,51 +1,43 @@
-"""Reads other threads' frames safely.
+"""Reads the frames of other threads safely.
 
-On Python 3.11, `sys._current_frames()` and `f_back` allocate, which can start a garbage
-collection in the middle of them. The other thread then runs on, and the call deadlocks or follows
-a frame that is gone. Later versions collect only between bytecodes; 3.10 allocates nothing here.
+Python 3.11 makes a frame's object when it is first asked for. That can start a garbage collection,
+which can let the frame's thread run on and free it, and the process then crashes or deadlocks. So
+each read is made by builtins alone, with the collector off, and no other thread runs meanwhile.
 """
 
-import contextlib
 import gc
-import os
+import operator
 import sys
-import threading
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate, repeat, takewhile
 from types import FrameType
+from typing import Any
+
+_MOST_FRAMES = 1000
 
 
-class _CollectorPause:
-    def __init__(self) -> None:
-        self._users, self._lock = 0, threading.RLock()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._after_fork)
-
-    @contextlib.contextmanager
-    def held(self) -> Iterator[None]:
-        with self._lock:
-            ours = sys.version_info[:2] == (3, 11) and (self._users > 0 or gc.isenabled())
-            if ours:
-                self._users += 1
-                gc.disable()
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= ours
-                if ours and not self._users:
-                    gc.enable()
-
-    def _after_fork(self) -> None:
-        if self._users:
-            gc.enable()
-        self._users, self._lock = 0, threading.RLock()
+def top_frames() -> dict[int, FrameType]:
+    """The innermost frame of each thread."""
+    frames: dict[int, FrameType] = _uninterrupted(sys._current_frames)
+    return frames
 
 
-_PAUSE = _CollectorPause()
+def frames_from(frame: FrameType | None, *attributes: str) -> list[Any]:
+    """`frame` and those around it, innermost first, or these attributes of each."""
+    outwards: Any = accumulate(repeat("f_back", _MOST_FRAMES), getattr, initial=frame)
+    frames = takewhile(bool, outwards)
+    wanted = map(operator.attrgetter(*attributes), frames) if attributes else frames
+    found: list[Any] = _uninterrupted(partial(list, wanted))
+    return found
 
 
-@contextlib.contextmanager
-def frames_of_threads() -> Iterator[dict[int, FrameType]]:
-    """Each thread's innermost frame. Follow `f_back` only inside this context, and briefly."""
-    with _PAUSE.held():
-        yield sys._current_frames()
+def _uninterrupted(read: Callable[[], Any]) -> Any:
+    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
+        return read()
+    call = operator.attrgetter("call")(operator)  # new in 3.11
+    try:
+        return list(map(call, (gc.disable, read, gc.enable)))[1]
+    except BaseException:
+        gc.enable()
+        raise
