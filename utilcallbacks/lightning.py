@@ -56,6 +56,8 @@ class GPUMonitor(Monitor, _Callback):
         if fit := self._begin("lightning", [pl_module], engine):
             self._loop = LightningLoop(fit, trainer, partial(self._close_epoch, trainer))
             fit.guard.run("loop timing", self._loop.attach)
+            if trainer.fast_dev_run:
+                fit.expect_steps(int(trainer.fast_dev_run))
             fit.start()
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:

@@ -141,6 +141,10 @@ class Fit:
             self.journal.add(pipeline)
             self.watcher.has_workers |= bool(pipeline.workers and pipeline.processes)
 
+    def expect_steps(self, steps: int) -> None:
+        """The fit is cut to this many steps of each mode."""
+        self._tracing.schedule.expect(steps)
+
     def epoch_begin(self, epoch: int) -> None:
         self._epoch, done = epoch, self.steps.done["train"]
         self._epoch_first_step = self._memory_step = done

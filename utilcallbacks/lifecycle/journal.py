@@ -108,6 +108,10 @@ class Journal:
         """Whether more evidence could no longer take it back, or merge it into another."""
         steady = self.run.steady
         seconds = steady.seconds + sum(c.seconds or 0 for c in steady.compiles.values())
+        if finding.code == "cpu-tensor" and finding.file is None and self._options.trace_ops:
+            # A traced step gives it its line, which may have a comment that ignores it.
+            looked = self.run.traces or self.run.unseen or len(self.run.epochs)
+            return bool(looked) or seconds >= LIMITS.certain_after_s
         if finding.cause == "download":  # it may turn out to feed host code
             return seconds >= LIMITS.certain_after_s
         if finding.code not in _BY_COST and finding.cause not in (

@@ -12,6 +12,7 @@ from ..reports.report import RunReport
 from ..rules.readings import degraded_finding
 from .fit import Fit
 from .guard import Guard
+from .launcher import check_in
 from .options import OptionArguments, parse
 
 
@@ -45,8 +46,8 @@ class Monitor:
         guard.on_failure = _say_failure
 
         def create() -> Fit:
-            sources = Sources(*models)
-            return Fit(self._options, adapter, make(sources), sources, guard, self._keep)
+            options, sources = check_in(self._options), Sources(*models)
+            return Fit(options, adapter, make(sources), sources, guard, self._keep)
 
         self._report = None
         self._fit = guard.run("the monitor", create)

@@ -174,7 +174,9 @@ class Run:
                 continue
             seen = self._sightings.setdefault(key, _Sightings(work))
             times = [s for s in (seen.work.seconds, work.seconds) if s is not None]
-            seen.work = replace(work, seconds=min(times, default=None))
+            # A validation step has no backward pass, so its copies are not the whole of it.
+            fuller = seen.work if mode == "validation" and "train" in seen.first else work
+            seen.work = replace(fuller, seconds=min(times, default=None))
             seen.first.setdefault(mode, before)
             seen.count += 1
             seen.recurs |= trace.static or seen.burst == (mode, self._bursts[mode])

@@ -18,7 +18,7 @@ _NO_VERDICT = Verdict("unknown", None, "the monitor failed to reach a verdict.")
 
 def load(path: str | os.PathLike[str]) -> RunReport:
     """Diagnose a record, or the newest run in a folder of records."""
-    file = newest_job(Path(path).expanduser())[0]
+    file = newest_job(Path(os.path.expanduser(path)))[0]
     run = read(file)
     attempt = attempt_for(file, run)
     findings = attempt("the rules", diagnose, run, attempt) or []

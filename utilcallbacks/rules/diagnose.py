@@ -6,6 +6,7 @@ from typing import Any
 from ..records.findings import Finding
 from ..records.run import Run
 from . import steps
+from .between import between_findings
 from .budget import Budget
 from .card import card_findings
 from .host import host_findings
@@ -66,7 +67,7 @@ def _ops_and_time(run: Run) -> list[Finding]:
     loop = loop_findings(budget)
     if emptying := next((f for f in loop if f.cause == "empty-cache"), None):
         host = [f for f in host if (f.file, f.line) != (emptying.file, emptying.line)]
-    found += loop + steps.arithmetic(budget)
+    found += loop + steps.arithmetic(budget) + between_findings(budget)
     if any(finding.severity == "warning" for finding in slow):
         return host + slow + found
     if looped := steps.per_sample_loop(budget):

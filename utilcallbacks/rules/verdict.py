@@ -18,7 +18,7 @@ def verdict(run: Run, findings: Sequence[Finding]) -> Verdict:
     costly = [f for f in warnings if (f.cost or 0) >= LIMITS.warn_cost]
     top = max(costly, key=lambda finding: finding.cost or 0, default=None)
     parts = [_where(run, ran_on)]
-    if run.on_gpu and run.util_pct is not None:
+    if run.util_pct is not None:
         parts.append(f"GPU busy {run.util_pct:.0f}% of the time.")
     if top:
         cause = f"/{top.cause}" if top.cause else ""
@@ -43,6 +43,11 @@ def _ran_on(run: Run, warnings: Sequence[Finding]) -> RanOn:
 
 
 def _where(run: Run, ran_on: RanOn) -> str:
+    if run.start.adapter == "command":
+        return (
+            "the program was watched from outside, so the placement of its weights and ops was "
+            "not seen."
+        )
     if run.placement is None:
         return "the weights could not be read, so where it ran is not known."
     if ran_on == "cpu":
