@@ -8,6 +8,7 @@ each read is made by builtins alone, with the collector off, and no other thread
 import gc
 import operator
 import sys
+import threading
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate, repeat, takewhile
@@ -18,8 +19,10 @@ _MOST_FRAMES = 1000
 
 
 def top_frames() -> dict[int, FrameType]:
-    """The innermost frame of each thread."""
+    """The innermost frame of each other thread."""
     frames: dict[int, FrameType] = _uninterrupted(sys._current_frames)
+    # The caller's own would make a cycle, which keeps every frame here, and its locals, alive.
+    del frames[threading.get_ident()]
     return frames
 
 
