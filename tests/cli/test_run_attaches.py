@@ -73,7 +73,7 @@ model.fit(x, x[:, 0], verbose=0, callbacks=Count())
 model.fit(x, x[:, 0], callbacks=keras.callbacks.CallbackList(mine, model=model))
 
 from utilcallbacks.keras import GPUMonitor
-model.fit(x, x[:, 0], verbose=0, callbacks=[[GPUMonitor()], Count()])
+model.fit(x, x[:, 0], verbose=0, callbacks=(GPUMonitor(), Count()))
 """
 
 

@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import partial
+from statistics import median
 from time import perf_counter
 from typing import Any
 
@@ -19,7 +20,7 @@ class Transfers:
     def __init__(self, fit: Fit) -> None:
         self._fit, self._timed = fit, fit.timed("transfer", None)
         self._uploads = Uploads(self._around)
-        self._moves, self._short_s = 0, 0.0
+        self._short: list[float] = []  # the seconds of this step's short moves
 
     def watch(self, batch: object, first: bool) -> None:
         if self._fit.journal.run.on_gpu:
@@ -28,19 +29,25 @@ class Transfers:
     def release(self) -> None:
         """The clock finds the GPU's wait in each long move. Many short ones add up to one, too."""
         self._uploads.release()
-        if self._short_s >= LIMITS.least_wait_s:
-            self._fit.clock.phase("transfer", self._fit.steps.mode).add_wait(self._short_s)
-        self._moves, self._short_s = 0, 0.0
+        if not self._short:
+            return
+        short, self._short = self._short, []
+        # The first also waits for the work that is queued before it.
+        seconds = median(short) * len(short) * self._uploads.stride if len(short) > 2 else 0
+        if seconds >= LIMITS.least_wait_s:
+            clock, mode = self._fit.clock, self._fit.steps.mode
+            untimed = max(seconds - sum(short), 0)
+            clock.phase("step", mode).seconds -= untimed
+            clock.phase("transfer", mode).seconds += untimed
+            clock.phase("transfer", mode).add_wait(seconds)
 
     def _around(self, move: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        began = perf_counter()
         with self._timed:
+            began = perf_counter()
             moved = move(*args, **kwargs)
-        spent = perf_counter() - began
-        # The first move also waits for the work that is queued before it.
-        if self._moves and spent < LIMITS.least_wait_s and not kwargs.get("non_blocking"):
-            self._short_s += spent
-        self._moves += 1
+            spent = perf_counter() - began
+        if spent < LIMITS.least_wait_s and not kwargs.get("non_blocking"):
+            self._short.append(spent)
         return moved
 
 

@@ -6,6 +6,7 @@ They last for one step, and only a batch whose copy could take milliseconds gets
 import weakref
 from collections.abc import Callable
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ..tracing.holders import batch_parts
 
 _LEAST_BYTES, _LEAST_TENSORS = 1 << 20, 64
 _STEPS_BETWEEN_LOOKS = 16
+_MOST_MARKED = 16  # of the large tensors, and of the rest: marking thousands would itself be slow
 _MOVES = ("to", "cuda", "xpu")
 # What people call on the way, as in `x.view(-1, 784).float().to(device)`.
 _ON_THE_WAY = (
@@ -28,7 +30,9 @@ class Uploads:
     """`around(move, *args, **kwargs)` runs each move, and has to call it."""
 
     def __init__(self, around: Callable[..., Any]) -> None:
+        self.stride = 1  # of the batch's small tensors, one in this many is marked
         self._around = around
+        self._methods = {name: partial(self._call, name) for name in _NAMES}
         self._marked: list[weakref.ref[Any]] = []
         self._skip = 0
 
@@ -41,7 +45,9 @@ class Uploads:
         if len(tensors) < _LEAST_TENSORS and sum(t.nbytes for t in tensors) < _LEAST_BYTES:
             self._skip = _STEPS_BETWEEN_LOOKS
             return
-        for tensor in tensors:
+        large = [tensor for tensor in tensors if tensor.nbytes >= _LEAST_BYTES][:_MOST_MARKED]
+        self.stride = len(tensors) // _MOST_MARKED | 1  # odd, so as not to fall in with pairs
+        for tensor in large + tensors[:: self.stride]:
             self._mark(tensor)
 
     def release(self) -> None:
@@ -53,10 +59,10 @@ class Uploads:
         attributes = vars(tensor)
         if attributes.keys().isdisjoint(_NAMES):
             self._marked.append(weakref.ref(tensor))
-            # Each holds its tensor, as a bound method does. The cycle ends with the step.
-            attributes.update({name: partial(self._call, tensor, name) for name in _NAMES})
+            # Each holds its tensor, and that cycle ends with the step.
+            attributes.update({name: MethodType(f, tensor) for name, f in self._methods.items()})
 
-    def _call(self, tensor: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, name: str, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
         method = getattr(type(tensor), name)
         if torch.compiler.is_compiling():
             return method(tensor, *args, **kwargs)
