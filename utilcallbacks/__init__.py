@@ -4,18 +4,37 @@ Add `utilcallbacks.lightning.GPUMonitor` or `utilcallbacks.keras.GPUMonitor` to 
 and read the answer in its log. Importing this package imports no framework.
 """
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from ._version import __version__
-from .records.findings import EpochReport, Finding, FindingError, Verdict
-from .reports.loading import RecordError, load
-from .reports.report import RunReport
+from .records.findings import EpochReport, Finding, FindingError, RankReport, Verdict
+
+if TYPE_CHECKING:
+    from .reports.loading import RecordError, load
+    from .reports.report import RunReport
 
 __all__ = [
     "EpochReport",
     "Finding",
     "FindingError",
+    "RankReport",
     "RecordError",
     "RunReport",
     "Verdict",
     "__version__",
     "load",
 ]
+
+# These import all the rules, which a process that trains nothing has no use for.
+_ON_FIRST_USE = {"RecordError": "loading", "load": "loading", "RunReport": "report"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".reports.{_ON_FIRST_USE[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

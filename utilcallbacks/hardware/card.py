@@ -87,7 +87,7 @@ class CardReader:
         self.latest = Reading(
             now,
             now - self.latest.at if self.latest else 0,
-            memory.used if memory else None,
+            min(memory.used, memory.total) if memory else None,
             reasons,
             clock,
             temperature,
@@ -129,7 +129,7 @@ class CardReader:
     def _memory(self) -> Any:
         """Version 2 matches nvidia-smi. Version 1 counts what the driver keeps for itself, too."""
         memory = self._get("MemoryInfo", version=pynvml.nvmlMemory_v2) or self._get("MemoryInfo")
-        return memory if memory and memory.used <= memory.total < 1 << 50 and memory.total else None
+        return memory if memory and 0 < memory.total < 1 << 50 and memory.used < 1 << 50 else None
 
     def _read_utilization(self, in_step: bool) -> None:
         rates = self._get("UtilizationRates")

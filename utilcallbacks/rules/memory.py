@@ -36,7 +36,14 @@ def memory_findings(run: Run) -> list[Finding]:
 
 
 def _limit(run: Run) -> int | None:
-    return (run.allocator.limit_bytes if run.allocator else None) or run.capacity
+    """What this run can have: the context and other programs hold a part of the card."""
+    room = run.capacity
+    if room and run.device_bytes and run.reserved_bytes:
+        room = max(room - max(run.device_bytes - run.reserved_bytes, 0), run.peak_bytes or 0)
+    told = sum(card.device.total_bytes or 0 for card in run.cards)
+    return min(
+        filter(None, (room, told, run.allocator and run.allocator.limit_bytes)), default=None
+    )
 
 
 def _pressure(cause: str, message: str, advice: str, level: Severity = "warning") -> Finding:
@@ -128,9 +135,6 @@ def _nearly_full(run: Run) -> Finding | None:
     peak, limit = run.peak_bytes, _limit(run)
     if not peak or not limit:
         return None
-    # What the context and other programs hold is not there for this run either.
-    if run.capacity and run.device_bytes and run.reserved_bytes:
-        limit = min(limit, max(run.capacity - max(run.device_bytes - run.reserved_bytes, 0), peak))
     if peak < LIMITS.full_info * limit:
         return None
     level: Severity = (
@@ -167,8 +171,8 @@ def _spill(run: Run) -> Finding | None:
         return None
     return _pressure(
         "spill",
-        f"This run holds {size(taken)} on a card of {size(run.capacity)}. Windows keeps the rest in "
-        "system memory, so steps are many times slower while the GPU reads busy.",
+        f"This run holds {size(taken)} on a card of {size(run.capacity)}. Windows keeps the "
+        "rest in system memory, so steps are many times slower while the GPU reads busy.",
         "Use a smaller batch. To get an error instead, set 'CUDA - Sysmem Fallback Policy' to "
         "'Prefer No Sysmem Fallback' in the NVIDIA Control Panel.",
     )
@@ -200,14 +204,15 @@ def _out_of_memory(run: Run, failure: OutOfMemory, cause: Finding | None) -> Fin
         else ""
     )
     holders = ", ".join(
-        f"{what} {size(held)}" for what, held in _holders(run, failure.allocator) if held > 0
+        f"{what} {size(part)}" for what, part in _holders(run, failure.allocator) if part > 0
     )
     of = f" Of the card's {size(run.capacity)}:" if run.capacity else " Held by:"
     points = f" See {cause.code}{f' ({cause.cause})' if cause.cause else ''}." if cause else ""
+    held = f"{of} {holders}." if holders else ""
     return Finding(
         code="out-of-memory",
         severity="warning",
-        message=f"The GPU ran out of memory{asked}.{of + ' ' + holders + '.' if holders else ''}{points}",
+        message=f"The GPU ran out of memory{asked}.{held}{points}",
         advice=cause.advice if cause else _SMALLER,
         **at(failure.site),
     )

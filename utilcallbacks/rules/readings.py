@@ -58,7 +58,10 @@ def reading_findings(run: Run) -> list[Finding]:
             if started
             else "NVML, NVIDIA's driver library, did not start"
         )
-        message = f"{why}, so utilization and the card's memory are not read; placement, memory in use and step times are"
+        message = (
+            f"{why}, so utilization and the card's memory are not read; placement, memory in use "
+            "and step times are"
+        )
         found.append(_limited("no-nvml", message))
     missing = {
         what
@@ -67,7 +70,8 @@ def reading_findings(run: Run) -> list[Finding]:
         if not card.mig and not (card.unified_memory and what == "memory")
     }
     if missing:
-        message = f"the driver does not give the card's {' or '.join(sorted(missing, reverse=True))}, so that is null"
+        what = " or ".join(sorted(missing, reverse=True))
+        message = f"the driver does not give the card's {what}, so that is null"
         found.append(_limited("no-nvml", message))
     if any(card.guessed for card in known):
         message = "which card this run uses is a guess, from CUDA_VISIBLE_DEVICES"

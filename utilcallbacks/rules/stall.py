@@ -27,7 +27,10 @@ def stall_findings(run: Run) -> list[Finding]:
         where, advice = _PHASES.get(stall.phase, ("It is between steps", _DUMP))
         inside = f", in {stall.inside}" if stall.inside else ""
         busy = "" if stall.util_pct is None else f" The GPU reads {stall.util_pct:.0f}% busy."
-        message = f"No step has finished for {duration(stall.seconds)}, after {stall.step:,} did. {where}{inside}.{busy}"
+        message = (
+            f"No step has finished for {duration(stall.seconds)}, after {stall.step:,} did. "
+            f"{where}{inside}.{busy}"
+        )
         found.append(
             Finding(
                 code="stalled", severity="warning", message=message, advice=advice, **at(stall.site)

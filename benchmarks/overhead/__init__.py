@@ -1,0 +1,1 @@
+"""What the monitor costs, from paired, interleaved runs."""

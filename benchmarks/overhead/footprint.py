@@ -1,0 +1,118 @@
+"""Import time, resident memory, its growth in a very long run, and a model of many tensors."""
+
+import gc
+import os
+import statistics
+import subprocess
+import sys
+import time
+
+import psutil
+
+from .pairs import interleave, quiet, row, worded
+
+MB = 1e6
+IMPORTS = """
+import time, {framework}
+started = time.perf_counter()
+from utilcallbacks.{framework} import GPUMonitor
+GPUMonitor()
+print(time.perf_counter() - started)
+"""
+FITS = {
+    "lightning": """
+import tests.scenarios.device as device, lightning.pytorch as pl, torch
+class Net(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(4, 4)
+    def training_step(self, batch, index):
+        return self.layer(batch).sum()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+options = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False)
+trainer = pl.Trainer(max_epochs=3, callbacks={monitor}, **options, **device.gpu.trainer_kwargs())
+trainer.fit(Net(), torch.utils.data.DataLoader(torch.zeros(300, 4)))
+""",
+    "keras": """
+import os, tests.scenarios.device as device
+os.environ["KERAS_TORCH_DEVICE"] = device.DEVICE
+import keras, numpy
+model = keras.Sequential([keras.layers.Dense(4)])
+model.compile("sgd", "mse")
+model.fit(numpy.zeros((100, 4)), numpy.zeros((100, 4)), 1, 3, 0, callbacks={monitor})
+""",
+}
+RESIDENT = "import psutil; print(psutil.Process().memory_info().rss)"
+
+
+def measured(source: str) -> float:
+    environment = {**os.environ, "KERAS_BACKEND": "torch"}
+    done = subprocess.run(
+        [sys.executable, "-c", source], env=environment, capture_output=True, text=True, check=True
+    )
+    return float(done.stdout.split()[-1])
+
+
+def adapter(framework: str) -> None:
+    imports = [measured(IMPORTS.format(framework=framework)) for _ in range(3)]
+    row(f"Import after {framework}", f"{1e3 * statistics.median(imports):.0f} ms", "50 ms")
+    ours = f"[__import__('utilcallbacks.{framework}').{framework}.GPUMonitor()]"
+    without, with_ours = (
+        measured(FITS[framework].format(monitor=m) + RESIDENT) for m in ([], ours)
+    )
+    row(f"Memory added to a {framework} fit", f"{(with_ours - without) / MB:.1f} MB", "15 MB")
+
+
+def flat() -> None:
+    import torch
+
+    from tests.scenarios.device import DEVICE
+    from utilcallbacks.torch import GPUMonitor
+
+    resident = []
+    with GPUMonitor(torch.nn.Linear(4, 4, device=DEVICE)) as monitor:
+        for epoch in range(10_000):
+            for _ in monitor.epoch(range(100)):
+                pass
+            if epoch in (999, 9_999):
+                gc.collect()
+                resident.append(psutil.Process().memory_info().rss)
+    grown = f"{(resident[1] - resident[0]) / MB:+.1f} MB"
+    row("Memory from step 100,000 to 1,000,000, and epoch 1,000 to 10,000", grown, "flat")
+
+
+def tensors() -> None:
+    import torch
+
+    from tests.scenarios.device import DEVICE
+    from utilcallbacks.probes.torch.tensors import placement
+    from utilcallbacks.torch import GPUMonitor
+
+    model = torch.nn.ModuleList(torch.nn.Linear(2, 2) for _ in range(5000)).to(DEVICE)
+
+    def check() -> float:
+        started = time.perf_counter()
+        placement([model], [])
+        return time.perf_counter() - started
+
+    def epochs(batches: object) -> float:
+        stamps = []
+        for _ in range(12):
+            for _ in batches():
+                time.sleep(0.01)
+            stamps.append(time.perf_counter())
+        return stamps[-1] - stamps[2]
+
+    def monitored() -> float:
+        with GPUMonitor(model) as monitor:
+            return epochs(lambda: monitor.epoch(range(20)))
+
+    row("One placement check of 10,000 tensors", f"{1e3 * min(check() for _ in range(5)):.0f} ms")
+    times = interleave({"none": lambda: epochs(lambda: range(20)), "ours": monitored}, 3, False)
+    row("Epochs of 0.2 s with that model, from the fourth", worded(times["none"], times["ours"]))
+
+
+if __name__ == "__main__":
+    quiet()
+    {"flat": flat, "tensors": tensors}.get(sys.argv[1], lambda: adapter(sys.argv[1]))()
