@@ -1,0 +1,1 @@
+from tests.scenarios.keras_fits import *  # noqa: F403

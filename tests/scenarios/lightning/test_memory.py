@@ -1,0 +1,123 @@
+"""Memory that grows, fills the card or runs out."""
+
+import gc
+import re
+
+import pytest
+import torch
+
+from tests.scenarios.device import DEVICE, gpu
+from tests.scenarios.kit import find, warnings, whole
+from tests.scenarios.kit_lightning import Net, fit
+from utilcallbacks.lightning import GPUMonitor
+
+MIB = 1 << 20
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_kept_from_the_last_test():
+    gc.collect()
+    gpu.reset_memory()
+
+
+def block(mib):
+    return torch.empty(int(mib * MIB), dtype=torch.uint8, device=DEVICE)
+
+
+def keeping(mib, keep=lambda kept, module: None):
+    kept = []
+
+    def after(module, loss):
+        keep(kept, module)
+        kept.append(block(mib))
+
+    return Net(0.02, after)
+
+
+def failing(net, **options):
+    monitor = GPUMonitor()
+    with pytest.raises(torch.OutOfMemoryError):
+        fit(net, monitor=monitor, **options)
+    return whole(monitor.report)
+
+
+def test_growth_says_how_many_steps_are_left():
+    gpu.set_memory_limit(1024 * MIB)
+    report = fit(keeping(4), 40)
+    assert warnings(report) == ["memory-growth"]
+    left = re.search(r"about ([\d,]+) steps", find(report, "memory-growth").message)
+    assert int(left[1]) == pytest.approx(1024 / 4 - 40, rel=0.15)
+
+
+def test_growth_that_is_freed_each_epoch_warns_too():
+    net = keeping(4, lambda kept, module: module.global_step % 20 or kept.clear())
+    assert "freed at the end" in find(fit(net, 20, epochs=3), "memory-growth").message
+
+
+def test_growth_by_the_epoch():
+    net = keeping(4, lambda kept, module: module.global_step % 5 and kept.pop())
+    assert warnings(fit(net, 5, epochs=8)) == ["memory-growth"]
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        lambda kept, module: kept.clear(),
+        lambda kept, module: len(kept) > 8 and kept.pop(0),
+        lambda kept, module: len(kept) > 20 and kept.pop(0),
+    ],
+    ids=["nothing", "a-short-queue", "a-cache-of-one-epoch"],
+)
+def test_memory_that_levels_off_is_not_growth(keep):
+    assert not warnings(fit(keeping(4, keep), 20, epochs=3))
+
+
+def test_a_list_of_losses_is_not_growth():
+    assert not warnings(fit(keeping(1e-5), 40))
+
+
+@pytest.mark.parametrize(("mib", "expected"), [(500, []), (1000, ["memory-pressure/nearly-full"])])
+def test_a_nearly_full_card(mib, expected):
+    gpu.set_memory_limit(1024 * MIB)
+    assert warnings(fit(Net(0.02, lambda module, loss: block(mib)), 20)) == expected
+
+
+def test_running_out_says_what_held_the_memory():
+    gpu.set_memory_limit(1024 * MIB)
+    net = Net(0, lambda module, loss: module.global_step > 4 and block(500))
+    net.register_buffer("table", block(600))
+    report = failing(net)
+    finding = find(report, "out-of-memory")
+    assert warnings(report) == ["out-of-memory"]
+    assert "500.0 MiB more" in finding.message
+    assert "weights 600.0 MiB" in finding.message
+    assert finding.file == __file__
+
+
+def test_running_out_points_to_growth():
+    gpu.set_memory_limit(1024 * MIB)
+    assert warnings(failing(keeping(30), train=60)) == ["out-of-memory", "memory-growth"]
+
+
+def test_running_out_points_to_fragmentation():
+    gpu.set_memory_limit(1024 * MIB)
+    gpu.set_caching(True)
+    kept = []
+
+    def after(module, loss):
+        block(800)
+        kept.append(block(12))
+
+    report = failing(Net(0, after))
+    assert warnings(report) == ["out-of-memory", "memory-pressure/fragmentation"]
+    assert "expandable_segments" in find(report, "out-of-memory").advice
+    assert re.search("in use of .* reserved", find(report, "memory-pressure").message)
+
+
+def test_a_spill_into_system_memory(nvml):
+    nvml.put("wddm", 1)
+    nvml.put("total", 1024 * MIB)
+    kept = block(1100)
+    report = fit(Net(0.02, lambda module, loss: kept), 20)
+    assert warnings(report) == ["memory-pressure/spill"]
+    assert "1 warning" in report.verdict.summary

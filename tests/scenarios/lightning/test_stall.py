@@ -1,0 +1,49 @@
+"""The watchdog speaks while the run hangs, and not for what is rightly slow."""
+
+import time
+
+import lightning.pytorch as pl
+
+from tests.scenarios.kit import find
+from tests.scenarios.kit_lightning import Net, fit, loader
+from utilcallbacks.lightning import GPUMonitor
+
+
+def stalls(*args, **options):
+    report = fit(*args, monitor=GPUMonitor(stall_timeout=0.6), **options)
+    return report if "stalled" in [finding.code for finding in report.findings] else None
+
+
+def hang_until_told(caplog):
+    deadline = time.monotonic() + 10
+    while "[stalled]" not in caplog.text and time.monotonic() < deadline:
+        time.sleep(0.2)
+
+
+def test_a_hang_in_a_step_is_named_while_it_lasts(caplog):
+    report = stalls(
+        Net(0, lambda module, loss: module.global_step == 6 and hang_until_told(caplog))
+    )
+    finding = find(report, "stalled")
+    assert (finding.file, finding.source) == (__file__, "time.sleep(0.2)")
+    assert "training step" in finding.message
+
+
+def test_a_hang_in_the_loader(caplog):
+    calls = iter(range(99))
+    batches = loader(10, 1, lambda _: next(calls) == 6 and hang_until_told(caplog))
+    assert "waits for a batch" in find(stalls(Net(0), batches), "stalled").message
+
+
+def test_a_slow_first_step_is_no_stall():
+    assert not stalls(Net(0, lambda module, loss: module.global_step or time.sleep(1.5)))
+
+
+def test_a_long_validation_is_no_stall():
+    assert not stalls(Net(0), 10, loader(15, 0.1))
+
+
+def test_a_slow_checkpoint_is_no_stall(tmp_path):
+    net, saver = Net(0), pl.callbacks.ModelCheckpoint(tmp_path)
+    net.on_save_checkpoint = lambda checkpoint: time.sleep(1.5)
+    assert not stalls(net, callbacks=[saver], enable_checkpointing=True)
