@@ -109,6 +109,10 @@ class KerasLoop:
         if hasattr(iterator, "_get_iterator"):
             starting = fit.timed("epoch-start") if mode == "train" else fit.fetching
             fit.patches.wrap(iterator, "_get_iterator", lambda get: _Source(self, starting, get))
+            # These start and stop a PyDataset's workers, and call its own hooks.
+            for hook in ("on_epoch_begin", "on_epoch_end"):
+                if hasattr(adapter, hook):
+                    fit.patches.wrap(adapter, hook, starting.around)
 
     def _step(self, mode: Mode, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         fit, data = self._fit, args[-1] if args else None

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import multiprocessing.process
 import os
 import time
 from pathlib import Path
@@ -66,22 +67,33 @@ class Workers:
         before, self._before = self._before, {}
         started, self._at = self._at, time.perf_counter()
         cpu_s, read, busy_threads, on_disk = 0.0, 0, 0, []
-        with contextlib.suppress(psutil.Error):
-            for child in psutil.Process().children(recursive=True):
-                with contextlib.suppress(psutil.Error, OSError):
-                    threads = {t.id: t.user_time + t.system_time for t in child.threads()}
-                    counters = child.io_counters() if hasattr(child, "io_counters") else None
-                    chars = getattr(counters, "read_chars", getattr(counters, "read_bytes", 0))
-                    self._before[child.pid] = (threads, chars)
-                    if child.pid in before:
-                        old, old_chars = before[child.pid]
-                        used = [max(s - old.get(thread, 0), 0) for thread, s in threads.items()]
-                        cpu_s += sum(used)
-                        read += chars - old_chars
-                        busy = sum(s > max(sum(used) / 20, 0.015) for s in used)
-                        busy_threads = max(busy_threads, busy)
-                        on_disk.append(child.status() == psutil.STATUS_DISK_SLEEP)
+        for pid in _worker_pids():
+            with contextlib.suppress(psutil.Error, OSError):
+                worker = psutil.Process(pid)
+                threads = {t.id: t.user_time + t.system_time for t in worker.threads()}
+                counters = worker.io_counters() if hasattr(worker, "io_counters") else None
+                chars = getattr(counters, "read_chars", getattr(counters, "read_bytes", 0))
+                self._before[pid] = (threads, chars)
+                if pid in before:
+                    old, old_chars = before[pid]
+                    used = [max(s - old.get(thread, 0), 0) for thread, s in threads.items()]
+                    cpu_s += sum(used)
+                    read += chars - old_chars
+                    busy = sum(s > max(sum(used) / 50, 0.015) for s in used)
+                    busy_threads = max(busy_threads, busy)
+                    on_disk.append(worker.status() == psutil.STATUS_DISK_SLEEP)
         if not on_disk:
             return None
         seconds = self._at - started
         return LoaderLoad(seconds, cpu_s, seconds * sum(on_disk) / len(on_disk), read, busy_threads)
+
+
+def _worker_pids() -> list[int]:
+    """Loaders start daemons through `multiprocessing`. Other children may be ranks or loggers.
+
+    `active_children` would also reap them, which is for the thread that started them to do.
+    """
+    children = list(getattr(multiprocessing.process, "_children", ()))
+    with contextlib.suppress(ValueError):  # one was closed meanwhile
+        return [child.pid for child in children if child.daemon and child.pid]
+    return []

@@ -65,6 +65,7 @@ class Clock:
         self.queue = DeviceQueue()
         self.thread = threading.get_ident()
         self.collecting_s = 0.0  # all the time spent in full garbage collections
+        self.turns = 0  # rises as each step begins and ends
         self._sources, self._pid = sources, os.getpid()
         self._phases: dict[object, Phase] = {}
         self.current = self.phase("loop")
@@ -98,6 +99,7 @@ class Clock:
         """Change the phase that the thread is in when nothing is pushed. Returns the time."""
         stack = self._stack
         stack[0] = phase
+        self.turns += 1
         return self._switch(stack[-1])
 
     def take(self, forget_pending: bool = False) -> tuple[PhaseTime, ...]:

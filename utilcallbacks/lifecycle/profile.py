@@ -6,11 +6,12 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from time import perf_counter
 
 from ..probes.stacks import Place, Stacks
-from ..records.timing import PhaseKind, StackTime
-from .clock import Clock
+from ..records.timing import StackTime
+from .clock import Clock, Phase
 
 # The gap between samples grows with the time sampled, so a share's error stays near 0.04 while
 # the cost falls: 100 samples in the first second, and 4 a second in the end.
@@ -58,6 +59,13 @@ class _SwitchInterval:
 _SWITCH_INTERVAL = _SwitchInterval()
 
 
+@dataclass
+class _Sums:
+    seconds: float = 0
+    idle_s: float = 0
+    visits: int = 0
+
+
 class Profile:
     """Each sample stands for the time since the one before. It runs on the watcher's thread."""
 
@@ -69,7 +77,8 @@ class Profile:
         self._jitter = random.Random(0)  # a fixed period could lock on to the step's
         self._sampled_s = self._unsampled_s = self._collecting_s = 0.0
         self._at = perf_counter()
-        self._places: dict[tuple[PhaseKind, Place], list[float]] = {}
+        self._places: dict[tuple[Phase, Place], _Sums] = {}
+        self._turn, self._in_turn = -1, set[Place]()
         self._lock = threading.Lock()
 
     def resume(self, stay_paused: bool) -> None:
@@ -100,7 +109,8 @@ class Profile:
         with _SWITCH_INTERVAL.shortened():
             if stop.wait(gap):
                 return
-            phase, paused, stack = self._clock.current.kind, self.paused, self._stacks.snapshot()
+            phase, turn, paused = self._clock.current, self._clock.turns, self.paused
+            stack = self._stacks.snapshot()
             empty = self._is_empty()
         seconds = self._elapsed()
         if paused:
@@ -108,24 +118,32 @@ class Profile:
         self._sampled_s += seconds
         self.queue_seen |= empty is not None
         place = self._stacks.place(stack)
+        if turn != self._turn or len(self._in_turn) > _MOST_PLACES:
+            self._turn, self._in_turn = turn, set()
         with self._lock:
-            sums = self._places.setdefault((phase, place), [0.0, 0.0])
-            sums[0] += seconds
-            sums[1] += 0 if empty is False else seconds
+            sums = self._places.setdefault((phase, place), _Sums())
+            sums.seconds += seconds
+            sums.idle_s += 0 if empty is False else seconds
+            sums.visits += place not in self._in_turn
+        self._in_turn.add(place)
 
     def take(self) -> tuple[tuple[StackTime, ...], float]:
         """The samples since the last call, and the time that was not sampled."""
         with self._lock:
             places, self._places = self._places, {}
             unsampled, self._unsampled_s = self._unsampled_s, 0.0
-        kept: dict[tuple[PhaseKind, Place], list[float]] = {}
-        for (phase, place), sums in sorted(places.items(), key=lambda item: -item[1][0]):
-            nameless = place[0] == "framework" and phase != "step"
-            key = (phase, (place[0], (), None) if nameless or len(kept) >= _MOST_PLACES else place)
-            kept[key] = [a + b for a, b in zip(kept.get(key, (0, 0)), sums, strict=True)]
+        kept: dict[tuple[Phase, Place], _Sums] = {}
+        for (phase, place), sums in sorted(places.items(), key=lambda item: -item[1].seconds):
+            key = (phase, place if len(kept) < _MOST_PLACES else (place[0], (), None))
+            total = kept.setdefault(key, _Sums())
+            total.seconds += sums.seconds
+            total.idle_s += sums.idle_s
+            total.visits += sums.visits
         stacks = tuple(
-            StackTime(phase, *place, round(seconds, 5), round(idle, 5))
-            for (phase, place), (seconds, idle) in kept.items()
+            StackTime(
+                p.kind, *place, round(s.seconds, 5), round(s.idle_s, 5), s.visits, p.mode, p.name
+            )
+            for (p, place), s in kept.items()
         )
         return stacks, unsampled
 

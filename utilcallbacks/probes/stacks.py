@@ -9,12 +9,15 @@ from .engine import Tracer
 from .sites import FRAMEWORKS, GENERATED, STDLIB, Position, Sources, position
 from .threads import frames_from, top_frames
 
-_MOST_SITES = 3
+_MOST_SITES = 6
+_COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>")
 # Code that rightly keeps a step from finishing for minutes.
 _COMPILERS = ("/_dynamo/", "/_inductor/", "/triton/", "/autograph/", "/jax/_src/compiler",
               "/jax/_src/interpreters/", "/framework/func_graph")  # fmt: skip
 _SAVERS = ("/torch/serialization", "/distributed/checkpoint/", "/saving/", "/safetensors/",
            "/orbax/", "/python/checkpoint/")  # fmt: skip
+_LOGGERS = ("/utils/tensorboard/", "/tensorboardX/", "/tensorboard/", "/wandb/", "/mlflow/",
+            "/comet_ml/", "/neptune/", "/clearml/", "/aim/")  # fmt: skip
 
 Place = tuple[Activity, tuple[Site, ...], str | None]
 
@@ -36,24 +39,29 @@ class Stacks:
         return frames_from(frame, "f_code", "f_lasti", "f_lineno")
 
     def place(self, stack: list[tuple[CodeType, int, int]]) -> Place:
-        """The activity, the user's innermost lines, and the library that they called."""
+        """The activity, the user's innermost lines within the fit, and the library they called."""
         activity: Activity | None = None
         called: str | None = None
         sites: list[Site] = []
         for code, offset, line in stack:
             library = self._sources.library(code.co_filename)
-            if activity in (None, "code", "framework") and len(sites) < _MOST_SITES:
+            if library in FRAMEWORKS and code.co_name == "fit":
+                break
+            if library and (chore := _chore(code.co_filename, code.co_name)):
+                activity, sites = chore, []  # whatever it calls, the user's file object too
+            elif activity is None or (activity in ("code", "framework") and len(sites) < 3):
                 activity = self._call(code, offset, library) or activity or _by_owner(library)
-            if library is None and len(sites) < _MOST_SITES:
+            if library is not None:
+                called = called if sites else library
+            elif len(sites) < _MOST_SITES and code.co_name not in _COMPREHENSIONS:
                 sites.append(self._sources.site(code.co_filename, line or 0, code.co_name))
-            elif not sites:
-                called = library
         return activity or "framework", tuple(sites), called
 
     def whereabouts(self) -> tuple[Site | None, str | None, bool]:
         """The user's line, the function it is in, and whether that is compiling or saving."""
         stack = self.snapshot()
-        _, sites, library = self.place(stack)
+        own = (frame for frame in stack if self._sources.library(frame[0].co_filename) is None)
+        site = next((self._sources.site(c.co_filename, n or 0, c.co_name) for c, _, n in own), None)
         files = [code.co_filename.replace("\\", "/") for code, _, _ in stack]
         # Dynamo's own wrapper is on the stack of every compiled step.
         patient = any(
@@ -61,10 +69,8 @@ class Stacks:
             for name in files[:40]
             for part in _COMPILERS + _SAVERS
         )
-        inside = None
-        if library and stack:
-            inside = f"{self._sources.library(files[0])}'s {stack[0][0].co_name}"
-        return (sites[0] if sites else None), inside, patient
+        library = self._sources.library(stack[0][0].co_filename) if stack else None
+        return site, library and f"{library}'s {stack[0][0].co_name}", patient
 
     def runs(self, frame_id: int) -> bool:
         """Whether the frame with this `id` is still on the thread's stack."""
@@ -90,6 +96,15 @@ def _by_owner(library: str | None) -> Activity | None:
     if library in (STDLIB, GENERATED):
         return None
     return "framework" if library in FRAMEWORKS else "code"
+
+
+@functools.lru_cache(maxsize=4096)
+def _chore(filename: str, function: str) -> Activity | None:
+    """What a library's function does, if that is to save or to log."""
+    filename = filename.replace("\\", "/")
+    if function.startswith("save") and any(part in filename for part in _SAVERS):
+        return "saving"
+    return "logging" if any(part in filename for part in _LOGGERS) else None
 
 
 def _is_custom_backward(frame: FrameType) -> bool:

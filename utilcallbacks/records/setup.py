@@ -9,7 +9,7 @@ class Pipeline(Entry, frozen=True, tag="pipeline"):
     """The source of batches. None means that the field does not apply or could not be read."""
 
     mode: Mode
-    kind: Literal["dataloader", "tf.data", "pydataset", "generator", "arrays", "other"]
+    kind: Literal["dataloader", "tf.data", "pydataset", "sequence", "generator", "arrays", "other"]
     batches: int | None = None
     batch_size: int | None = None
     workers: int | None = None  # 0: batches are made on the training thread, or one at a time
@@ -18,7 +18,7 @@ class Pipeline(Entry, frozen=True, tag="pipeline"):
     pinned: bool | None = None
     iterable: bool = False  # each worker would repeat the data unless the dataset shards it
     on_gpu: bool = False  # the dataset is in GPU memory, which workers cannot use
-    threads_per_worker: int | None = None  # of OpenMP, MKL or OpenCV, where the user raised it
+    in_memory: bool = False  # the dataset only indexes tensors
     prefetch: bool | None = None
     python_stage: str | None = None  # "py_function", "numpy_function" or "from_generator"
     sequential_map: bool = False  # a tf.data `map` without `num_parallel_calls`

@@ -38,6 +38,8 @@ class Thresholds:
     sample_below_util: float = 0.93
     # Removing a sync hides host work when the wait in it is at least this share of that work.
     sync_hides: float = 0.75
+    # A helper function that launches ops for less than this share of its time is host code.
+    host_only: float = 0.10
     # Healthy models launch kernels for a part of each step, so only this much idle time counts.
     small_steps_idle: float = 0.40
     # A healthy fit compiles for training and validation, and again for each short last batch.
@@ -50,6 +52,9 @@ class Thresholds:
     matmul_bound_flops: float = 1e12
     # A step time that moved this much may have a new cause, so a step is traced again.
     step_change: float = 0.25
+    # Slower steps are judged by themselves after a tenth of the run or this long, if that is
+    # sooner. A hiccup of a file system or a neighbour is over by then.
+    new_fault_s: float = 120.0
 
     # Workers that use this share of the cores they could are short of cores.
     cpu_bound: float = 0.60
@@ -90,6 +95,12 @@ class Thresholds:
     stall_factor: float = 10.0
     # Compiling, a first step and a checkpoint can rightly take this long.
     stall_patient_s: float = 1800.0
+
+    # A healthy job has some exchange left over after each backward pass, and some jitter.
+    communication_share: float = 0.25
+    # A card that holds weights is unused below the first, if another is above the second.
+    unused_util: float = 0.01
+    used_util: float = 0.25
 
 
 LIMITS = Thresholds()

@@ -13,7 +13,9 @@ PhaseKind = Literal[
 ]  # fmt: skip
 
 # What the training thread was doing when its stack was sampled.
-Activity = Literal["code", "launch", "framework", "sync", "explicit-sync", "empty-cache"]
+Activity = Literal[
+    "code", "launch", "framework", "sync", "explicit-sync", "empty-cache", "saving", "logging",
+]  # fmt: skip
 
 
 class PhaseTime(Part, frozen=True):
@@ -34,10 +36,13 @@ class StackTime(Part, frozen=True):
 
     phase: PhaseKind
     activity: Activity
-    sites: tuple[Site, ...] = ()  # the user's frames, innermost first
+    sites: tuple[Site, ...] = ()  # the user's frames within the fit, innermost first
     library: str | None = None  # the package that the user's innermost frame called
     seconds: float = 0
     idle_s: float = 0  # with nothing queued on the device, or with that not known
+    visits: int = 0  # the steps, or the gaps between them, in which it was found
+    mode: Mode = "train"
+    owner: str = ""  # the phase's name
 
 
 class LoaderLoad(Part, frozen=True):

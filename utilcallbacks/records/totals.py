@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from .cards import CardUse
 from .setup import Compile
+from .thresholds import LIMITS
 from .timing import LoaderLoad, PhaseTime, StackTime, Window
 
 _MOST_STACKS = 400
@@ -85,12 +86,46 @@ class Totals:
         self.phases[key] = new
 
     def _add_stack(self, new: StackTime) -> None:
-        key = (new.phase, new.activity, new.sites, new.library)
-        if key not in self.stacks and len(self.stacks) >= _MOST_STACKS:
-            new, key = replace(new, sites=(), library=None), (new.phase, new.activity, (), None)
-        if old := self.stacks.get(key):
-            new = replace(new, seconds=old.seconds + new.seconds, idle_s=old.idle_s + new.idle_s)
-        self.stacks[key] = new
+        if _place(new) not in self.stacks and len(self.stacks) >= _MOST_STACKS:
+            self._forget_a_stack()
+        if old := self.stacks.get(_place(new)):
+            new = replace(
+                new,
+                seconds=old.seconds + new.seconds,
+                idle_s=old.idle_s + new.idle_s,
+                visits=old.visits + new.visits,
+            )
+        self.stacks[_place(new)] = new
+
+    def _forget_a_stack(self) -> None:
+        """The rarest loses its lines, so that a fault that begins late still gets a place."""
+        named = (stack for stack in self.stacks.values() if stack.sites or stack.library)
+        if rarest := min(named, key=lambda stack: stack.seconds, default=None):
+            del self.stacks[_place(rarest)]
+            self._add_stack(replace(rarest, sites=(), library=None))
+
+
+@dataclass
+class Latest:
+    """The steady windows since the step time last changed, in which a new fault is not diluted."""
+
+    totals: Totals = field(default_factory=Totals)
+    step_s_before: float | None = None
+
+    def add(self, window: Window) -> None:
+        before = self.totals.step_s
+        if before and window.timed_steps >= LIMITS.least_steady_steps:
+            change = window.timed_s / window.timed_steps / before - 1
+            if abs(change) > LIMITS.step_change:
+                # A window that the change fell in is neither the old speed nor the new.
+                settled = self.totals.seconds >= LIMITS.least_steady_s or not self.step_s_before
+                self.step_s_before = before if settled else self.step_s_before
+                self.totals = Totals()
+        self.totals.add(window)
+
+
+def _place(stack: StackTime) -> object:
+    return (stack.phase, stack.mode, stack.owner, stack.activity, stack.sites, stack.library)
 
 
 def add_compile(compiles: dict[str, Compile], new: Compile) -> None:

@@ -4,14 +4,18 @@ Host time matters only while the GPU waits. So every cost is bounded by the GPU'
 a part is blamed only if the GPU waited in it.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from ..records.findings import Severity
 from ..records.run import Run
 from ..records.setup import Compile
 from ..records.thresholds import LIMITS
 from ..records.timing import PhaseTime, StackTime
+from ..records.totals import Totals
 
 
 class Sampled(NamedTuple):
@@ -21,12 +25,21 @@ class Sampled(NamedTuple):
     idle_s: float
     hidden_s: float  # behind queued work; in a sync, this is time spent blocked
 
+    @property
+    def seconds(self) -> float:
+        return self.idle_s + self.hidden_s
+
+    @property
+    def waits(self) -> bool:
+        """Whether the call makes the host wait for the device."""
+        return self.stack.activity in ("sync", "explicit-sync")
+
 
 class Budget:
     """Seconds are of the steady run, and `share` turns them into a cost."""
 
-    def __init__(self, run: Run) -> None:
-        self.run, self.steady = run, run.steady
+    def __init__(self, run: Run, stretch: Totals | None = None) -> None:
+        self.run, self.steady = run, stretch or run.steady
         self.steps = self.steady.steps
         self.recompiles = [c for c in self.steady.compiles.values() if _keeps_compiling(c)]
         self.phases = [phase for phase in self.steady.phases.values() if phase.kind != "step"]
@@ -40,6 +53,8 @@ class Budget:
             self.wall_s >= LIMITS.least_steady_s and self.steps >= LIMITS.least_steady_steps
         )
         self.sampled = self._scale_samples()
+        if run.start.adapter == "loop":
+            self.phases = [self._as_sampled(p) if p.kind == "loop" else p for p in self.phases]
         self.idle_share = self._idle_share()
         known = self.idle_share is not None
         self.idle_s = self.steady.seconds * (1 if self.idle_share is None else self.idle_share)
@@ -51,12 +66,15 @@ class Budget:
         self.cycle_idle_s = max(self.idle_s - rare, 0)
         each = sum(p.wait_s for p in self.phases if self.in_each_step(p))
         self.step_idle_s = max(self.cycle_idle_s - each, 0) if known else 0
+        # Even a step that is one graph takes a while to launch.
+        self.avoidable_step_idle_s = self.step_idle_s - LIMITS.least_wait_s / 2 * self.steps
         # With no sync in the step, shortening any of its host work helps, wherever it stands.
         waits = (s.work for s in run.work() if s.recurs and "train" in s.modes)
         self._overlaps = (
             run.start.adapter != "keras"
             and "train" in run.traces
             and not any(work.from_gpu or work.code == "host-sync" for work in waits)
+            and self.share(sum(s.hidden_s for s in self.sampled if s.waits)) < LIMITS.mention_cost
         )
 
     def share(self, seconds: float) -> float:
@@ -94,6 +112,13 @@ class Budget:
             most = also_s
         return min(also_s + sum(sample.hidden_s for sample in samples), most)
 
+    def _as_sampled(self, phase: PhaseTime) -> PhaseTime:
+        """The user's code between epochs may queue work, which marks would take for a wait."""
+        own = (s for s in self.sampled if (s.stack.phase, s.stack.mode) == (phase.kind, phase.mode))
+        part = min(sum(sample.idle_s for sample in own) / (phase.wait_s or 1), 1)
+        longest = phase.longest_wait_s * part
+        return replace(phase, wait_s=phase.wait_s * part, longest_wait_s=longest)
+
     def _raw(self, phase: PhaseTime) -> float:
         return phase.wait_s * (self._start_factor if phase.kind == "epoch-start" else 1)
 
@@ -123,16 +148,20 @@ class Budget:
         if total < LIMITS.least_sampled_s:
             return []
         coverage = total / (total + self.steady.unsampled_s)
-        factors = {
-            kind: coverage * self.steady.host_s(kind) / seconds
-            for kind in {stack.phase for stack in stacks}
-            if (seconds := sum(stack.seconds for stack in stacks if stack.phase == kind))
-        }
-        return [
-            Sampled(s, s.idle_s * factor, (s.seconds - s.idle_s) * factor)
-            for s in stacks
-            if (factor := factors.get(s.phase))
-        ]
+        timed: dict[object, float] = defaultdict(float)
+        seen: dict[object, float] = defaultdict(float)
+        for phase in self.steady.phases.values():
+            timed[phase.kind, phase.mode, phase.name] += phase.seconds
+        for stack in stacks:
+            seen[stack.phase, stack.mode, stack.owner] += stack.seconds
+        sampled = []
+        for stack in (stack for stack in stacks if stack.seconds):
+            key = (stack.phase, stack.mode, stack.owner)
+            # Sampling pauses while the GPU is busy, so its gaps are not like the rest.
+            factor = max(coverage * timed[key] / seen[key], min(timed[key] / seen[key], 1))
+            hidden_s = (stack.seconds - stack.idle_s) * factor
+            sampled.append(Sampled(stack, stack.idle_s * factor, hidden_s))
+        return sampled
 
     def _idle_share(self) -> float | None:
         """The driver has the last word. Without it, the device's queue tells."""

@@ -1,7 +1,7 @@
-"""The costs of host work in the step: op findings, syncs, and `host-code`."""
+"""Host work in the step, with its costs: op findings, syncs, and `host-code`."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -11,105 +11,54 @@ from ..records.ops import HostWork
 from ..records.run import Run
 from ..records.thresholds import LIMITS
 from ..records.units import duration
+from . import host_code
 from .budget import Budget, Sampled, severity
 from .ops import Merged, op_findings
-
-_WAITS = ("sync", "explicit-sync")
+from .prices import Prices
 
 
 def host_findings(run: Run, budget: Budget) -> list[Finding]:
     """Findings about ops with their costs, then the host code that none of them explains."""
-    prices = _Prices(budget)
+    prices = Prices(budget)
     merged = op_findings(run.worst_placement, run.work(), prices.of, run.on_gpu)
     if not budget.judged or not run.on_gpu:
         return [finding for finding, _ in merged]
-    explained = {
-        sample
-        for finding, works in merged
-        for work in works
-        if finding.code != "host-sync" and finding.cause != "download"
-        for sample in prices.samples(work)
-    }
-    # A line that the user has silenced stays silent under another code.
-    code = [
-        sample
-        for sample in budget.sampled
-        if (sample.stack.phase, sample.stack.activity) == ("step", "code")
-        and sample.stack.sites
-        and sample not in explained
-        and not any(site.ignored for site in sample.stack.sites)
-    ]
-    by_function: dict[tuple[str, str], list[Sampled]] = defaultdict(list)
-    for sample in code:
-        by_function[sample.stack.sites[0].file, sample.stack.sites[0].function].append(sample)
+    explained = {s for _, works in merged for work in works for s in prices.samples(work)}
     merged += _untraced_syncs(budget, merged)
-    for samples in by_function.values():
-        merged = _with_host_code(budget, samples, merged)
+    small: list[Sampled] = []
+    for piece in host_code.pieces(budget, explained):
+        if budget.share(_exposed_s(budget, piece)) >= LIMITS.warn_cost:
+            merged = _with_host_code(budget, prices, piece, merged)
+        elif _idle_s(piece) >= LIMITS.least_wait_s / 4 * budget.steps:
+            small += piece
+    merged = _with_host_code(budget, prices, small, merged)
     return [finding for finding, _ in merged]
 
 
-class _Prices:
-    """What a piece of traced work costs: its own time, and the time blocked in its copies."""
-
-    def __init__(self, budget: Budget) -> None:
-        self._budget = budget
-        self._seen = {seen.work.key: seen for seen in budget.run.work()}
-
-    def samples(self, work: HostWork) -> list[Sampled]:
-        lines = [site for site in (work.site, *work.related) if site]
-        if work.code == "host-sync":
-            return [s for s in self._budget.sampled if _is_wait_at(s, lines)]
-        return [
-            sample
-            for sample in self._budget.sampled
-            if any(_belongs(site, lines, work.cause == "round-trip") for site in sample.stack.sites)
-            # A library is called by a line that does much else, the rest of the model perhaps.
-            and (not work.library or sample.stack.activity in _WAITS)
-        ]
-
-    def of(self, work: HostWork) -> float | None:
-        budget = self._budget
-        if not budget.judged:
-            return None
-        if budget.run.start.engine != "torch":
-            return self._in_graph()
-        samples = self.samples(work)
-        waits = [sample for sample in samples if sample.stack.activity in _WAITS]
-        if work.code == "host-sync":
-            return budget.share(budget.blocked_s(waits))
-        seen = self._seen.get(work.key)
-        steps = budget.steps * seen.rate if seen and "train" in seen.modes else 0
-        traced = (work.seconds or 0) * steps
-        working = (
-            s for s in samples if s.stack.activity != "launch" or work.code != "host-transfer"
-        )
-        sampled = 0 if work.cause == "download" else sum(sample.idle_s for sample in working)
-        cost = budget.share(budget.blocked_s(waits, max(traced, sampled)))
-        if not work.from_gpu and cost < LIMITS.warn_cost:
-            return budget.share(min(traced, budget.cycle_idle_s))  # too small for samples to tell
-        return cost
-
-    def _in_graph(self) -> float | None:
-        """A graph's ops cannot be timed one by one. This is the idle time inside the step."""
-        budget = self._budget
-        if budget.idle_share is None:
-            return None
-        pieces = len({seen.work.site for seen in self._seen.values()}) or 1
-        return budget.share((budget.step_idle_s - LIMITS.least_wait_s / 2 * budget.steps) / pieces)
-
-
-def _belongs(site: Site, lines: Sequence[Site], and_between: bool) -> bool:
-    numbers = [
-        line.line for line in lines if (line.file, line.function) == (site.file, site.function)
-    ]
-    return site.line in numbers or bool(
-        and_between and numbers and min(numbers) < site.line < max(numbers)
+def logged_reads(budget: Budget, explained: float) -> Finding | None:
+    """Lightning's own reads are by design, so they warn only if nothing else is to blame."""
+    reads = [
+        sample
+        for sample in budget.sampled
+        if sample.waits and not sample.stack.sites and sample.stack.mode == "train"
+        and sample.stack.phase in ("step", "callback")
+        and "lightning" in (sample.stack.library or "")
+    ]  # fmt: skip
+    cost = budget.share(budget.blocked_s(reads))
+    if cost < LIMITS.warn_cost or not any(s.stack.visits > budget.steps / 10 for s in reads):
+        return None
+    bar = "ProgressBar" in max(reads, key=lambda sample: sample.hidden_s).stack.owner
+    return Finding(
+        code="host-sync",
+        cause="scalar-read",
+        severity="warning" if cost - explained >= LIMITS.certain_cost else "info",
+        message=f"Logged values are read from the GPU for the {'progress bar' if bar else 'logger'}"
+        ", so the host waits.",
+        advice="Log them without prog_bar=True, or with on_step=False and on_epoch=True."
+        if bar
+        else "Raise the Trainer's log_every_n_steps.",
+        cost=cost,
     )
-
-
-def _is_wait_at(sample: Sampled, lines: Sequence[Site]) -> bool:
-    stack = sample.stack
-    return stack.activity in _WAITS and bool(stack.sites) and _belongs(stack.sites[0], lines, False)
 
 
 def _untraced_syncs(budget: Budget, merged: Sequence[Merged]) -> list[Merged]:
@@ -124,7 +73,8 @@ def _untraced_syncs(budget: Budget, merged: Sequence[Merged]) -> list[Merged]:
     found: list[Merged] = []
     for site, samples in by_line.items():
         cost = budget.share(budget.blocked_s(samples))
-        if "synchronize" in site.text and not site.ignored and (level := severity(cost)):
+        habit = "synchronize" in site.text and not site.ignored and host_code.recurs(samples)
+        if habit and (level := severity(cost)):
             finding = Finding(
                 code="host-sync", cause="explicit", severity=level, op="synchronize", cost=cost,
                 message="This call waits until the GPU has finished everything queued.",
@@ -134,36 +84,53 @@ def _untraced_syncs(budget: Budget, merged: Sequence[Merged]) -> list[Merged]:
     return found
 
 
-def _with_host_code(budget: Budget, samples: list[Sampled], merged: list[Merged]) -> list[Merged]:
-    """Add one function's host code, as a cause, or as the symptom of a sync that exposes it."""
-    idle = sum(sample.idle_s for sample in samples)
-    seconds = budget.exposed_s(idle, idle + sum(sample.hidden_s for sample in samples))
-    if budget.idle_share is not None:
-        seconds = min(seconds, max(budget.step_idle_s, seconds if seconds > idle else 0))
-    if idle < LIMITS.least_wait_s * budget.steps / 2 or not severity(budget.share(seconds)):
+def _idle_s(samples: Sequence[Sampled]) -> float:
+    return sum(sample.idle_s for sample in samples)
+
+
+def _exposed_s(budget: Budget, samples: Sequence[Sampled]) -> float:
+    idle = _idle_s(samples)
+    if idle < LIMITS.least_wait_s / 2 * budget.steps:  # any step's Python takes this long
+        return 0
+    hidden = sum(sample.hidden_s for sample in samples if sample.stack.mode == "train")
+    seconds = budget.exposed_s(idle, idle + hidden)
+    return seconds if seconds > idle or budget.idle_share is None else min(idle, budget.step_idle_s)
+
+
+def _with_host_code(
+    budget: Budget, prices: Prices, samples: list[Sampled], merged: list[Merged]
+) -> list[Merged]:
+    """Add a piece of host code, as a cause, or as the symptom of a sync that exposes it."""
+    seconds = _exposed_s(budget, samples)
+    if not severity(budget.share(seconds)):
         return merged
-    hot = _hottest(samples)
-    site, each = hot.stack.sites[0], duration(idle / budget.steps)
-    feeds = [m for m in merged if m[0].cause == "download" and _feeds(m[1], hot.stack.sites)]
+    hot = host_code.hottest(samples).stack
+    site, each = hot.sites[0], _each(budget, samples)
+    feeds, waits = [], set()
+    for found in (m for m in merged if m[0].cause == "download"):
+        blocked = {sample for work in found[1] for sample in prices.samples(work)}
+        stacks = [*(s.stack.sites for s in blocked), *((w.site,) for w in found[1] if w.site)]
+        if host_code.comes_before(stacks, samples):
+            feeds.append(found)
+            waits |= blocked
     if feeds:
-        lines = [work.site for _, works in feeds for work in works if work.site]
-        seconds = budget.blocked_s((s for s in budget.sampled if _is_wait_at(s, lines)), seconds)
+        seconds = budget.blocked_s(waits, seconds)
     syncs = [m for m in merged if m[0].code == "host-sync" and m[0].severity == "warning"]
-    blocked = sum(sync.cost or 0 for sync, _ in syncs)
-    if not feeds and blocked >= LIMITS.sync_hides * budget.share(seconds):
+    overlapped = sum(sync.cost or 0 for sync, _ in syncs)
+    if not feeds and overlapped >= LIMITS.sync_hides * budget.share(seconds):
         cause = max(syncs, key=lambda m: m[0].cost or 0)
-        told = f"{cause[0].message} The GPU then idles through {each} of host work at {site}."
+        told = f"{cause[0].message} The GPU then idles for {each} in host code at {site}."
         return [(replace(m[0], message=told), m[1]) if m is cause else m for m in merged]
-    cost, library = budget.share(seconds), hot.stack.library
-    whose = f"{library} code" if library and library != "python" else "host code"
+    whose = f"{hot.library} code" if hot.library and hot.library != "python" else "host code"
+    caller = f", called from {hot.sites[-1]}" if hot.sites[1:] else ""
     copied = ", on data copied from the GPU" if feeds else ""
     finding = Finding(
         code="host-code",
-        severity=severity(cost) or "info",
-        message=f"The GPU waits {each} a step for {whose} in {site.function}{copied}.",
-        advice="Compute it with tensors on the device instead. If it has to run on the host, move "
-        "it into the data loader, or run it less often.",
-        cost=cost,
+        severity=severity(budget.share(seconds)) or "info",
+        message=f"The GPU waits {each} for {whose} in {site.function}{caller}{copied}.",
+        advice="Compute it with tensors on the device instead. If it has to run on the host, run "
+        "it less often, or outside the training thread.",
+        cost=budget.share(seconds),
         **at(site),
     )
     if finding.severity == "info":  # the download is the warning, then
@@ -171,20 +138,7 @@ def _with_host_code(budget: Budget, samples: list[Sampled], merged: list[Merged]
     return [*(m for m in merged if not any(m is fed for fed in feeds)), (finding, ())]
 
 
-def _hottest(samples: Iterable[Sampled]) -> Sampled:
-    by_line: dict[Site, list[Sampled]] = defaultdict(list)
-    for sample in samples:
-        by_line[sample.stack.sites[0]].append(sample)
-    line = max(by_line.values(), key=lambda group: sum(sample.idle_s for sample in group))
-    return max(line, key=lambda sample: sample.idle_s)
-
-
-def _feeds(downloads: Iterable[HostWork], stack: Sequence[Site]) -> bool:
-    """Whether the copies are made on the way to that code: before it, in a function it is under."""
-    return any(
-        work.site
-        and (work.site.file, work.site.function) == (site.file, site.function)
-        and work.site.line <= site.line + 2  # a call's arguments may be on the lines after it
-        for work in downloads
-        for site in stack
-    )
+def _each(budget: Budget, samples: Sequence[Sampled]) -> str:
+    if all(sample.stack.mode == "validation" for sample in samples):
+        return f"{duration(_idle_s(samples) / max(budget.steady.validations, 1))} a validation"
+    return f"{duration(_idle_s(samples) / budget.steps)} a step"

@@ -1,12 +1,13 @@
 """`input-bound` and `epoch-start-stall`: the GPU waits for batches."""
 
-from ..records.base import Mode
+from ..records.base import Mode, Site
 from ..records.findings import Finding, at
 from ..records.setup import Pipeline
 from ..records.thresholds import LIMITS
 from ..records.units import duration
 from . import input_advice
-from .budget import Budget, severity
+from .budget import Budget, Sampled, severity
+from .host_code import function_of, hottest
 
 
 def input_findings(budget: Budget) -> list[Finding]:
@@ -38,7 +39,7 @@ def input_findings(budget: Budget) -> list[Finding]:
 def unseen_input(budget: Budget) -> Finding | None:
     """With several steps in one graph, the fetch cannot be timed, but its idle time shows."""
     per_batch = budget.step_idle_s / max(budget.steps, 1)
-    cost = budget.share(budget.step_idle_s - LIMITS.least_wait_s / 2 * budget.steps)
+    cost = budget.share(budget.avoidable_step_idle_s)
     pipeline = _pipeline(budget, "train")
     hidden = not budget.steady.input_seen and pipeline.kind != "arrays"
     if not hidden or per_batch < 1.5 * LIMITS.least_wait_s or not (level := severity(cost)):
@@ -69,10 +70,12 @@ def _input_bound(budget: Budget, mode: Mode, waited_s: float) -> Finding | None:
     cause, why, advice = input_advice.explain(budget, pipeline, each)
     who = "The GPU waits for input" if budget.run.on_gpu else "Training waits for input"
     batch = "a batch" if mode == "train" else "a validation batch"
-    in_loader = [s for s in budget.sampled if s.stack.phase == "input" and s.stack.sites]
-    hot = max(in_loader, key=lambda sample: sample.idle_s, default=None)
-    # Waiting for a worker shows only the line that called `fit`.
-    own = hot and pipeline.site and hot.stack.sites[0].function == pipeline.site.function
+    in_loader = [
+        s for s in budget.sampled if (s.stack.phase, s.stack.mode) == ("input", mode)
+        # A hand-written loop's own line is on the stack too, and says nothing of the loader.
+        and s.stack.sites and (s.stack.activity == "code" or _is_under(s, pipeline.site))
+    ]  # fmt: skip
+    own = sum(sample.seconds for sample in in_loader) > phase.seconds / 4
     return Finding(
         code="input-bound",
         cause=cause,
@@ -80,8 +83,12 @@ def _input_bound(budget: Budget, mode: Mode, waited_s: float) -> Finding | None:
         message=f"{who}: {batch} takes {duration(each)} to arrive. {why}".strip(),
         advice=advice,
         cost=cost,
-        **at(hot.stack.sites[0] if hot and own else pipeline.site),
+        **at(hottest(in_loader).stack.sites[0] if own else pipeline.site),
     )
+
+
+def _is_under(sample: Sampled, function: Site | None) -> bool:
+    return bool(function and function_of(function) in map(function_of, sample.stack.sites))
 
 
 def _transfer(budget: Budget) -> Finding | None:
@@ -105,7 +112,13 @@ def _epoch_start(budget: Budget, pipeline: Pipeline, stall_s: float, epochs: int
     cost = budget.share(stall_s)
     if not (level := severity(cost)) or stall_s / epochs < LIMITS.least_cpu_wait_s:
         return None
-    cause, why, advice = input_advice.explain_start(pipeline, budget.steps / epochs)
+    own = [
+        s for s in budget.sampled
+        if (s.stack.phase, s.stack.activity) == ("epoch-start", "code") and s.stack.sites
+        and (pipeline.iterable or not _is_under(s, pipeline.site))
+    ]  # fmt: skip
+    site = hottest(own).stack.sites[0] if sum(s.idle_s for s in own) > stall_s / 3 else None
+    cause, why, advice = input_advice.explain_start(pipeline, budget.steps / epochs, site)
     message = f"Each epoch waits {duration(stall_s / epochs)} for its first batch. {why}"
     return Finding(
         code="epoch-start-stall",
@@ -114,4 +127,5 @@ def _epoch_start(budget: Budget, pipeline: Pipeline, stall_s: float, epochs: int
         message=message.strip(),
         advice=advice,
         cost=cost,
+        **at(site),
     )

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from ..records.base import Site
 from ..records.setup import Pipeline
 from ..records.thresholds import LIMITS
 from ..records.units import plural
@@ -11,6 +12,7 @@ from .budget import Budget
 _CHEAPER = (
     "make a sample cheaper: decode and resize once and store the result, or augment on the GPU."
 )
+_KERAS_SOURCES = {"pydataset": "PyDataset", "sequence": "Sequence"}
 
 
 class Explanation(NamedTuple):
@@ -36,18 +38,22 @@ def explain(budget: Budget, pipeline: Pipeline, wait_s: float) -> Explanation:
     return _with_workers(budget, pipeline, pipeline.workers, wait_s)
 
 
-def explain_start(pipeline: Pipeline, steps_in_epoch: float) -> Explanation:
-    """Why the first batch of an epoch is later than the others."""
+def explain_start(pipeline: Pipeline, steps_in_epoch: float, own: Site | None) -> Explanation:
+    """Why an epoch's first batch is late. `own` is the user's line, if to blame."""
+    if own:
+        return Explanation(
+            None, f"The time goes to {own.function}.", "Do that work once, or ahead of the epoch."
+        )
     if pipeline.workers and pipeline.kind == "dataloader" and not pipeline.persistent:
         return Explanation(
             "worker-restart",
             f"The DataLoader starts its {plural(pipeline.workers, 'worker')} anew each time.",
             "Set persistent_workers=True.",
         )
-    if pipeline.workers and pipeline.kind == "pydataset" and pipeline.processes:
+    if pipeline.workers and pipeline.kind in _KERAS_SOURCES and pipeline.processes:
         return Explanation(
             "worker-restart",
-            "Keras starts the PyDataset's processes anew each time.",
+            f"Keras starts the {_KERAS_SOURCES[pipeline.kind]}'s processes anew each time.",
             "Use threads (use_multiprocessing=False) if the work releases the GIL, or make "
             "epochs longer.",
         )
@@ -79,10 +85,8 @@ def _with_workers(budget: Budget, pipeline: Pipeline, workers: int, wait_s: floa
     # Unwatched workers are taken to compute, as most do.
     cpu_share = watched.cpu_s / watched.seconds / min(cores, workers) if watched else 1
     computing = cpu_share >= LIMITS.cpu_bound / 2
-    threads = pipeline.threads_per_worker or 1
-    if watched and watched.busy_threads >= LIMITS.oversubscribed_threads:
-        threads = max(threads, watched.busy_threads)
-    if workers and computing and threads > 1 and workers * threads > cores >= workers:
+    threads = watched.busy_threads if watched else 1
+    if computing and threads >= LIMITS.oversubscribed_threads and workers * threads > cores > 1:
         return Explanation(
             "thread-oversubscription",
             f"{plural(workers, 'worker')} of {threads} threads each compete, and {may_use}.",
@@ -124,10 +128,13 @@ def _more_workers(
     wanted = min(max(math.ceil(making_s / busy_s) + 1, workers + 1), max(spare, workers + 1), 32)
     advice = f"Set num_workers={wanted} and persistent_workers=True on the DataLoader."
     if pipeline.kind != "dataloader":
+        to = "fit" if pipeline.kind == "sequence" else "the PyDataset's constructor"
         advice = (
-            f"Pass workers={wanted} to the PyDataset's constructor, with use_multiprocessing=True "
-            "if its work is pure Python."
+            f"Pass workers={wanted} to {to}, with use_multiprocessing=True if its work is pure "
+            "Python."
         )
+    if pipeline.in_memory:
+        advice += " As the data is in tensors, slicing whole batches from them is quicker still."
     if pipeline.kind == "generator":
         advice = f"A generator cannot be shared out. Write it as a keras.utils.PyDataset. {advice}"
     if pipeline.iterable:

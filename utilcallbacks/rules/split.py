@@ -29,7 +29,11 @@ def time_split(run: Run) -> TimeSplit:
     host, wait = dict.fromkeys(PARTS, 0.0), dict.fromkeys(PARTS, 0.0)
     for phase in steady.phases.values():
         host[_part(phase)] += phase.seconds
+    for phase in budget.phases:
         wait[_part(phase)] += phase.wait_s
+    for sample in budget.sampled if steady.queue_seen else ():
+        if (sample.stack.phase, sample.stack.mode) == ("step", "validation"):
+            wait["validation"] += sample.idle_s
     total, waited = sum(host.values()), sum(wait.values())
     gpu_wait: dict[str, float | None] = dict.fromkeys(PARTS)
     if total and budget.idle_share is not None:

@@ -26,9 +26,10 @@ _RECOMPILES = {
 }
 _SLOW = {
     "eager": "{setting} runs the step op by op from Python.",
-    "anomaly-detection": "{setting} checks every gradient for NaN, and waits for the GPU each time.",
+    "anomaly-detection": "{setting} checks every gradient for NaN, which waits for the GPU.",
     "launch-blocking": "{setting} makes the host wait for every kernel.",
 }
+_FOR_DEBUGGING = "Keep it for debugging, and turn it off to train."
 # Cards whose float64 runs at half the speed of float32. The others run it at 1/32 or less.
 _FAST_AT_FLOAT64 = {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}
 
@@ -62,12 +63,21 @@ def slow_settings(budget: Budget) -> list[Finding]:
             cause=slow.cause,
             severity="warning",
             message=_SLOW[slow.cause].format(setting=slow.setting),
-            advice="Keep it for debugging, and turn it off to train.",
+            advice=_FOR_DEBUGGING,
             cost=cost,
         )
         for slow in settings
         if slow.cause in _SLOW
     ]
+    trace = budget.run.traces.get("train")
+    if trace and trace.anomaly and all(slow.cause != "anomaly-detection" for slow in settings):
+        message = "A detect_anomaly block records a Python traceback for every op in it."
+        found.append(
+            Finding(
+                code="slow-path", cause="anomaly-detection", severity="warning", message=message,
+                advice=_FOR_DEBUGGING, cost=cost, **at(trace.anomaly),
+            )
+        )  # fmt: skip
     if rnns := [slow for slow in settings if slow.cause == "no-cudnn-rnn"]:
         found.append(_no_cudnn(budget, rnns, None if found else cost))
     return found
@@ -100,7 +110,10 @@ def arithmetic(budget: Budget) -> list[Finding]:
         trace and 2 * trace.float64_ops > trace.gpu_ops
     )
     if doubles and capability not in _FAST_AT_FLOAT64:
-        message = "The GPU is the limit, and it computes in float64, which this card does at 1/32 of its float32 speed or less."
+        message = (
+            "The GPU is the limit, and it computes in float64, which this card does at 1/32 of "
+            "its float32 speed or less."
+        )
         advice = "Convert the data and the model to float32, unless you need the precision."
         return [
             Finding(
@@ -127,7 +140,7 @@ def arithmetic(budget: Budget) -> list[Finding]:
 def per_sample_loop(budget: Budget) -> Finding | None:
     """A Python loop over the batch's samples, where the step has idle time to show for it."""
     trace = budget.run.traces.get("train")
-    cost = budget.share(budget.step_idle_s - LIMITS.least_wait_s / 2 * budget.steps)
+    cost = budget.share(budget.avoidable_step_idle_s)
     if not trace or not trace.per_sample_loop or not (level := severity(cost)):
         return None
     return Finding(
@@ -144,7 +157,8 @@ def per_sample_loop(budget: Budget) -> Finding | None:
 def small_steps(budget: Budget, explained: float) -> Finding | None:
     """Idle time inside the step, beyond the share that other findings have `explained`."""
     cost = round(budget.share(budget.step_idle_s) - explained, 4)
-    if budget.idle_share is None or cost < LIMITS.small_steps_idle:
+    # Work on another stream leaves the watched queue empty, so only the driver can say this.
+    if budget.steady.measured_s < LIMITS.least_measured_s or cost < LIMITS.small_steps_idle:
         return None
     queued = sum(sample.hidden_s for sample in budget.sampled)
     if budget.share(queued) > 1 - LIMITS.small_steps_idle / 2:

@@ -1,16 +1,13 @@
 """What a DataLoader is set up to do. Nothing is drawn from it."""
 
-import os
 from typing import Any
 
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset
 
 from ...records.base import Mode
 from ...records.setup import Pipeline
 from ..sites import Sources
-
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 def describe(mode: Mode, source: object, sources: Sources) -> Pipeline | None:
@@ -32,7 +29,7 @@ def describe(mode: Mode, source: object, sources: Sources) -> Pipeline | None:
         pinned=loader.pin_memory,
         iterable=iterable,
         on_gpu=_is_on_gpu(dataset),
-        threads_per_worker=_threads(),
+        in_memory=type(dataset) is TensorDataset,
         site=next(filter(None, map(sources.definition, makers)), None),
     )
 
@@ -67,8 +64,3 @@ def _is_on_gpu(dataset: Any) -> bool:
     values = [dataset, *getattr(dataset, "__dict__", {}).values()]
     values += [item for value in values if isinstance(value, tuple | list) for item in value[:4]]
     return any(isinstance(value, torch.Tensor) and value.device.type != "cpu" for value in values)
-
-
-def _threads() -> int | None:
-    counts = (os.environ.get(name, "") for name in _THREAD_VARIABLES)
-    return max((int(count) for count in counts if count.isdecimal()), default=None)

@@ -1,0 +1,1 @@
+"""Measurements of the package. Run one as `python -m benchmarks.NAME`."""

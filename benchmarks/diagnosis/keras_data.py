@@ -1,0 +1,70 @@
+"""The sources of batches that Keras takes."""
+
+import keras
+import numpy as np
+
+from . import work
+
+WIDTH = 16
+
+
+def arrays(samples):
+    return tuple(np.random.default_rng(0).random((samples, n), "float32") for n in (WIDTH, 4))
+
+
+class Batches(keras.utils.PyDataset):
+    def __init__(self, setup, count, ms):
+        super().__init__(workers=max(setup.workers, 1))
+        self.count, self.ms, self.batch = count, ms, arrays(setup.batch)
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        work.sleep(self.ms)
+        return self.batch
+
+
+def generator(setup, ms):
+    batch = arrays(setup.batch)
+    while True:
+        work.sleep(ms)
+        yield batch
+
+
+def pipeline(setup, count, ms):
+    import tensorflow as tf
+
+    def decode(x):
+        work.KINDS[setup.load_by](ms)
+        return x
+
+    def stage(x, y):
+        return tf.ensure_shape(tf.numpy_function(decode, [x], x.dtype), x.shape), y
+
+    data = tf.data.Dataset.from_tensor_slices(arrays(count * setup.batch))
+    data = data.batch(setup.batch, drop_remainder=True)
+    if setup.shuffle == "before":
+        data = data.shuffle(count)
+    if ms:
+        data = data.map(stage)
+    if setup.shuffle == "after":
+        data = data.shuffle(count)
+    if setup.prefetch:
+        return data.prefetch(2)
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    return data.with_options(options)
+
+
+def source(setup, count, ms):
+    """The leading arguments of `fit`."""
+    if setup.source == "dataloader":
+        from .torch_parts import loader
+
+        return (loader(setup, count, ms),)
+    if setup.source == "generator":
+        return (generator(setup, ms),)
+    if setup.source:
+        return ((pipeline if setup.source == "tf.data" else Batches)(setup, count, ms),)
+    return arrays(count * setup.batch)

@@ -1,0 +1,68 @@
+"""Runs fits, and keeps each one's record and its measured step time in a folder of its own."""
+
+import faulthandler
+import gc
+import json
+import logging
+import multiprocessing
+import os
+import shutil
+import sys
+import traceback
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+from .setups import BEDS, Setup
+
+_TIMING = "timing.json"
+
+
+def sample_s(setup: Setup, root: Path) -> float | None:
+    """The measured seconds for one sample, or None if the run is not in `root`."""
+    file = root / setup.name / _TIMING
+    return json.loads(file.read_text())["step_s"] / setup.batch if file.exists() else None
+
+
+def run_missing(setups: Iterable[Setup], root: Path, device: str) -> None:
+    """A simulated device and a Keras backend last as long as a process, so each bed gets one."""
+    missing = [setup for setup in dict.fromkeys(setups) if sample_s(setup, root) is None]
+    for bed in BEDS:
+        if todo := [setup for setup in missing if setup.bed == bed]:
+            context = multiprocessing.get_context("spawn")
+            process = context.Process(target=_run_bed, args=(todo, root, device))
+            process.start()
+            process.join()
+
+
+def _run_bed(setups: list[Setup], root: Path, device: str) -> None:
+    multiprocessing.set_start_method("fork", force=True)  # for loaders, as in a user's script
+    faulthandler.enable()
+    warnings.simplefilter("ignore")
+    bed = setups[0].bed
+    os.environ |= {
+        "TEST_DEVICE": device,
+        "KERAS_BACKEND": bed.removeprefix("keras_"),
+        "KERAS_TORCH_DEVICE": device,
+    }
+    if bed != "keras_tensorflow":
+        import tests.scenarios.device  # noqa: F401
+    if bed == "lightning":
+        from .lightning_fit import fit
+    else:
+        from .keras_fit import fit
+    log, cores = logging.getLogger("utilcallbacks"), os.sched_getaffinity(0)
+    log.propagate = False
+    for number, setup in enumerate(setups, 1):
+        print(f"{number}/{len(setups)} {setup.name}", file=sys.stderr, flush=True)
+        folder = root / setup.name
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        log.handlers = [logging.FileHandler(folder / "log.txt")]
+        os.sched_setaffinity(0, sorted(cores)[: setup.cores or None])
+        gc.collect()  # what earlier runs left is not this one's fault
+        try:
+            (folder / _TIMING).write_text(json.dumps({"step_s": float(fit(setup, folder))}))
+        except Exception:
+            traceback.print_exc(limit=-4)
+        log.handlers[0].close()

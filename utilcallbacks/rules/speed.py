@@ -1,0 +1,100 @@
+"""The rules about ops and time, in the order in which a cause hides its symptoms."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from ..records.findings import Finding
+from ..records.run import Run
+from ..records.thresholds import LIMITS
+from ..records.units import duration
+from . import steps
+from .between import between_findings
+from .budget import Budget
+from .host import host_findings, logged_reads
+from .input import input_findings, unseen_input
+from .loop import Overhead, hook_findings, overheads
+
+_IN_STEP = ("cpu-op", "cpu-tensor", "host-transfer", "host-sync", "host-code")
+_IN_EACH_STEP = ("input-bound", "host-code", "host-sync", "loop-overhead")
+
+
+def speed_findings(run: Run) -> list[Finding]:
+    """Of the whole steady run, and of its latest stretch if steps have become slower."""
+    found = _findings(Budget(run))
+    latest = run.latest
+    step_s, before_s = latest.totals.step_s, latest.step_s_before
+    if not (step_s and before_s and step_s > (1 + LIMITS.step_change) * before_s):
+        return found
+    lasting_s = min(LIMITS.warn_cost * run.steady.seconds, LIMITS.new_fault_s)
+    if latest.totals.seconds < max(lasting_s, LIMITS.certain_after_s):
+        return found
+    warned = {finding.code for finding in found if finding.severity == "warning"}
+    since = f" Steps took {duration(before_s)} before; the cost is of the time since."
+    new = [
+        replace(finding, message=finding.message + since)
+        for finding in _findings(Budget(run, latest.totals))
+        if finding.code in _IN_EACH_STEP and finding.code not in warned
+        # Steps are what slowed, so a validation that fell in the stretch is not why.
+        if finding.cause != "validation"
+        if finding.severity == "warning" and (finding.cost or 0) >= LIMITS.certain_cost
+    ]
+    return [*new, *(f for f in found if not any(_is_same(f, other) for other in new))]
+
+
+def _findings(budget: Budget) -> list[Finding]:
+    host, slow = host_findings(budget.run, budget), steps.slow_settings(budget)
+    if any(finding.cause != "no-cudnn-rnn" for finding in slow):  # a debugging mode
+        host = [finding for finding in host if finding.code not in ("host-code", "host-sync")]
+    if not budget.judged:
+        return host + slow
+    found = input_findings(budget) + steps.recompiling(budget)
+    if not budget.run.on_gpu:
+        return [*host, *slow, *found, *(hook.finding for hook in hook_findings(budget))]
+    loop = overheads(budget)
+    host = [finding for finding in host if not _is_symptom(finding, loop)]
+    found += [one.finding for one in loop] + steps.arithmetic(budget) + between_findings(budget)
+    if any(finding.severity == "warning" for finding in slow):
+        return host + slow + found
+    if looped := steps.per_sample_loop(budget):
+        # Python's own time in the loop, and a read for each sample, are its symptoms.
+        symptoms = ("host-code", "host-sync")
+        host = [f for f in host if f.code not in symptoms or not _near(f, looped)]
+        return [*host, *slow, *found, looped]
+    chores = [one.finding for one in loop if _explains_step(one)]
+    explained = _cost([f for f in host if f.code in _IN_STEP] + chores)
+    reads = logged_reads(budget, _cost(host + found))
+    if reads and reads.severity == "warning":
+        explained += reads.cost or 0
+    rest = (None if explained else unseen_input(budget)) or steps.small_steps(budget, explained)
+    return [*host, *slow, *found, *filter(None, (reads, rest))]
+
+
+def _cost(findings: Sequence[Finding]) -> float:
+    return sum(finding.cost or 0 for finding in findings)
+
+
+def _explains_step(overhead: Overhead) -> bool:
+    in_step = any(sample.stack.phase == "step" for sample in overhead.samples)
+    return in_step or overhead.finding.cause == "empty-cache"
+
+
+def _is_symptom(finding: Finding, loop: Sequence[Overhead]) -> bool:
+    """A hook that is slow, or a call that saves, also copies and waits."""
+    if finding.code != "host-sync" and finding.cause != "download":
+        return False
+    return any(
+        (site.file, site.line) == (finding.file, finding.line)
+        for overhead, samples in loop
+        if overhead.severity == "warning" or finding.severity == "info"
+        for sample in samples
+        for site in sample.stack.sites[:1]
+    )
+
+
+def _is_same(one: Finding, other: Finding) -> bool:
+    return (one.code, one.cause, one.file) == (other.code, other.cause, other.file)
+
+
+def _near(finding: Finding, loop: Finding) -> bool:
+    return finding.file == loop.file and -2 <= (finding.line or 0) - (loop.line or 0) <= 10
