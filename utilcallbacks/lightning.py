@@ -10,9 +10,11 @@ _PACKAGES = installed(("lightning.pytorch", "pytorch_lightning"), "lightning", "
 
 from .adapters.lightning_loop import LightningLoop  # noqa: E402
 from .adapters.lightning_metrics import publish  # noqa: E402
+from .adapters.lightning_spawn import Handover  # noqa: E402
 from .lifecycle.monitor import Monitor  # noqa: E402
 from .lifecycle.options import OptionArguments  # noqa: E402
 from .probes.torch.engine import TorchEngine  # noqa: E402
+from .reports.report import RunReport  # noqa: E402
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as _Callback
@@ -21,6 +23,8 @@ else:
     _Callback = type("Callback", tuple(package.Callback for package in _PACKAGES), {})
 
 __all__ = ["GPUMonitor"]
+
+_HANDOVER = "the report for the parent process"
 
 
 class GPUMonitor(Monitor, _Callback):
@@ -45,20 +49,33 @@ class GPUMonitor(Monitor, _Callback):
 
     def __init__(self, **options: "Unpack[OptionArguments]") -> None:
         self._set_up(options)
-        self._awaits_start = False
+        self._awaits_start = self._spawned = False
+        self._handover = Handover()
+
+    @property
+    def report(self) -> RunReport | None:
+        """The latest fit's report, also during it, after it failed, or from `ddp_spawn`."""
+        self._report = self._handover.receive() or self._report
+        return super().report
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._awaits_start = True
+        self._handover.receive()  # an earlier fit's, if nobody asked for it
+        self._spawned = self._handover.is_needed(trainer)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._awaits_start = False
-        engine = partial(TorchEngine, [pl_module], trainer.optimizers)
+        engine = partial(
+            TorchEngine, [pl_module], trainer.optimizers, alone=trainer.world_size == 1
+        )
         if fit := self._begin("lightning", [pl_module], engine):
             self._loop = LightningLoop(fit, trainer, partial(self._close_epoch, trainer))
             fit.guard.run("loop timing", self._loop.attach)
             if trainer.fast_dev_run:
                 fit.expect_steps(int(trainer.fast_dev_run))
             fit.start()
+            if self._spawned:  # so that the parent has this fit's report even if it is killed
+                fit.guard.run(_HANDOVER, self._handover.send, fit.report())
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         if fit := self._fit:
@@ -99,13 +116,18 @@ class GPUMonitor(Monitor, _Callback):
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._awaits_start:  # the sanity check failed, perhaps for lack of memory
             self._awaits_start = False
-            self._begin("lightning", [pl_module], partial(TorchEngine, [pl_module], ()))
+            self._begin("lightning", [pl_module], partial(TorchEngine, [pl_module], (), alone=True))
         if self._fit:
             self._fit.finish(exception)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._awaits_start = False
         self.on_train_end(trainer, pl_module)
+
+    def _keep(self, report: RunReport) -> None:
+        if self._spawned and self._fit:
+            self._fit.guard.run(_HANDOVER, self._handover.send, report)
+        super()._keep(report)
 
     def _close_epoch(self, trainer: Any) -> None:
         if (fit := self._fit) and fit.in_epoch:

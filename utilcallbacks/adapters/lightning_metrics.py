@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ..lifecycle.guard import Guard
+from ..outputs.job import shared
 from ..outputs.metrics import Metrics
 
 
@@ -18,12 +19,13 @@ def publish(trainer: Any, metrics: Metrics, guard: Guard) -> None:
 
 
 def _to_callbacks(trainer: Any, metrics: Metrics) -> None:
-    shared = trainer.callback_metrics
-    for key, value in metrics.items():
+    """In a job, every rank's callbacks must see the same."""
+    seen, ranks = trainer.callback_metrics, trainer.world_size
+    for key, value in (shared(metrics, ranks) if ranks > 1 else metrics).items():
         if value is None:
-            shared.pop(key, None)
+            seen.pop(key, None)
         else:
-            shared[key] = torch.tensor(value, dtype=torch.float64, device="cpu")
+            seen[key] = torch.tensor(value, dtype=torch.float64, device="cpu")
 
 
 def _to_logger(trainer: Any, logger: Any, known: dict[str, float]) -> None:

@@ -11,6 +11,8 @@ import psutil
 from .nvml import Nvml
 
 _LOOK_BACK_S = 2.0
+# What the ranks of one job have in common, and two jobs on one machine do not.
+_OF_A_JOB = (("MASTER_ADDR", "MASTER_PORT"), ("SLURM_JOB_ID", "SLURM_STEP_ID"))
 
 
 class Neighbours(NamedTuple):
@@ -25,21 +27,19 @@ class Neighbours(NamedTuple):
 
 def read_neighbours(nvml: Nvml, handle: Any) -> Neighbours | None:
     """None if the driver does not list processes."""
-    processes = nvml.call("nvmlDeviceGetComputeRunningProcesses", handle)
-    if processes is None:
+    if (held := memory_by_pid(nvml, handle)) is None:
         return None
-    held = {process.pid: _bytes(process.usedGpuMemory) for process in processes}
     listed = os.getpid() in held
     if len(held) <= 1:  # we are on this card, so a lone process is us, whatever its PID
         return Neighbours(listed if held else None, next(iter(held.values()), None))
-    busy = _busy_by_pid(nvml, handle, set(held))
+    busy = busy_by_pid(nvml, handle, set(held))
     if not listed:
         # A container hides which one we are. Take it that we are the biggest and the busiest.
         sizes = sorted(size or 0 for size in held.values())
         return Neighbours(
             False, None, len(held) - 1, sum(sizes[:-1]), sum(sorted(busy.values())[:-1])
         )
-    strangers = set(held) - _family()
+    strangers = {pid for pid in set(held) - _family() if not _is_another_rank(pid)}
     return Neighbours(
         True,
         held[os.getpid()],
@@ -49,11 +49,18 @@ def read_neighbours(nvml: Nvml, handle: Any) -> Neighbours | None:
     )
 
 
+def memory_by_pid(nvml: Nvml, handle: Any) -> dict[int, int | None] | None:
+    """The card's processes and their bytes; None if the driver does not list them."""
+    processes = nvml.call("nvmlDeviceGetComputeRunningProcesses", handle)
+    return None if processes is None else {p.pid: _bytes(p.usedGpuMemory) for p in processes}
+
+
 def _bytes(used: int | None) -> int | None:
     return used if used is not None and used < 1 << 50 else None
 
 
-def _busy_by_pid(nvml: Nvml, handle: Any, pids: set[int]) -> dict[int, float]:
+def busy_by_pid(nvml: Nvml, handle: Any, pids: set[int]) -> dict[int, float]:
+    """Their recent utilization, in percent, as far as the driver tells it."""
     since = int((time.time() - _LOOK_BACK_S) * 1e6)
     samples = nvml.call("nvmlDeviceGetProcessUtilization", handle, since) or []
     readings = defaultdict(list)
@@ -69,3 +76,18 @@ def _family() -> set[int]:
     except psutil.Error:
         children = []
     return {os.getpid(), *(child.pid for child in children)}
+
+
+def _is_another_rank(pid: int) -> bool:
+    if "LOCAL_RANK" not in os.environ and os.environ.get("SLURM_STEP_NUM_TASKS", "1") == "1":
+        return False
+    if pid == os.getppid():  # Lightning's rank 0 starts the others, and set its variables itself
+        return True
+    try:
+        theirs = psutil.Process(pid).environ()
+    except (psutil.Error, OSError):
+        return False
+    return any(
+        all(name in theirs and theirs[name] == os.environ.get(name) for name in names)
+        for names in _OF_A_JOB
+    )

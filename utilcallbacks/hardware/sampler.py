@@ -5,11 +5,13 @@ import threading
 import time
 from collections.abc import Callable
 
+from ..records.cards import OtherCard
 from ..records.environment import Machine
 from ..records.placement import Device
 from .card import CardReader
 from .machine import survey
 from .nvml import Nvml
+from .others import OtherCardReader
 from .utilization import mean
 
 _AFTER_PUBLICATION_S = 0.012  # the driver's period wanders by a few milliseconds
@@ -24,6 +26,7 @@ class Sampler:
     ) -> None:
         self.machine: Machine | None = None
         self.readers: list[CardReader] = []
+        self.other_cards: tuple[OtherCard, ...] = ()
         self.failed = False
         self.surveyed = threading.Event()
         self.reading = threading.Event()  # set once the cards have been read for the first time
@@ -57,7 +60,7 @@ class Sampler:
         try:
             self.machine = survey(nvml)
             self.surveyed.set()
-            self._sample(nvml)
+            self._sample(nvml, OtherCardReader(nvml, self.machine))
         except Exception as error:  # nothing above this thread could catch it
             self.failed = True
             self._on_error(error)
@@ -68,7 +71,7 @@ class Sampler:
                 reader.close()
             nvml.close()
 
-    def _sample(self, nvml: Nvml) -> None:
+    def _sample(self, nvml: Nvml, others: OtherCardReader) -> None:
         delay: float | None = None
         due: float | None = None
         while True:
@@ -88,6 +91,9 @@ class Sampler:
                     reader.read(in_step=on_time and reader is readers[0])
             self.readers = readers
             self.reading.set()
+            if not self._stopped:
+                others.read([reader.card for reader in readers])
+                self.other_cards = others.cards
             due = self._next_publication()
             delay = self._interval if due is None else max(due - time.perf_counter(), 0)
 

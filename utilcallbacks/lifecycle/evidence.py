@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from ..hardware.sampler import Sampler
 from ..probes.engine import Engine
 from ..probes.sites import Sources
-from ..records.cards import Card, Cards
-from ..records.events import OutOfMemory
+from ..records.cards import Card, Cards, OtherCards
+from ..records.events import End, OutOfMemory
 from ..records.placement import Allocator, Device
 from .guard import Guard
 from .journal import Journal
@@ -63,14 +63,33 @@ class Evidence:
         if cards and cards != run.cards:
             self._journal.add(Cards(cards))
             new = True
+        if (others := sampler.other_cards) != run.other_cards:
+            self._journal.add(OtherCards(others))
+            new = True
         answered = overdue or sampler.surveyed.is_set()
-        if run.placement and not run.on_gpu and not run.build and answered:
-            if build := self._guard.run("the framework's build check", self._engine.build):
-                self._journal.add(replace(build, trainer=run.start.adapter))
-                new = True
+        asks = run.placement and not run.on_gpu and not run.build and answered
+        if asks and (build := self._guard.run("the framework's build check", self._engine.build)):
+            self._journal.add(replace(build, trainer=run.start.adapter))
+            new = True
         return new
 
-    def out_of_memory(
+    def end(
+        self,
+        end_s: float,
+        error: BaseException | None,
+        allocator: Allocator | None,
+        sources: Sources,
+    ) -> None:
+        """Record how the fit ended."""
+        if error is None:
+            self._journal.add(End(end_s, "finished"))
+            return
+        failure = self._guard.run("memory readings", self._out_of_memory, error, allocator, sources)
+        stopped = isinstance(error, KeyboardInterrupt | SystemExit)
+        name = "an error" if type(error) is Exception and not error.args else type(error).__name__
+        self._journal.add(End(end_s, "interrupted" if stopped else "failed", name, failure))
+
+    def _out_of_memory(
         self, error: BaseException, allocator: Allocator | None, sources: Sources
     ) -> OutOfMemory | None:
         if not self._engine.is_out_of_memory(error):

@@ -11,24 +11,26 @@ from time import perf_counter
 from msgspec.structs import replace
 
 from .._version import __version__
-from ..hardware.host import ProcessUse, usable_cores
+from ..hardware.host import usable_cores
 from ..hardware.sampler import Sampler
-from ..outputs import text
-from ..outputs.metrics import Metrics, Stretch, core_metrics, extra_metrics
+from ..outputs.metrics import Metrics
 from ..probes.engine import Engine
 from ..probes.patches import Patches
 from ..probes.sites import Sources
 from ..probes.stacks import Stacks
 from ..records.base import Mode, Site
-from ..records.events import FORMAT, FORMAT_VERSION, End, Epoch, Stall, Start
+from ..records.events import FORMAT, FORMAT_VERSION, Stall, Start
 from ..records.findings import FindingError
 from ..records.setup import Pipeline
 from ..records.thresholds import LIMITS
-from ..records.timing import PhaseKind
+from ..records.timing import PhaseKind, Window
 from ..reports.report import RunReport
 from .clock import TIMING, Clock
+from .epochs import Epochs
 from .evidence import Evidence
 from .guard import Guard
+from .job.locator import Locator
+from .job.member import join
 from .journal import Journal
 from .memory import MemoryWatch
 from .meter import Meter
@@ -71,8 +73,10 @@ class Fit:
             FORMAT, FORMAT_VERSION, __version__, secrets.token_hex(4), time.time(), adapter,
             engine.name, options.ignore, guard.run("the core count", usable_cores), os.cpu_count(),
         )  # fmt: skip
-        self.journal = Journal(start, options, guard)
         self.clock = Clock(sources)
+        self._team = join(engine, options, self.clock, guard)
+        self._stopwatch = self._team.stopwatch
+        self.journal = Journal(self._team.stamp(start), options, guard, self._team)
         self.steps = Steps(
             self.clock, lambda *step: guard.run("the compile check", engine.compiled, *step)
         )
@@ -101,12 +105,11 @@ class Fit:
             guard, self._started, self.clock, self.steps, self._meter, self._memory, self._profile,
             self.watcher,
         )  # fmt: skip
-        self._host = ProcessUse()
+        self._epochs = Epochs(options, self.journal, self.windows, self._meter, guard)
         self._mode: Mode | None = None  # of the step that is open
-        self._traced = self._news = False
+        self._traced = self._news = self._reviews_epoch = False
         self._epoch: int | None = None
-        self._epoch_line: str | None = None
-        self._epoch_from = self._interim_from = self._reviewed_at = self._started
+        self._reviewed_at = self._started
         self._tick_at = self._memory_step = self._epoch_first_step = 0.0
         self._finishing = threading.Lock()
 
@@ -116,6 +119,7 @@ class Fit:
         self.guard.run("the watchdog", self.watcher.start)
         self.guard.run(TIMING, self.clock.watch_collections, self.guard)
         self._read_model(urgent=True)
+        self._team.start(self.journal, Locator(self.clock, self.steps, self.stacks, self._sampler))
         answer = self._sampler.reading if self._evidence.devices else self._sampler.surveyed
         answer.wait(_FIRST_ANSWER_S)
         self._review()
@@ -162,6 +166,8 @@ class Fit:
             self._profile.paused = True
             self._traced = tracing.begin(mode, batch)
             self._profile.paused = self._traced or self.windows.warm_up
+        if self._stopwatch:
+            self._stopwatch.step_begin(self._traced)
 
     def step_end(self, batch: object = None, count: int = 1) -> None:
         """`count` is the number of batches in the step. May raise `FindingError`."""
@@ -171,6 +177,10 @@ class Fit:
         if traced:
             self._end_trace()
         now = self.guard.run(TIMING, self.steps.end, mode, batch, traced, count) or perf_counter()
+        if self._stopwatch:
+            self._stopwatch.step_end()
+            if self._team.must_stop():
+                self._raise_if_failing()
         if now >= self._tick_at or self.steps.done["train"] >= self._memory_step or traced:
             self.guard.run("periodic checks", self._tick, mode, now)
             self._raise_if_failing()
@@ -210,14 +220,10 @@ class Fit:
 
     def say_epoch(self) -> None:
         """May raise `FindingError`."""
-        line, self._epoch_line = self._epoch_line, None
+        line, self._epochs.line = self._epochs.line, None
         if line and not self.finished:
-            if (
-                self._news
-                or not self.journal.announcer.opened
-                or self._check_is_due(self._reviewed_at)
-            ):
-                self._review(opening=True)
+            if self._reviews_epoch or self._review_is_due():
+                self._review(opening=True, now=True)
             self.journal.say(self.journal.announcer.epoch, line)
             self._raise_if_failing()
 
@@ -240,10 +246,19 @@ class Fit:
             for stop in (self.watcher.stop, self._sampler.stop, self.clock.close, self.patches.undo,
                          self._tracing.close, self.engine.close):  # fmt: skip
                 self.guard.always("clean-up", stop)
-            self.guard.always("the last readings", self._add_end, error)
-            self._on_finish(self.journal.close())
-        if error is None and self.journal.failing:
-            raise FindingError(self.journal.failing)
+            end = (
+                round(perf_counter() - self._started, 4),
+                error,
+                self._memory.latest,
+                self.sources,
+            )
+            self.guard.always("the last readings", self._evidence.end, *end)
+            self._team.gather()
+            report = self.journal.close()
+            failing = self._team.close(self.journal.failing)
+            self._on_finish(report)
+        if error is None and failing:
+            raise FindingError(failing)
 
     def _read_model(self, urgent: bool = False) -> None:
         had_devices = bool(self._evidence.devices)
@@ -253,16 +268,20 @@ class Fit:
             self.guard.run("memory readings", self._memory.sample)
             self.watcher.on_gpu = True
 
-    def _review(self, opening: bool = False) -> None:
+    def _review(self, opening: bool = False, now: bool = False) -> None:
         """The first line waits for the driver's answer, until it is overdue or another is due."""
-        run, now = self.journal.run, perf_counter()
-        overdue = now - self._started > _OVERDUE_S
+        run, at = self.journal.run, perf_counter()
+        overdue = at - self._started > _OVERDUE_S
         self._evidence.hardware(overdue)
         self._tracing.announced()
         ready = run.cards if run.on_gpu else run.build
         if ready or opening or (overdue and run.placement) or self.journal.announcer.opened:
-            self._reviewed_at, self._news = now, False
-            self.journal.review()
+            self._reviewed_at, self._news = at, False
+            self.journal.review(now)
+
+    def _review_is_due(self) -> bool:
+        opened = self.journal.announcer.opened
+        return self._news or not opened or self._check_is_due(self._reviewed_at)
 
     def _check_is_due(self, last: float) -> bool:
         now = perf_counter()
@@ -283,6 +302,8 @@ class Fit:
         if self.windows.warm_up and done >= LIMITS.warm_up_steps:
             self.journal.add(self.windows.close(ends_warm_up=True))
             self._profile.resume(False)
+            if self._stopwatch:
+                self._stopwatch.warmed_up()
         if mode == "train" and self._epoch is not None and done >= self._memory_step:
             self._note_memory(done)
         if now >= self._tick_at:
@@ -300,7 +321,7 @@ class Fit:
     def _on_the_clock(self, mode: Mode, now: float, done: int) -> None:
         self._tick_at = now + min(_TICK_S, self.options.report_interval)
         self._news |= self._evidence.hardware() | self._tracing.announced()
-        interim = now - self._interim_from >= self.options.report_interval
+        interim = self._epochs.interim_is_due(now)
         if interim or self._check_is_due(self.windows.closed_at):
             self._memory_step = done
             self._close_window()
@@ -308,25 +329,26 @@ class Fit:
         if interim and self._epoch is not None:
             self._read_model()
             self._review(opening=True)
-            self._say_interim(now, done)
+            self._tracing.schedule.interim(done, now - self._started)
+            self._epochs.interim(
+                f"epoch {self._epoch}, step {int(done - self._epoch_first_step):,}"
+            )
+
+    def _add_window(self) -> Window:
+        window = self.windows.close()
+        with self.journal.lock:  # a review must see both or neither
+            self.journal.add(window)
+            timed = self._stopwatch if not window.warm_up else None
+            if timed and (waits := timed.attempt(timed.take)):
+                self.journal.add(waits)
+        return window
 
     def _close_window(self) -> None:
-        window = self.windows.close()
-        self.journal.add(window)
+        window = self._add_window()
         if window.timed_steps >= LIMITS.least_steady_steps and not window.warm_up:
             step_s = window.timed_s / window.timed_steps
             if self._tracing.schedule.note_step_time(step_s, self.steps.done["train"]):
                 self._profile.restart()
-
-    def _say_interim(self, now: float, done: int) -> None:
-        stretch, self.windows.interim = self.windows.interim, Stretch()
-        cards = self._meter.lately(now - self._interim_from)
-        self._interim_from = now
-        self._tracing.schedule.interim(done, now - self._started)
-        title = f"epoch {self._epoch}, step {int(done - self._epoch_first_step):,}"
-        metrics = core_metrics(self.journal.run, stretch, cards)
-        line = text.figures_line(title, metrics, self.journal.run, stretch.input_is_hidden)
-        self.journal.say(self.journal.announcer.line, line)
 
     def _close_epoch(self, epoch: int) -> Metrics:
         self._read_model(urgent=len(self.journal.run.epochs) < 2)
@@ -334,28 +356,20 @@ class Fit:
         if not self.windows.warm_up and self.steps.done["train"] - self._epoch_first_step < 2:
             self._note_memory(self.steps.done["train"])
         self._close_window()
-        now, run, stretch = self.windows.closed_at, self.journal.run, self.windows.epoch
-        self.windows.epoch, self.windows.interim = Stretch(), Stretch()
-        cards = self.guard.run("GPU readings", self._meter.epoch, now) or {}
-        metrics = core_metrics(run, stretch, cards)
-        if self.options.metrics == "all":
-            host = self.guard.run("host readings", self._host.read)
-            metrics |= extra_metrics(run, stretch, cards, now - self._epoch_from, host)
-        self._epoch_from = self._interim_from = now
-        self.journal.add(Epoch(epoch, round(now - self._started, 4), metrics))
-        self._epoch_line = text.figures_line(
-            f"epoch {epoch}", metrics, run, stretch.input_is_hidden
-        )
-        return metrics
+        self._reviews_epoch = self._review_is_due()
+        if self._reviews_epoch and self._stopwatch:  # its findings go with its figures
+            self._review(opening=True)
+        return self._epochs.close(epoch)
 
     def _stalled(self, stall: Stall) -> None:
         self.journal.add(stall)
+        self._team.stalled(stall)
         self.journal.review()
         self._tick_at = 0
 
     def _raise_if_failing(self) -> None:
-        if self.journal.failing and not self.finished:
-            error = FindingError(self.journal.failing)
+        if not self.finished and (failing := self._team.failing(self.journal.failing)):
+            error = FindingError(failing)
             self.finish(error)
             raise error
 
@@ -366,15 +380,4 @@ class Fit:
             self._sampler.surveyed.wait(_LAST_ANSWER_S)  # training is over, and this is the answer
         self._evidence.hardware(overdue=True)
         self._tracing.announced()
-        self.journal.add(self.windows.close())
-
-    def _add_end(self, error: BaseException | None) -> None:
-        end_s = round(perf_counter() - self._started, 4)
-        if error is None:
-            self.journal.add(End(end_s, "finished"))
-            return
-        args = (error, self._memory.latest, self.sources)
-        failure = self.guard.run("memory readings", self._evidence.out_of_memory, *args)
-        stopped = isinstance(error, KeyboardInterrupt | SystemExit)
-        name = "an error" if type(error) is Exception and not error.args else type(error).__name__
-        self.journal.add(End(end_s, "interrupted" if stopped else "failed", name, failure))
+        self._add_window()

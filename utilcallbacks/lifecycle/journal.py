@@ -9,18 +9,20 @@ from ..outputs.announcer import Announcer
 from ..outputs.console import Console
 from ..outputs.record import RecordWriter
 from ..records.events import Degraded, Start
-from ..records.findings import Finding, Verdict
+from ..records.findings import Finding
 from ..records.run import AnyEntry, Run
 from ..records.thresholds import LIMITS
+from ..reports.conclude import conclude
 from ..reports.report import RunReport
 from ..rules.diagnose import diagnose
 from ..rules.readings import degraded_findings
-from ..rules.verdict import verdict
 from .guard import Guard
+from .job.team import Team
 from .options import Options
 
 _BY_COST = ("host-sync", "host-code", "input-bound", "epoch-start-stall", "loop-overhead",
-            "recompiling", "small-steps", "gpu-shared")  # fmt: skip
+            "recompiling", "small-steps", "gpu-shared", "straggler",
+            "communication-bound")  # fmt: skip
 # Naming one of these in `fail_on` can only mean its info form too.
 _FAILS_AS_INFO = ("gpu-not-used", "readings-limited", "memory-preallocated", "monitor-degraded")
 _SMALL_STEPS_AFTER_S = 10.0
@@ -29,13 +31,13 @@ _SMALL_STEPS_AFTER_S = 10.0
 class Journal:
     """Safe to call from any thread."""
 
-    def __init__(self, start: Start, options: Options, guard: Guard) -> None:
-        self.run = Run(start)
+    def __init__(self, start: Start, options: Options, guard: Guard, team: Team) -> None:
+        self.run, self.team = Run(start), team
         self.console = Console()
         self.announcer = Announcer(self.console, options.verbose)
         self.failing: list[Finding] = []  # those that `fail_on` names
         self._options, self._guard = options, guard
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._writer: RecordWriter | None = None
         guard.on_failure = self._degraded
         if options.output_dir:
@@ -45,46 +47,49 @@ class Journal:
                 self._write(failure)
 
     def add(self, entry: AnyEntry) -> None:
-        with self._lock:
+        with self.lock:
             if self.run.end is None:
                 self.run.add(entry)
                 self._write(entry)
 
-    def review(self) -> None:
-        """Run the rules, and say what has become certain."""
-        with self._lock:
-            self._tell([finding for finding in self._findings() if self._is_certain(finding)])
+    def review(self, now: bool = False) -> None:
+        """Run the rules, and say what has become certain. `now` waits for no other rank's news."""
+        with self.lock:
+            found = self.team.to_tell(self.own_findings(), now)
+            self._tell([finding for finding in found if self._is_certain(finding)])
 
     def say(self, how: Callable[..., None], *args: Any) -> None:
         """Call one of the announcer's methods."""
-        with self._lock:
+        with self.lock:
             self._guard.run("the log", how, *args)
 
     def report(self) -> RunReport:
-        with self._lock:
-            findings = self._findings()
-            summed = self._guard.run("the verdict", verdict, self.run, findings)
-            if summed is None:
-                findings = self._findings()
-                summed = Verdict("unknown", None, "the monitor failed to reach a verdict.")
-            return RunReport(self.run, findings, summed, self._writer and self._writer.path)
+        with self.lock:
+            failures = len(self.run.degraded)
+            report = self._conclude()
+            return report if failures == len(self.run.degraded) else self._conclude()
 
     def close(self) -> RunReport:
         """Say the rest and the verdict. The `End` entry has been added."""
-        with self._lock:
+        with self.lock:
             if self._writer:
                 self._guard.always("the record", self._writer.close)
             report = self.report()
-            self._tell(report.findings)
+            self._tell(self.team.last_words(self.own_findings, report.findings))
             self.say(self.announcer.close, report.verdict, report.findings)
             return report
 
-    def _findings(self) -> list[Finding]:
+    def own_findings(self) -> list[Finding]:
+        """Those of this process. Call with the lock held."""
         return self._guard.run("the rules", diagnose, self.run, self._guard.run) or [
             finding
             for finding in degraded_findings(self.run)
             if finding.code not in self._options.ignore
         ]
+
+    def _conclude(self) -> RunReport:
+        path = self._writer.path if self._writer else None
+        return conclude(self.run, self.own_findings(), self.team.others(), self._guard.run, path)
 
     def _write(self, entry: AnyEntry) -> None:
         if self._writer:
@@ -99,9 +104,10 @@ class Journal:
         self.failing = self.failing or [finding for finding in findings if self._fails(finding)]
 
     def _fails(self, finding: Finding) -> bool:
-        named = self._options.fail_on
+        named = self.team.fail_on.union(self._options.fail_on)
         if finding.severity == "warning":
-            return finding.code in named or "warning" in named
+            told_in_it = finding.cause if finding.code == "straggler" else None
+            return not named.isdisjoint((finding.code, told_in_it, "warning"))
         return finding.code in named and finding.code in _FAILS_AS_INFO
 
     def _is_certain(self, finding: Finding) -> bool:
@@ -112,6 +118,8 @@ class Journal:
             # A traced step gives it its line, which may have a comment that ignores it.
             looked = self.run.traces or self.run.unseen or len(self.run.epochs)
             return bool(looked) or seconds >= LIMITS.certain_after_s
+        if finding.code in ("gpus-unused", "stray-context"):  # the card may yet get some work
+            return finding.severity == "warning" and seconds >= _SMALL_STEPS_AFTER_S
         if finding.cause == "download":  # it may turn out to feed host code
             return seconds >= LIMITS.certain_after_s
         if finding.code not in _BY_COST and finding.cause not in (
@@ -129,9 +137,9 @@ class Journal:
         return clear or seconds >= LIMITS.settled_after_s
 
     def _degraded(self, failure: Degraded) -> None:
-        with self._lock:
+        with self.lock:
             if self.run.end is None:
                 self._write(failure)
             self.run.add(failure)
-            if "monitor-degraded" not in self._options.ignore:
+            if "monitor-degraded" not in self._options.ignore and not self.announcer.quiet:
                 self.say(self.announcer.tell, degraded_findings(self.run))

@@ -4,14 +4,13 @@ import logging
 from collections.abc import Sequence
 from time import perf_counter
 
-from ..records.findings import Finding, Verdict
+from ..records.findings import Finding, Verdict, subject
 from . import text
 from .console import Console
 
 _EVERY_EPOCH_UNTIL = 10
 _THINNED_GAP_S = 30.0
-# One of these is one finding, though its cause or its hottest line may shift as evidence grows.
-_ONE_PER_RUN = ("host-code", "input-bound", "epoch-start-stall", "memory-pressure", "gpu-not-used")
+_OF_ONE_RANK = ("straggler", "stalled")
 
 
 class Announcer:
@@ -19,6 +18,7 @@ class Announcer:
 
     def __init__(self, console: Console, verbose: bool) -> None:
         self.opened = False
+        self.quiet = False  # another rank gives the job's regular lines
         self._console, self._verbose = console, verbose
         self._told: set[object] = set()
         self._clauses: list[str] = []
@@ -44,7 +44,7 @@ class Announcer:
 
     def line(self, line: str) -> None:
         clauses, self._clauses = self._clauses, []
-        if self._verbose:
+        if self._verbose and not self.quiet:
             self._console.say(" | ".join([line, *clauses]))
 
     def epoch(self, line: str) -> None:
@@ -60,22 +60,11 @@ class Announcer:
         clauses, self._clauses = self._clauses, []
         if self._skipped:
             self.line(self._skipped)
-        if self._verbose:
+        if self._verbose and not self.quiet:
             self._console.say(text.verdict_lines(verdict, findings, clauses))
 
 
 def _identity(finding: Finding) -> object:
-    if finding.code in _ONE_PER_RUN:
-        return (finding.code, finding.severity, finding.cause == "batch-transfer")
-    if finding.code in ("monitor-degraded", "readings-limited"):
-        return (finding.code, finding.cause or finding.message)
-    if finding.code == "loop-overhead":
-        owner = "" if finding.cause == "checkpoint" else (finding.op or "").partition(".")[0]
-        return (finding.code, finding.severity, finding.cause, owner)
-    # A layer on the CPU gains its line later, from a traced step.
-    place = (
-        finding.layer
-        if finding.code == "cpu-tensor"
-        else (finding.file, finding.line, finding.layer)
-    )
-    return (finding.code, finding.severity, finding.cause, place)
+    """A finding about one rank is news again when it is about another."""
+    culprit = finding.ranks[0] if finding.ranks and finding.code in _OF_ONE_RANK else None
+    return subject(finding), finding.severity, culprit

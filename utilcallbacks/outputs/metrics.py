@@ -135,7 +135,7 @@ def card_metrics(number: str, card: CardFigures) -> Metrics:
 def _pooled(cards: Iterable[CardFigures]) -> Mapping[float, float]:
     pooled: Counter[float] = Counter()
     for card in cards:
-        pooled.update(card.distribution)  # type: ignore[arg-type]
+        pooled.update(card.distribution)
     return +pooled
 
 

@@ -15,7 +15,8 @@ class RecordWriter:
     def __init__(self, folder: Path, start: Start) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         stamp = time.strftime("%Y%m%d-%H%M%S", time.localtime(start.started_at))
-        self.path = folder / f"{stamp}-{start.run_id}.jsonl"
+        name = f"{start.job}-rank{start.rank}" if start.job else start.run_id
+        self.path = folder / f"{stamp}-{name}.jsonl"
         self._file = self.path.open("xb", buffering=0)
         self._encoder = msgspec.json.Encoder()
 

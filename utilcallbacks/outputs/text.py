@@ -6,7 +6,7 @@ from pathlib import PureWindowsPath
 
 from ..records.findings import Finding, Verdict
 from ..records.run import Run
-from ..records.units import GIB, MIB, amount, duration, percent, size
+from ..records.units import GIB, MIB, amount, duration, percent, ranks, size
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 _MOST_SPEED_UP = 20
@@ -19,6 +19,11 @@ def plain(text: str) -> str:
 
 def first_line(run: Run) -> str:
     """Where training is about to run."""
+    start, line = run.start, _placed(run)
+    return f"rank {start.rank} of {start.world_size:,}: {line}" if start.world_size > 1 else line
+
+
+def _placed(run: Run) -> str:
     placement = run.placement
     if placement is None:
         return "the model's weights could not be read"
@@ -30,7 +35,8 @@ def first_line(run: Run) -> str:
     ] or [(label, None, None) for label in placement.devices]
     labels = ", ".join(label for label, _, _ in cards) or "the GPU"
     kinds = dict.fromkeys(
-        ", ".join(filter(None, (name, capacity and size(capacity)))) for _, name, capacity in cards
+        ", ".join(filter(None, (name, size(capacity) if capacity else "")))
+        for _, name, capacity in cards
     )
     about = "; ".join(filter(None, kinds))
     share = percent(placement.on_gpu_pct or 0)
@@ -87,7 +93,8 @@ def where(finding: Finding) -> str:
     """The finding's line, layer and ranks, as far as it has them."""
     line = f"{PureWindowsPath(finding.file).name}:{finding.line}" if finding.file else ""
     layer = f"({finding.layer})" if finding.layer and line else finding.layer or ""
-    return " ".join(filter(None, (line, layer)))
+    place = " ".join(filter(None, (line, layer)))
+    return " on ".join(filter(None, (place, ranks(finding.ranks) if finding.ranks else "")))
 
 
 def warning(finding: Finding) -> str:

@@ -12,6 +12,7 @@ from ..records.environment import Build
 from ..records.ops import Trace
 from ..records.placement import Allocator, Device, Placement
 from ..records.setup import Compile, Pipeline, Settings
+from .job import Job
 from .sites import Position
 
 
@@ -104,6 +105,10 @@ class Engine:
 
     def compiled(self, mode: Mode, batch: object) -> Compile | None:
         """What was compiled since the last call. Asked after the first steps and each slow one."""
+        return None
+
+    def job(self) -> Job | None:
+        """The job that this process is a rank of; None on its own. Asked once, first of all."""
         return None
 
     def is_out_of_memory(self, error: BaseException) -> bool:

@@ -46,3 +46,21 @@ class CardUse(Part, frozen=True):
     strangers: int = 0  # other people's processes on it
     strangers_bytes: int = 0
     strangers_busy_s: float = 0
+
+
+class OtherCard(Part, frozen=True):
+    """A card of the machine that holds none of the run's weights."""
+
+    index: int  # nvidia-smi's number
+    total_bytes: int | None = None
+    held: bool = False  # this process has a context on it
+    own_bytes: int | None = None
+    worked: bool | None = None  # for this process, at some look; None if that cannot be told
+    shared: bool = False  # with some other process
+    free: bool = False  # CUDA_VISIBLE_DEVICES names it, and no look has found anything on it
+
+
+class OtherCards(Entry, frozen=True, tag="other-cards"):
+    """Those that are `held` or `free`. Recorded when that changes."""
+
+    cards: tuple[OtherCard, ...]

@@ -25,6 +25,7 @@ class Start(Entry, frozen=True, tag="start"):
     job: str | None = None  # the same in the records of one job's ranks; None for a lone process
     rank: int = 0
     world_size: int = 1
+    host: str | None = None  # recorded for a job only
 
 
 class Epoch(Entry, frozen=True, tag="epoch"):
@@ -33,6 +34,7 @@ class Epoch(Entry, frozen=True, tag="epoch"):
     epoch: int
     end_s: float
     metrics: dict[str, float | None]
+    of_job: bool = False  # they cover the job's ranks, and not this process alone
 
 
 class Stall(Entry, frozen=True, tag="stall"):

@@ -1,11 +1,12 @@
 """The conclusions: findings, the verdict and each epoch's figures."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import msgspec
 
 from .base import Site
+from .units import ranks
 
 Severity = Literal["info", "warning"]
 RanOn = Literal["gpu", "mixed", "cpu", "unknown"]
@@ -18,6 +19,9 @@ CODES = (
     "straggler", "communication-bound", "gpus-unused", "stray-context",
     "readings-limited", "monitor-degraded",
 )  # fmt: skip
+# One of these is one finding, though its cause or its hottest line may shift as evidence grows.
+_ONE_PER_RUN = ("host-code", "input-bound", "epoch-start-stall", "memory-pressure", "gpu-not-used",
+                "straggler")  # fmt: skip
 
 
 class Finding(msgspec.Struct, frozen=True, kw_only=True):
@@ -40,6 +44,27 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
 def at(site: Site | None) -> dict[str, Any]:
     """The fields of a finding that name `site`."""
     return {"file": site.file, "line": site.line, "source": site.text or None} if site else {}
+
+
+def subject(finding: Finding) -> tuple[object, ...]:
+    """What makes it the same finding later in the fit, or on another rank."""
+    if finding.code in _ONE_PER_RUN:
+        return (finding.code, finding.cause == "batch-transfer")
+    if finding.code in ("monitor-degraded", "readings-limited"):
+        return (finding.code, finding.cause or finding.message)
+    if finding.code == "loop-overhead":
+        owner = "" if finding.cause == "checkpoint" else (finding.op or "").partition(".")[0]
+        return (finding.code, finding.cause, owner)
+    if finding.code == "cpu-tensor":  # a layer on the CPU gains its line later, from a traced step
+        return (finding.code, finding.cause, finding.layer)
+    return (finding.code, finding.cause, finding.file, finding.line, finding.layer)
+
+
+def ranked(findings: Iterable[Finding]) -> list[Finding]:
+    """What ended the run comes first; a warning with no measured cost follows those with one."""
+    return sorted(
+        findings, key=lambda f: (f.severity != "warning", f.code != "out-of-memory", -(f.cost or 0))
+    )
 
 
 class Verdict(msgspec.Struct, frozen=True):
@@ -68,6 +93,8 @@ class RankReport(msgspec.Struct, frozen=True, kw_only=True):
     step_ms: float | None = None
     input_wait_pct: float | None = None
     mem_peak_mib: float | None = None
+    wait_pct: float | None = None  # of its time, for which collectives held it up
+    outcome: str | None = None  # as a report's
 
 
 class FindingError(RuntimeError):
@@ -78,7 +105,10 @@ class FindingError(RuntimeError):
         self.findings = list(findings)
 
     def __str__(self) -> str:
-        return "\n".join(
-            f"[{f.code}] {f'{f.file}:{f.line}: ' if f.file else ''}{f.message} {f.advice or ''}".strip()
-            for f in self.findings
-        )
+        return "\n".join(map(_in_one_line, self.findings))
+
+
+def _in_one_line(finding: Finding) -> str:
+    place = f"{finding.file}:{finding.line}: " if finding.file else ""
+    who = f"{ranks(finding.ranks)}: " if finding.ranks else ""
+    return f"[{finding.code}] {who}{place}{finding.message} {finding.advice or ''}".strip()

@@ -7,19 +7,20 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from .base import Mode
-from .cards import Card, Cards, CardUse
+from .cards import Card, Cards, CardUse, OtherCard, OtherCards
 from .environment import Build, Machine
 from .events import Degraded, End, Epoch, Stall, Start
+from .job import Hang, Waits
 from .ops import HostWork, Trace
 from .placement import Allocator, Placement
 from .series import Chart, EpochTable, Thinned
 from .setup import Pipeline, Settings
 from .timing import Window
-from .totals import Totals, add_uses, highest
+from .totals import Latest, Totals, add_uses, highest
 
 AnyEntry = (
     Start | Machine | Build | Cards | Placement | Pipeline | Settings
-    | Trace | Window | Epoch | Stall | Degraded | End
+    | Trace | Window | Epoch | Stall | Degraded | End | OtherCards | Waits | Hang
 )  # fmt: skip
 
 _MOST_KEPT = 200  # pieces of work, stalls or failures; more would only repeat them
@@ -52,6 +53,7 @@ class Run:
         self.machine: Machine | None = None
         self.build: Build | None = None
         self.cards: tuple[Card, ...] = ()
+        self.other_cards: tuple[OtherCard, ...] = ()
         self.placement: Placement | None = None  # the latest
         self.worst_placement: Placement | None = None  # the one with most on the CPU, on a GPU run
         self.on_gpu = False  # some weights have been on a GPU
@@ -60,6 +62,7 @@ class Run:
         self.traces: dict[Mode, Trace] = {}  # the latest that counted ops
         self.unseen: list[str] = []
         self.warm_up, self.steady = Totals(), Totals()
+        self.latest = Latest()
         self.uses: dict[str, CardUse] = {}
         self.allocator: Allocator | None = None
         self.steady_retries = 0
@@ -70,7 +73,11 @@ class Run:
         self.across_epochs: Thinned[tuple[int, int]] = Thinned(_MOST_POINTS)
         self.chart = Chart()
         self.epochs = EpochTable()
+        self.leads = False  # its epochs are the job's
         self.stalls: list[Stall] = []
+        self.waits: Waits | None = None  # None unless collectives were timed
+        self.latest_waits = Waits()  # over the same time as `latest`
+        self.hangs: list[Hang] = []
         self.degraded: list[Degraded] = []
         self.end: End | None = None
         self.elapsed_s = 0.0
@@ -84,6 +91,7 @@ class Run:
                 self._add_window(entry)
             case Epoch():
                 self.epochs.add(entry)
+                self.leads |= entry.of_job
                 if points := self.in_epochs[-1].items():
                     self.across_epochs.add(points[-1])
                     self.in_epochs.append(Thinned(_MOST_POINTS))
@@ -97,6 +105,13 @@ class Run:
                 self.build = entry
             case Cards():
                 self.cards = entry.cards
+            case OtherCards():
+                self.other_cards = entry.cards
+            case Waits():
+                self.waits = (self.waits or Waits()).plus(entry)
+                self.latest_waits = self.latest_waits.plus(entry)
+            case Hang() if len(self.hangs) < _MOST_KEPT:
+                self.hangs.append(entry)
             case Pipeline():
                 self.pipelines[entry.mode] = entry
             case Settings():
@@ -139,6 +154,11 @@ class Run:
 
     def _add_window(self, window: Window) -> None:
         (self.warm_up if window.warm_up else self.steady).add(window)
+        if not window.warm_up:
+            stretch = self.latest.totals
+            self.latest.add(window)
+            if self.latest.totals is not stretch:
+                self.latest_waits = Waits()
         self.elapsed_s = window.end_s
         for use in window.cards:
             self.uses[use.label] = add_uses(self.uses.get(use.label, CardUse(use.label)), use)

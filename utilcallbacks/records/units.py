@@ -1,7 +1,10 @@
 """Numbers as they read in a message."""
 
+from collections.abc import Iterable
+
 MIB = 1 << 20
 GIB = 1 << 30
+_MOST_RUNS = 12
 
 
 def size(count: float) -> str:
@@ -39,3 +42,22 @@ def percent(pct: float) -> str:
 def plural(count: int, noun: str) -> str:
     """A count and its noun."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def ranks(numbers: Iterable[int]) -> str:
+    """As in "ranks 0-3, 7". A long list is cut short."""
+    ordered = sorted(numbers)
+    runs: list[list[int]] = []
+    for number in ordered:
+        if runs and number == runs[-1][1] + 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    shown, rest = runs[:_MOST_RUNS], sum(last - first + 1 for first, last in runs[_MOST_RUNS:])
+    listed = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in shown)
+    return f"rank{'s' if len(ordered) > 1 else ''} {listed}{f' and {rest:,} more' if rest else ''}"
+
+
+def coverage(known: int, world_size: int) -> str:
+    """How much of a job some figures are of."""
+    return f"{world_size:,} ranks" if known == world_size else f"{known:,} of {world_size:,} ranks"

@@ -47,7 +47,7 @@ class RunReport:
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain data, ready for `json.dumps`."""
-        names = ("verdict", "epochs", "findings", "time", "outcome")
+        names = ("verdict", "epochs", "findings", "time", "outcome", "ranks")
         return {name: msgspec.to_builtins(getattr(self, name)) for name in names}
 
     def __eq__(self, other: object) -> bool:

@@ -1,60 +1,103 @@
 """The run in one line."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from statistics import fmean
 
 from ..records.findings import Finding, RanOn, Verdict
+from ..records.job import Summary
 from ..records.run import Run
 from ..records.thresholds import LIMITS
-from ..records.units import percent, plural
+from ..records.units import coverage, percent, plural, ranks
 from .budget import Budget
+from .job.merge import missing
 
 _ENDINGS = {"failed": "Stopped by {error}.", "interrupted": "Interrupted.", "finished": ""}
 
 
-def verdict(run: Run, findings: Sequence[Finding]) -> Verdict:
-    """`findings` are the ones that stand, ranked."""
+def verdict(run: Run, findings: Sequence[Finding], job: Sequence[Summary] = ()) -> Verdict:
+    """`findings` are the ones that stand, ranked. `job` has the known ranks of the run's job."""
     warnings = [finding for finding in findings if finding.severity == "warning"]
-    ran_on = _ran_on(run, warnings)
+    ran_on = _ran_on(run, warnings, job)
     costly = [f for f in warnings if (f.cost or 0) >= LIMITS.warn_cost]
     top = max(costly, key=lambda finding: finding.cost or 0, default=None)
-    parts = [_where(run, ran_on)]
-    if run.util_pct is not None:
-        parts.append(f"GPU busy {run.util_pct:.0f}% of the time.")
+    parts = [_where(run, ran_on, job), _busy(run, job)]
     if top:
         cause = f"/{top.cause}" if top.cause else ""
-        parts.append(f"Held back most by {top.code}{cause}, at about {top.cost:.0%} of the run.")
+        on = f" on {ranks(top.ranks)}" if top.ranks and len(top.ranks) < len(job) else ""
+        parts.append(
+            f"Held back most by {top.code}{cause}{on}, at about {top.cost:.0%} of the run."
+        )
     elif warnings:
         parts.append(f"{plural(len(warnings), 'warning')}.")
     elif run.on_gpu and not Budget(run).judged:
         parts.append("Too short to judge its speed.")
     if run.unseen:
         parts.append(f"Not seen: {'; '.join(run.unseen[:3]).rstrip('.')}.")
+    if job and (absent := missing(job, run.start.world_size)):
+        parts.append(f"Missing: {ranks(absent)}.")
     if run.end:
         parts.append(_ENDINGS[run.end.outcome].format(error=run.end.error))
+    parts += _other_endings(run, job)
     return Verdict(ran_on, top.code if top else None, " ".join(filter(None, parts)))
 
 
-def _ran_on(run: Run, warnings: Sequence[Finding]) -> RanOn:
-    if run.placement is None:
-        return "unknown"
-    if not run.on_gpu:
-        return "cpu"
-    return "mixed" if any(f.code in ("cpu-op", "cpu-tensor") for f in warnings) else "gpu"
+def _ran_on(run: Run, warnings: Sequence[Finding], job: Sequence[Summary]) -> RanOn:
+    on_gpu = {rank.standing.on_gpu for rank in job} | {run.on_gpu if run.placement else None}
+    if True not in on_gpu:
+        return "cpu" if False in on_gpu else "unknown"
+    some_on_cpu = False in on_gpu or any(f.code in ("cpu-op", "cpu-tensor") for f in warnings)
+    return "mixed" if some_on_cpu else "gpu"
 
 
-def _where(run: Run, ran_on: RanOn) -> str:
+def _where(run: Run, ran_on: RanOn, job: Sequence[Summary]) -> str:
     if run.start.adapter == "command":
         return (
             "the program was watched from outside, so the placement of its weights and ops was "
             "not seen."
         )
-    if run.placement is None:
+    if ran_on == "unknown":
         return "the weights could not be read, so where it ran is not known."
+    who = f"{coverage(len(job), run.start.world_size)} " if job else ""
     if ran_on == "cpu":
-        return "ran on the CPU: 0% of the weights were on a GPU."
+        return f"{who}ran on the CPU: 0% of the weights were on a GPU."
     trace = run.traces.get("train")
-    evidence = f"{percent(run.placement.on_gpu_pct or 0)} of weights"
-    if trace and trace.on_gpu_pct is not None:
-        evidence += f" and {percent(trace.on_gpu_pct)} of ops"
+    weights = _least(
+        run.placement.on_gpu_pct if run.placement else None,
+        (r.standing.weights_on_gpu_pct for r in job),
+    )
+    ops = _least(
+        trace.on_gpu_pct if trace else None, (rank.standing.ops_on_gpu_pct for rank in job)
+    )
+    evidence = f"{percent(weights or 0)} of weights"
+    if ops is not None:
+        evidence += f" and {percent(ops)} of ops"
     mixed = ", with some work on the CPU" if ran_on == "mixed" else ""
-    return f"ran on the GPU{mixed} ({evidence} there)."
+    return f"{who}ran on the GPU{mixed} ({evidence} there)."
+
+
+def _least(own: float | None, others: Iterable[float | None]) -> float | None:
+    return min((value for value in (own, *others) if value is not None), default=None)
+
+
+def _busy(run: Run, job: Sequence[Summary]) -> str:
+    by_rank = {r.rank: r.standing.util_pct for r in job if r.standing.util_pct is not None}
+    if len(by_rank) < 2:
+        util = next(iter(by_rank.values()), run.util_pct)
+        return "" if util is None else f"GPU busy {util:.0f}% of the time."
+    lowest = min(by_rank, key=lambda rank: by_rank[rank])
+    return (
+        f"GPUs busy {fmean(by_rank.values()):.0f}% of the time "
+        f"(lowest {by_rank[lowest]:.0f}%, rank {lowest})."
+    )
+
+
+def _other_endings(run: Run, job: Sequence[Summary]) -> list[str]:
+    """The ranks that ended in another way than this one."""
+    own = (run.end.outcome, run.end.error) if run.end else (None, None)
+    by_ending: dict[str, list[int]] = {}
+    for rank in job:
+        outcome, error = rank.standing.outcome, rank.standing.error
+        if outcome != "finished" and (outcome, error) != own:
+            ending = f"stopped by {error}" if outcome else "not seen to finish"
+            by_ending.setdefault(ending, []).append(rank.rank)
+    return [f"{ranks(who).capitalize()}: {ending}." for ending, who in by_ending.items()]

@@ -12,9 +12,10 @@ from ...records.placement import Allocator, Device, Placement
 from ...records.setup import Compile, Pipeline, Settings, SlowSetting
 from .. import keras_model
 from ..engine import DeviceQueue, Engine, Tracer
+from ..job import Job
 from ..pools import other_pools
 from ..sites import Sources
-from . import build, loaders, tensors
+from . import build, job, loaders, tensors
 from .compiles import Compiles
 from .devices import Cards
 from .queue import queue_of
@@ -24,7 +25,15 @@ from .tracing import TorchTracer
 class TorchEngine(Engine):
     name = "torch"
 
-    def __init__(self, models: Sequence[Any], optimizers: Sequence[Any], sources: Sources) -> None:
+    def __init__(
+        self,
+        models: Sequence[Any],
+        optimizers: Sequence[Any],
+        sources: Sources,
+        alone: bool = False,
+    ) -> None:
+        """`alone` says that this fit is on its own, even if the process is a rank of a job."""
+        self._alone = alone
         self._models, self._optimizers, self._sources = models, optimizers, sources
         self._cards: Cards | None = None
         self._compiles = Compiles(self.allocator)
@@ -57,6 +66,9 @@ class TorchEngine(Engine):
     def compiled(self, mode: Mode, batch: object) -> Compile | None:
         return self._compiles.since_last(mode, batch)
 
+    def job(self) -> Job | None:
+        return None if self._alone else job.find(self._models, self._device)
+
     def is_out_of_memory(self, error: BaseException) -> bool:
         # Libraries such as cuBLAS allocate past torch, and fail with a plain RuntimeError.
         signs = ("out of memory", "_STATUS_ALLOC_FAILED")
@@ -65,6 +77,9 @@ class TorchEngine(Engine):
             and "DataLoader worker" not in str(error)
             and any(sign in str(error) for sign in signs)
         )
+
+    def _device(self) -> Any:
+        return self._cards.devices[0] if self._cards else None
 
     def _slow_settings(self) -> tuple[SlowSetting, ...]:
         slow = []

@@ -1,0 +1,58 @@
+"""Brings the report back from a spawned fit. Lightning returns none of a callback's state."""
+
+import contextlib
+import os
+import pickle
+import secrets
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Any
+
+from ..reports.report import RunReport
+
+
+class Handover:
+    """A temporary file with a name that cannot be guessed, made only by a spawned fit."""
+
+    def __init__(self, owner: int | None = None, name: str | None = None) -> None:
+        if owner is None or name is None or owner == os.getpid():  # a copy here is on its own
+            owner, name = os.getpid(), f"utilcallbacks-{secrets.token_hex(16)}.report"
+            weakref.finalize(self, _discard, owner, name)
+        self._owner, self._name = owner, name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Handover, (self._owner, self._name)
+
+    def is_needed(self, trainer: Any) -> bool:
+        """Whether this is the process whose results Lightning gives to the parent."""
+        spawned = hasattr(trainer.strategy.launcher, "get_extra_results")
+        return spawned and trainer.local_rank == 0 and os.getpid() != self._owner
+
+    def send(self, report: RunReport) -> None:
+        with tempfile.NamedTemporaryFile(prefix="utilcallbacks-", delete=False) as file:
+            pickle.dump(report, file)
+        os.replace(file.name, _path(self._name))
+
+    def receive(self) -> RunReport | None:
+        """The report that was sent since the last call, if any."""
+        if os.getpid() != self._owner:
+            return None
+        try:
+            with _path(self._name).open("rb") as file:
+                ours = not hasattr(os, "getuid") or os.fstat(file.fileno()).st_uid == os.getuid()
+                report: RunReport | None = pickle.load(file) if ours else None
+        except OSError:
+            return None
+        _discard(self._owner, self._name)
+        return report
+
+
+def _path(name: str) -> Path:
+    return Path(tempfile.gettempdir(), name)
+
+
+def _discard(owner: int, name: str) -> None:
+    if os.getpid() == owner:
+        with contextlib.suppress(OSError):
+            _path(name).unlink()
