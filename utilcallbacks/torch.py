@@ -120,7 +120,7 @@ class GPUMonitor(Monitor):
         models, optimizers = self._subjects.models, self._subjects.optimizers
         engine = partial(TorchEngine, [self._subjects.as_one()], optimizers)
         if (fit := self._begin("loop", models, engine)) and not failed:
-            self._follower = HandLoop(fit, models, bool(optimizers))
+            self._follower = HandLoop(fit, self._subjects)
             fit.guard.run("loop timing", self._follower.attach)
             fit.start()
 
@@ -130,11 +130,18 @@ class Batches(Generic[_Batch]):
 
     def __init__(self, monitor: GPUMonitor, loader: Iterable[_Batch], validation: bool) -> None:
         self._monitor, self._loader, self._validation = monitor, loader, validation
+        self._by_hand: Iterator[_Batch] | None = None
 
     def __iter__(self) -> Iterator[_Batch]:
         if loop := self._monitor._follow():
             return _Iterator(loop, Pass(self._loader, self._validation))
         return iter(self._loader)
+
+    def __next__(self) -> _Batch:
+        """For a loader that is an iterator, such as an endless generator."""
+        if self._by_hand is None:
+            self._by_hand = iter(self)
+        return next(self._by_hand)
 
     def __len__(self) -> int:
         return len(self._loader)  # type: ignore[arg-type]

@@ -2,12 +2,13 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ..lifecycle.fit import Fit
 from ..probes.torch.loop.purpose import Purpose, graph_nodes
+from ..probes.torch.loop.subjects import Subjects
 from ..records.base import Mode
 from ..records.findings import FindingError
 from .hand_parts import Checkpoints, Patience, Transfers
@@ -19,7 +20,7 @@ _PART = "loop timing"
 class Pass:
     """One iteration over a loader."""
 
-    loader: Any
+    loader: Iterable[Any]
     validation: bool  # the user has said so
     made_at: int = 0  # how many passes had begun by then
     mode: Mode | None = None  # once it has begun
@@ -30,9 +31,9 @@ class Pass:
 class HandLoop:
     """At most one pass of each mode leads. The others, as in `zip`, only have their fetch timed."""
 
-    def __init__(self, fit: Fit, models: list[Any], has_optimizer: bool) -> None:
-        self._fit, self._purpose = fit, Purpose(models, has_optimizer)
-        self._transfers = Transfers(fit)
+    def __init__(self, fit: Fit, subjects: Subjects) -> None:
+        self._fit, self._purpose = fit, Purpose(subjects.models, bool(subjects.optimizers))
+        self._transfers = Transfers(fit, subjects.compiled)
         self._pid = os.getpid()
         self._leading: dict[Mode, Pass] = {}
         self._begun = self._epochs = self._epoch_first_step = 0

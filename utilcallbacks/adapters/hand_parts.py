@@ -17,13 +17,15 @@ from ..records.thresholds import LIMITS
 class Transfers:
     """Times the moves of each batch to the device."""
 
-    def __init__(self, fit: Fit) -> None:
+    def __init__(self, fit: Fit, model_is_compiled: bool) -> None:
         self._fit, self._timed = fit, fit.timed("transfer", None)
-        self._uploads = Uploads(self._around)
+        self._uploads = Uploads(self._around, model_is_compiled)
         self._short: list[float] = []  # the seconds of this step's short moves
 
     def watch(self, batch: object, first: bool) -> None:
-        if self._fit.journal.run.on_gpu:
+        """Not during warm-up, which shows what is compiled."""
+        steps = self._fit.steps
+        if self._fit.journal.run.on_gpu and steps.done[steps.mode] >= LIMITS.warm_up_steps:
             self._uploads.watch(batch, first)
 
     def release(self) -> None:

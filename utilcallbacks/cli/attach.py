@@ -63,7 +63,7 @@ def _with_monitor(given: Any, model: Any, keras: Any) -> Any:
     if not whole:
         return [*callbacks, monitor]
     monitor.set_model(model)  # `fit` does this only for a list that it makes itself
-    monitor.set_params(given.params or {})
+    monitor.set_params(getattr(given, "params", None) or {})
     extended = copy.copy(given)
     extended.callbacks = [*callbacks, monitor]
     return extended

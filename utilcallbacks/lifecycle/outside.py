@@ -229,7 +229,7 @@ class OutsideWatch:
         if not self._run.cards:
             self._console.say(outside.no_card_line(None if self._meter else self._machine))
         if note:
-            advice = "Install utilcallbacks for that Python."
+            advice = "Install utilcallbacks for that Python, which must be 3.10 or later."
             self._console.say(text.plain(f"Placement was not seen: {note}. {advice}"))
         else:
             self._console.say(outside.NOT_SEEN)

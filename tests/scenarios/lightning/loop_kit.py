@@ -2,6 +2,7 @@
 
 import time
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
@@ -54,6 +55,15 @@ class Job:
 
     def evaluate(self, batches):
         return sum(self.infer(batch).item() for batch in batches)
+
+
+@pytest.fixture
+def nothing_compiled():
+    """As in a new process, whatever other tests have compiled."""
+    from torch._dynamo.utils import counters
+
+    torch.compiler.reset()
+    counters.clear()
 
 
 def counts(report):

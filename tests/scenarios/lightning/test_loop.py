@@ -17,8 +17,10 @@ from tqdm import tqdm
 import utilcallbacks
 from tests.scenarios.device import DEVICE, gpu
 from tests.scenarios.kit import CORE_METRICS, find, warnings, whole
-from tests.scenarios.lightning.loop_kit import Job, counts, loader
+from tests.scenarios.lightning.loop_kit import Job, counts, loader, nothing_compiled  # noqa: F401
 from utilcallbacks.torch import GPUMonitor
+
+pytestmark = pytest.mark.usefixtures("nothing_compiled")
 
 
 def settle():
@@ -133,7 +135,7 @@ def test_a_peek_and_a_zip_add_no_epochs():
 def test_iterators_that_are_kept_and_advanced_by_hand():
     job = Job()
     with GPUMonitor(*job.parts) as monitor:
-        train, held_out = iter(monitor.epoch(loader(99))), iter(monitor.validation(loader(99)))
+        train, held_out = iter(monitor.epoch(loader(99))), monitor.validation(iter(loader(99)))
         for step in range(12):
             job.step(next(train))
             if step % 4 == 1:
@@ -269,19 +271,31 @@ def test_the_same_weights_and_random_state_as_without():
         assert all(map(torch.equal, alone, train(monitor.epoch, job)))
 
 
-def test_a_large_batch_can_be_saved_copied_and_compiled():
-    job, big, graphs = Job(), torch.ones(1 << 15, 16), []
+def test_a_large_batch_can_be_saved_and_copied():
+    job, big = Job(), torch.ones(1 << 15, 16)
+    with GPUMonitor(*job.parts) as monitor:
+        for index, batch in enumerate(monitor.epoch([big] * 6)):
+            assert ("to" in vars(batch)) == (index >= 3)
+            assert not vars(copy.deepcopy(batch.view(-1)))
+            torch.save([batch.view(-1), batch], file := io.BytesIO())
+            assert not vars(torch.load(io.BytesIO(file.getvalue()), weights_only=True)[1])
+            job.step(batch[:8])
+    assert not vars(big) and whole(monitor.report)
+
+
+@pytest.mark.parametrize("first", [0, 4], ids=["from the start", "late"])
+def test_a_compiled_function_that_takes_the_batch_compiles_once(first):
+    job, graphs = Job(), []
 
     def backend(graph, _):
         graphs.append(graph)
         return graph
 
-    prepare = torch.compile(lambda x: x.float().view(-1)[:4] * 2, backend=backend, fullgraph=True)
+    @torch.compile(backend=backend, fullgraph=True)
+    def prepare(batch):
+        return batch.float().view(-1, 16)[:8].to(DEVICE)
+
     with GPUMonitor(*job.parts) as monitor:
-        for batch in monitor.epoch([big] * 5):
-            assert prepare(batch).sum() == 8
-            torch.save([batch.view(-1), batch], file := io.BytesIO())
-            assert not vars(copy.deepcopy(batch.float()))
-            assert not vars(torch.load(io.BytesIO(file.getvalue()), weights_only=True)[1])
-            job.step(batch[:8])
-    assert not vars(big) and len(graphs) == 1 and whole(monitor.report)
+        for index, batch in enumerate(monitor.epoch([torch.ones(1 << 15, 16)] * 9)):
+            job.step(prepare(batch) if index >= first else batch[:8])
+    assert 1 <= len(graphs) <= 1 + bool(first) and whole(monitor.report)

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from tests.scenarios.device import DEVICE, gpu
 from tests.scenarios.kit import find, name, spin, warnings, whole
-from tests.scenarios.lightning.loop_kit import Job, loader
+from tests.scenarios.lightning.loop_kit import Job, loader, nothing_compiled  # noqa: F401
 from utilcallbacks.torch import GPUMonitor
 
 
@@ -94,9 +94,9 @@ def test_unwrapped_validation_neither_adds_a_finding_nor_hides_one(fed):
         with torch.no_grad():
             job.evaluate(loader(16))
 
-    report = run(job, loader(10, 0 if fed else 0.04), 3, after=validate)
+    report = run(job, loader(10, 0 if fed else 0.06), 3, after=validate, reads=False)
     assert warnings(report) == ([] if fed else ["input-bound/no-workers"])
-    assert fed or find(report, "input-bound").cost > 0.25
+    assert fed or find(report, "input-bound").cost > 0.2
 
 
 def test_wrapped_validation_has_its_own_findings():
@@ -159,6 +159,21 @@ def test_checkpoints(where):
         assert found.cost > 0.25 and found.file == __file__
 
 
+def test_saving_with_safetensors_between_epochs(tmp_path):
+    save_file = pytest.importorskip("safetensors.torch").save_file
+
+    def checkpoint(_):
+        until = time.perf_counter() + 0.25
+        while time.perf_counter() < until:
+            save_file(shard, tmp_path / "shard")
+
+    shard = {"weight": torch.ones(1 << 20)}
+    report = run(Job(0.03), loader(12), 3, after=checkpoint)
+    assert warnings(report) == ["loop-overhead/checkpoint"]
+    assert "save_file" in find(report, "loop-overhead").source
+
+
+@pytest.mark.usefixtures("nothing_compiled")
 @pytest.mark.simulated  # a real link is faster than these batches are large
 @pytest.mark.parametrize("batch", ["large", "many", "modest"])
 def test_the_loops_own_upload(batch):

@@ -1,5 +1,6 @@
 """Every use of torch's private API that following a loop needs."""
 
+import sys
 from typing import Any
 
 import torch
@@ -17,6 +18,17 @@ def graph_nodes() -> int | None:
 def writes(tensor: Any) -> int:
     """How often a tensor has been changed in place."""
     return int(getattr(tensor, "_version", 0))
+
+
+def has_compiled() -> bool:
+    """Whether torch.compile has been at work in this process."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return any(counters.get(name) for name in ("frames", "stats"))
+
+
+def is_compiled(module: Any) -> bool:
+    """Whether it comes from `torch.compile(module)`, or has had `module.compile()`."""
+    return bool(hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None))
 
 
 def uncompiled(module: Any) -> Any:

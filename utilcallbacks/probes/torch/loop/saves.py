@@ -1,4 +1,4 @@
-"""The calls that write a checkpoint."""
+"""torch's calls that write a checkpoint. Other libraries' show in the stack samples."""
 
 import sys
 from collections.abc import Iterator
@@ -6,19 +6,15 @@ from typing import Any
 
 from . import private
 
-_SAVERS = (
-    ("torch", "save"),
-    ("torch.jit", "save"),
-    ("torch.distributed.checkpoint", "save"),
-    ("safetensors.torch", "save_file"),
-    ("safetensors.torch", "serialize_file"),  # what a `save_file` that was imported by name calls
-)
+# None is replaced where it is defined, since pickle looks a function up there.
+_SAVERS = ("torch", "torch.jit", "torch.distributed.checkpoint")
 
 
 def savers() -> Iterator[tuple[Any, str, str]]:
     """Each one's module, its name there, and the name that the user knows it by."""
-    for module_name, name in (*_SAVERS, *private.SAVE_INTERNALS):
+    public = [(module, "save", f"{module}.save") for module in _SAVERS]
+    inner = [(module, name, "torch.save") for module, name in private.SAVE_INTERNALS]
+    for module_name, name, known_as in public + inner:
         module = sys.modules.get(module_name)
         if callable(getattr(module, name, None)):
-            known = {"torch.serialization": "torch.save", "safetensors.torch": "safetensors"}
-            yield module, name, known.get(module_name, f"{module_name}.{name}")
+            yield module, name, known_as

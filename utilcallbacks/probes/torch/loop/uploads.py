@@ -1,17 +1,19 @@
 """Notices the user's own `batch.to(device)`, through attributes on the batch's tensors.
 
 They last for one step, and only a batch whose copy could take milliseconds gets them.
+torch.compile would see them and compile again, so where a compiled function might be given the
+batch as it comes, there are none. A compiled model is given it after the move.
 """
 
 import weakref
 from collections.abc import Callable
-from functools import partial
 from types import MethodType
 from typing import Any
 
 import torch
 
 from ..tracing.holders import batch_parts
+from . import private
 
 _LEAST_BYTES, _LEAST_TENSORS = 1 << 20, 64
 _STEPS_BETWEEN_LOOKS = 16
@@ -29,10 +31,10 @@ _NAMES = (*_MOVES, *_ON_THE_WAY, *_COPIES)
 class Uploads:
     """`around(move, *args, **kwargs)` runs each move, and has to call it."""
 
-    def __init__(self, around: Callable[..., Any]) -> None:
+    def __init__(self, around: Callable[..., Any], model_is_compiled: bool) -> None:
         self.stride = 1  # of the batch's small tensors, one in this many is marked
-        self._around = around
-        self._methods = {name: partial(self._call, name) for name in _NAMES}
+        self._around, self._model_is_compiled = around, model_is_compiled
+        self._methods = {name: self._method(name) for name in _NAMES}
         self._marked: list[weakref.ref[Any]] = []
         self._skip = 0
 
@@ -42,7 +44,8 @@ class Uploads:
         if self._skip > 0 and not first:
             return
         tensors = [part for part in batch_parts(batch) if _is_plain_on_host(part)]
-        if len(tensors) < _LEAST_TENSORS and sum(t.nbytes for t in tensors) < _LEAST_BYTES:
+        small = len(tensors) < _LEAST_TENSORS and sum(t.nbytes for t in tensors) < _LEAST_BYTES
+        if small or (private.has_compiled() and not self._model_is_compiled):
             self._skip = _STEPS_BETWEEN_LOOKS
             return
         large = [tensor for tensor in tensors if tensor.nbytes >= _LEAST_BYTES][:_MOST_MARKED]
@@ -62,10 +65,16 @@ class Uploads:
             # Each holds its tensor, and that cycle ends with the step.
             attributes.update({name: MethodType(f, tensor) for name, f in self._methods.items()})
 
+    def _method(self, name: str) -> Callable[..., Any]:
+        def method(tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():  # it has to be able to trace this much
+                return getattr(torch.Tensor, name)(tensor, *args, **kwargs)
+            return self._call(name, tensor, *args, **kwargs)
+
+        return method
+
     def _call(self, name: str, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
         method = getattr(type(tensor), name)
-        if torch.compiler.is_compiling():
-            return method(tensor, *args, **kwargs)
         if name in _COPIES:
             _unmark(tensor)
             return method(tensor, *args, **kwargs)
