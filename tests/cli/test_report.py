@@ -83,3 +83,16 @@ def test_each_failure_is_one_line_that_names_its_cause(record, tmp_path, capsys,
     monkeypatch.setitem(sys.modules, "jinja2", None)
     assert "pip install 'utilcallbacks[report]'" in error(record, "--html", tmp_path / "page.html")
     assert not (tmp_path / "page.html").exists()
+
+
+def test_a_job_has_a_row_for_each_rank_and_names_those_of_a_finding(tmp_path, capsys):
+    for rank, fault in ((0, None), (2, SVD)):
+        record = fit(job="j", rank=rank, world_size=3, host=f"node{rank}", cpu_op=fault)
+        save(tmp_path / f"{rank}.jsonl", record)
+    assert main(["report", str(tmp_path), "--html", str(tmp_path / "job.html")]) == 0
+    out = capsys.readouterr().out
+    rows = [line.split() for line in out.splitlines()[-3:]]
+    assert [row[:2] for row in rows] == [["0", "node0"], ["1", "missing"], ["2", "node2"]]
+    page = (tmp_path / "job.html").read_text("utf-8")
+    assert "model.py:41 (head) on rank 2" in out
+    assert '<tr class="flagged"><td>2</td>' in page

@@ -42,3 +42,13 @@ def test_another_cause_or_place_is_another_finding():
 
 def test_one_of_two_alike_can_be_gone():
     assert counts([SVD, replace(SVD, line=70)], [SVD]) == (1, 0, 1)
+
+
+def test_a_slow_loader_is_the_same_finding_whichever_line_is_hottest():
+    slow = replace(SVD, code="input-bound", cause="no-workers", layer=None, op=None)
+    assert counts([slow], [replace(slow, line=7, source="decode(image)")]) == (0, 0, 1)
+
+
+def test_two_slow_callbacks_are_two_findings():
+    slow = Finding(code="loop-overhead", cause="callback", severity="warning", message="", op="A")
+    assert counts([slow], [replace(slow, op="B")]) == (1, 1, 0)

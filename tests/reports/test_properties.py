@@ -44,13 +44,17 @@ def saved(content):
 
 
 def loads_or_is_refused(content):
-    """Any other exception fails the test, from loading or from showing what was loaded."""
     with saved(content) as file:
-        try:
-            report = load(file)
-        except RecordError as error:
-            assert str(file) in str(error)
-            return
+        shows_or_is_refused(file)
+
+
+def shows_or_is_refused(path):
+    """Any other exception fails the test, from loading or from showing what was loaded."""
+    try:
+        report = load(path)
+    except RecordError as error:
+        assert str(path) in str(error)
+        return
     json.dumps([report.to_dict(), timeline(report.run)], allow_nan=False)
     assert "verdict" in str(report)
     assert html.fragment(report).endswith("</div>")
@@ -61,7 +65,7 @@ def loads_or_is_refused(content):
 @seeded(15)
 @given(st.data())
 def test_what_is_written_is_read_back(kind, data):
-    first = start(run_id="a", job=data.draw(values(str | None)), engine=data.draw(values(str)))
+    first = start(run_id="a", host=data.draw(values(str | None)), engine=data.draw(values(str)))
     written = [first, *data.draw(st.lists(values(kind), min_size=1, max_size=2))]
     with tempfile.TemporaryDirectory() as folder:
         writer = RecordWriter(Path(folder), first)
@@ -101,6 +105,17 @@ def test_damage_never_escapes_as_another_error(at, removed, inserted):
 @given(edited(RUN))
 def test_absurd_values_never_escape_as_another_error(absurd):
     loads_or_is_refused(absurd)
+
+
+@seeded(80)
+@given(st.data(), st.lists(ENTRIES, max_size=3), st.integers(0, 1))
+def test_nor_from_one_rank_of_a_job(data, extra, odd):
+    with tempfile.TemporaryDirectory() as folder:
+        for rank in range(2):
+            record = list(fit(job="j", rank=rank, world_size=3, input_ms=20 * rank, epochs=2))
+            content = data.draw(edited(record)) + extra if rank == odd else record
+            save(Path(folder) / f"{rank}.jsonl", content)
+        shows_or_is_refused(Path(folder))
 
 
 @seeded(80)

@@ -96,7 +96,7 @@ def _print(out: Console, report: RunReport) -> None:
     if report.ranks:
         out.print()
         shown = report.ranks[:_MOST_RANK_ROWS]
-        print_table(out, display.RANK_COLUMNS, [display.rank_cells(r) for r in shown], words=3)
+        print_table(out, display.RANK_COLUMNS, [display.rank_cells(r) for r in shown], words=4)
         if more := len(report.ranks) - len(shown):
             out.print(f"and {more:,} more: see --json or --html", style="dim")
 

@@ -6,7 +6,7 @@ from pathlib import PureWindowsPath
 
 import msgspec
 
-from ..records.findings import Finding
+from ..records.findings import Finding, subject
 from ..rules.budget import Budget
 from .figures import LABELS, figures, samples_a_step
 from .report import RunReport
@@ -106,10 +106,11 @@ def _name(finding: Finding) -> str:
 # A fix moves lines about, and CI checks each run out in another folder. So a finding is known by
 # the first of these that both runs agree on. None: this one says nothing about that finding.
 _IDENTITIES: tuple[Callable[[Finding], Hashable], ...] = (
-    lambda f: (_name(f), f.source or f.line, f.layer),
+    lambda f: (_name(f), f.source or f.line, f.layer, f.op),
     lambda f: (f.source,) if f.source else None,
     lambda f: (_name(f), f.layer, f.op) if f.layer else None,
     lambda f: (_name(f), f.line, f.op) if f.file else None,
+    subject,  # a slow loader, say, whose hottest line differs from run to run
 )
 
 

@@ -1,16 +1,18 @@
 """The words and rows that the page, the notebook and the terminal all show."""
 
 import time
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..outputs import text
 from ..records.findings import Finding, RankReport
-from ..records.units import duration, plural, size
+from ..records.units import duration, plural, ranks, size
 from .figures import LABELS, figures, on_cpu, written
 from .report import RunReport
 
-RANK_COLUMNS = ("Rank", "Host", "Devices", "GPU busy", "Step time", "Input", "Peak memory")
+RANK_COLUMNS = (
+    "Rank", "Host", "Devices", "Outcome",
+    "GPU busy", "Step time", "Input", "Peak memory", "Waits for others",
+)  # fmt: skip
 _RANK_FIGURES = ("util_pct", "step_ms", "input_wait_pct", "mem_peak_mib")
 _PARTS = {"epoch_start": "epoch start", "step": "training step", "transfer": "batch transfer"}
 _LEAST_SHARE = 0.005
@@ -37,12 +39,13 @@ def about(report: RunReport) -> list[str]:
         (c.name or c.device.name or "GPU") + (f" ({size(c.capacity)})" if c.capacity else "")
         for c in run.cards
     )
+    outside = start.adapter == "command"
     dated = 0 < start.started_at < _LAST_DATE_S
     parts = [
-        "" if start.adapter == "command" else f"{start.adapter} on {start.engine}",
+        "watched from outside" if outside else f"{start.adapter} on {start.engine}",
         *cards,
         plural(len(report.ranks), "rank") if report.ranks else "",
-        plural(len(run.epochs), "epoch"),
+        "" if outside else plural(len(run.epochs), "epoch"),
         span(run.elapsed_s),
         time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(start.started_at)) if dated else "",
     ]
@@ -108,22 +111,11 @@ def time_apart(report: RunReport) -> str:
 def rank_cells(rank: RankReport) -> list[str]:
     """A row under `RANK_COLUMNS`."""
     if rank.missing:
-        return [str(rank.rank), "missing", *[""] * (len(RANK_COLUMNS) - 2)]
+        return [str(rank.rank), "", "", "missing", *[""] * (len(RANK_COLUMNS) - 4)]
     values = [written(name, getattr(rank, name)) for name in _RANK_FIGURES]
-    return [str(rank.rank), rank.host or "", rank.devices or "", *values]
-
-
-def ranks(numbers: Iterable[int]) -> str:
-    """As in "ranks 0-3, 7"."""
-    ordered = sorted(numbers)
-    runs: list[list[int]] = []
-    for number in ordered:
-        if runs and number == runs[-1][1] + 1:
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    listed = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
-    return f"rank{'s' if len(ordered) > 1 else ''} {listed}"
+    words = [word or "" for word in (rank.host, rank.devices, rank.outcome)]
+    waits = share(None if rank.wait_pct is None else rank.wait_pct / 100)
+    return [str(rank.rank), *words, *values, waits]
 
 
 def span(seconds: float) -> str:
