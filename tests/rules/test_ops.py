@@ -61,6 +61,8 @@ def test_a_finding_has_its_line_layer_bytes_and_cost():
         (seen(down_bytes=8), "Drop .cpu()", "Create"),
         (seen(up_bytes=8), "input's device", ".cpu()"),
         (seen(detail="batch"), "loader", "Create"),
+        (seen(down_bytes=8, detail="written"), "written to", ".cpu()"),
+        (seen("cpu-tensor", "unregistered", detail="outsider"), ".to(device)", "ModuleList"),
         (seen(cause="no-gpu-kernel"), "equivalent op", "to the GPU"),
         (seen(cause="no-gpu-kernel", detail="int16"), "from int16", "to the GPU"),
         (seen(cause="pinned"), "device scope", ".cpu()"),
@@ -108,9 +110,10 @@ def test_a_line_is_one_finding_and_its_cause_comes_first():
     ]
 
 
-def test_two_attributes_on_one_line_are_two_findings():
+def test_two_attributes_on_one_line_are_one_finding_that_names_both():
     uploads = (seen("host-transfer", "repeated-upload", holder=name) for name in ("mean", "std"))
-    assert [found.message.split()[0] for found in findings(*uploads)] == ["mean", "std"]
+    (found,) = findings(*uploads)
+    assert found.message == "mean and std are uploaded again in every step."
 
 
 def test_a_stray_warns_without_a_trace_and_absorbs_its_work():

@@ -22,6 +22,11 @@ class Schedule:
         self._started: dict[Mode, int] = {}
         self._step_s: float | None = None
         self._gap, self._changed_at = _LEAST_GAP_STEPS, 0
+        self._last_step = math.inf
+
+    def expect(self, steps: int) -> None:
+        """The fit has at most this many steps of each mode, so a trace must not wait for more."""
+        self._last_step = steps - 1
 
     def epoch_begin(self, done: int) -> None:
         offset = self._offset("train", done, None)
@@ -35,11 +40,12 @@ class Schedule:
         offset = self._offset("validation", done, batches)
         if self._validate:
             self._validate = False
-            self.due["validation"] = min(self.due["validation"], done + offset)
+            self.due["validation"] = min(self.due["validation"], done + offset, self._last_step)
 
     def again(self, done: int) -> None:
         """Trace the next training step, and one in the next validation."""
-        self.due["train"] = min(self.due["train"], max(done, LIMITS.warm_up_steps - 1))
+        earliest = max(done, LIMITS.warm_up_steps - 1)
+        self.due["train"] = min(self.due["train"], earliest, self._last_step)
         self._validate = True
 
     def interim(self, done: int, elapsed_s: float) -> None:
@@ -64,8 +70,10 @@ class Schedule:
         return changed
 
     def _offset(self, mode: Mode, done: int, length: int | None) -> int:
-        """Not the first step, which users treat specially, and not always the same one."""
+        """Not the first or last step, which users treat specially, and not always the same one."""
         if mode in self._started:
             length = done - self._started[mode]
         self._started[mode] = done
-        return max(min(1 + self._epochs % 3, (2 if length is None else length) - 1), 0)
+        if length is not None and length < 2:
+            return 0
+        return max(min(1 + self._epochs % 3, (length or 0) - 2), 1)

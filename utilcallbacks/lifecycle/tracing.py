@@ -1,5 +1,9 @@
 """Runs the engine's tracer on the steps that the schedule picks."""
 
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
 from ..probes.engine import Engine, Tracer
 from ..records.base import Mode
 from ..records.ops import Trace
@@ -10,6 +14,9 @@ from .memory import MemoryWatch
 from .schedule import Schedule
 
 _PART = "op tracing"
+_CARD_FULL = "ops, because tracing needs memory and the card is nearly full"
+_TOO_SHORT = "ops, because the fit ended before a step was traced"
+_FIRST_STEP = "work that starts on the host, which in a first step may be set-up"
 
 
 class Tracing:
@@ -21,11 +28,14 @@ class Tracing:
         self.schedule = Schedule()
         self.tracer = (guard.run(_PART, engine.tracer) if engine else None) or Tracer()
         self.tracer.on_peak = self._sample_memory
-        self._journal, self._memory, self._guard = journal, memory, guard
+        self._engine, self._journal, self._memory, self._guard = engine, journal, memory, guard
+        self.card_bytes: Callable[[], int | None] = lambda: None  # the driver's latest figure
+        self._sets_up = False  # the traced step is the fit's first
 
     def begin(self, mode: Mode, batch: object) -> bool:
         """Whether the step that starts now is traced."""
         run = self._journal.run
+        self._sets_up = mode == "train" and self.schedule.due[mode] == 0
         self.schedule.traced(mode)
         # JAX's host callbacks are worth knowing of before there is a GPU to stall.
         if run.placement and not run.on_gpu and run.start.engine != "jax":
@@ -33,9 +43,8 @@ class Tracing:
             return False
         if run.start.engine == "torch" and self._card_is_nearly_full():
             self.tracer.wanted.clear()
-            unseen = "ops, because tracing needs memory and the card is nearly full"
-            if unseen not in run.unseen:
-                self._journal.add(Trace(mode, unseen=unseen))
+            if _CARD_FULL not in run.unseen:
+                self._journal.add(Trace(mode, unseen=_CARD_FULL))
             return False
         began = self._guard.run(_PART, self.tracer.begin, mode, batch)
         self._stop_if_failed()
@@ -43,7 +52,8 @@ class Tracing:
 
     def end(self, failed: bool = False) -> None:
         if trace := self._guard.run(_PART, self.tracer.end, failed):
-            self._journal.add(trace)
+            self._place_again(trace)
+            self._journal.add(_less_set_up(trace) if self._sets_up else trace)
         self._stop_if_failed()
 
     def announced(self) -> bool:
@@ -55,6 +65,18 @@ class Tracing:
 
     def close(self) -> None:
         self._guard.always(_PART, self.tracer.close)
+        self.announced()  # what it never got to see
+        run = self._journal.run
+        could = self._engine and run.on_gpu and run.start.engine == "torch"
+        if could and "train" not in run.traces and not run.unseen and _PART not in self._guard.off:
+            self._journal.add(Trace("train", unseen=_TOO_SHORT))
+
+    def _place_again(self, trace: Trace) -> None:
+        """A layer may have gone to the CPU since the last reading, which is what names it."""
+        if self._engine and any(work.code == "cpu-tensor" for work in trace.work):
+            placement = self._guard.run("weight placement", self._engine.placement)
+            if placement and placement.strays and placement != self._journal.run.placement:
+                self._journal.add(placement)
 
     def _stop_if_failed(self) -> None:
         if _PART in self._guard.off:
@@ -66,9 +88,20 @@ class Tracing:
 
     def _card_is_nearly_full(self) -> bool:
         run, now = self._journal.run, self._memory.latest
-        limit = (now.limit_bytes if now else None) or run.capacity
-        if not now or not limit:
+        if now is None:
             return False
-        others = max((run.device_bytes or 0) - (run.reserved_bytes or limit), 0)
+        limits = [now.limit_bytes, sum(card.device.total_bytes or 0 for card in run.cards)]
+        used, own = self.card_bytes() or run.device_bytes, now.reserved_bytes
+        if run.capacity and used and own is not None:  # contexts and other processes take a part
+            limits.append(run.capacity - max(used - max(own, run.reserved_bytes or 0), 0))
+        limit = min(filter(None, limits), default=run.capacity)
         peak = max(run.peak_bytes or 0, self._memory.peak or 0)
-        return peak >= LIMITS.full_info * (limit if now.limit_bytes else limit - others)
+        return bool(limit and peak >= LIMITS.full_info * limit)
+
+
+def _less_set_up(trace: Trace) -> Trace:
+    """A first step fills caches, so only its work on data from the GPU is sure to be a habit."""
+    work = tuple(piece for piece in trace.work if piece.from_gpu)
+    if len(work) == len(trace.work):
+        return trace
+    return replace(trace, work=work, cpu_ops=trace.cpu_ops if work else 0, unseen=_FIRST_STEP)

@@ -4,6 +4,8 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
+from msgspec.structs import replace
+
 from ..records.findings import Finding, Severity, at
 from ..records.ops import HostWork
 from ..records.placement import Placement, Stray
@@ -69,7 +71,7 @@ def _severity(seen: SeenWork, cost: float | None) -> Severity | None:
 def _finding(
     group: list[SeenWork], severity: Severity, cost: float | None, on_gpu: bool = True
 ) -> Finding:
-    work = group[0].work
+    work = _together(_works(group))
     message, advice = ops_text.of_work(work, ops_text.when(group[0]), on_gpu)
     return Finding(
         code=work.code,
@@ -84,8 +86,18 @@ def _finding(
     )
 
 
+def _together(works: Sequence[HostWork]) -> HostWork:
+    """The cause. Constants that one line uploads, such as a mean and a deviation, are all named."""
+    first = works[0]
+    if first.cause != "repeated-upload":
+        return first
+    uploads = [work for work in works if work.cause == first.cause]
+    names = dict.fromkeys(filter(None, (work.holder or work.detail for work in uploads)))
+    return replace(first, holder=" and ".join(names), up_bytes=sum(w.up_bytes for w in uploads))
+
+
 def _by_cause(work: Sequence[SeenWork]) -> list[list[SeenWork]]:
-    """Group the work of one line, with the cause first. Two attributes are two causes."""
+    """Group the work of one line, with the cause first."""
     groups: list[list[SeenWork]] = []
     by_line: dict[tuple[str, int], list[SeenWork]] = {}
     for seen in sorted(work, key=lambda seen: _rank(seen.work)):
@@ -102,7 +114,10 @@ def _by_cause(work: Sequence[SeenWork]) -> list[list[SeenWork]]:
 
 def _apart(cause: HostWork, other: HostWork) -> bool:
     # A library's work has the line that calls the library, whatever else that line does.
-    return bool(other.library or (other.holder and other.holder != cause.holder))
+    if other.library:
+        return True
+    uploads = cause.cause == other.cause == "repeated-upload"
+    return bool(other.holder and other.holder != cause.holder and not uploads)
 
 
 def _rank(work: HostWork) -> tuple[int, int]:

@@ -14,7 +14,11 @@ _MOST_NAMES = 3
 
 _KEEP_METRIC = (
     "Make the metric an attribute of the model (several go in a MetricCollection or "
-    "nn.ModuleDict) so that it moves with it, and pass it GPU tensors."
+    "nn.ModuleDict) so that it moves with it, and pass it GPU tensors. In Keras, create it outside "
+    "any CPU device scope."
+)
+_WRITTEN = (
+    "Create the tensor that the results are written to on the input's device (device=x.device)."
 )
 _STRAY = {
     "weight": (
@@ -62,7 +66,7 @@ def when(seen: SeenWork) -> str:
 
 def of_work(work: HostWork, often: str, on_gpu: bool = True) -> Text:
     """Describe work that no stray tensor explains."""
-    if work.count > 1:
+    if work.count > 1 and work.cause not in ("download", "repeated-upload"):  # they give a sum
         often = f"{work.count:,} times {often}"
     if work.code == "host-sync":
         what, fix = _SYNC.get(work.cause, _SYNC[None])
@@ -130,6 +134,13 @@ def _op(work: HostWork, often: str) -> Text:
         return f"Tensors are offloaded to the CPU on purpose {often}{copies}.", None
     if work.cause != "cpu-inputs":
         return runs, None
+    if work.detail == "written":
+        return runs, _WRITTEN
+    if work.detail == "mixed":
+        return runs, (
+            "Drop .cpu(), and create the tensors that it is used with on the input's device "
+            "(device=x.device)."
+        )
     if work.down_bytes:
         return runs, "Drop .cpu(), or whatever moves its inputs there, so that it runs on the GPU."
     if work.detail == "batch":
@@ -158,6 +169,11 @@ def _tensor(work: HostWork, often: str) -> Text:
     message = f"{name} is on the CPU, and {used} {often}{_copies(work.down_bytes, work.up_bytes)}."
     if work.cause in _STRAY:
         return message, _STRAY[work.cause][1]
+    if work.detail == "outsider":
+        return message, (
+            "Move it to the GPU once with .to(device), or make it an attribute of the model. Then "
+            "drop the copies."
+        )
     how = (
         "Keep the modules in an nn.ModuleList or nn.ModuleDict"
         if work.detail == "module"
@@ -169,17 +185,20 @@ def _tensor(work: HostWork, often: str) -> Text:
 def _transfer(work: HostWork, often: str) -> Text:
     if work.cause == "repeated-upload":
         amount = f" ({size(work.up_bytes)})" if work.up_bytes else ""
+        name = work.holder or work.detail or "The same data"
         return (
-            f"{work.holder or work.detail or 'The same data'}{amount} is uploaded again {often}.",
+            f"{name}{amount} {'are' if ' and ' in name else 'is'} uploaded again {often}.",
             "Put it on the GPU once: as a buffer (register_buffer), or in Keras as a weight with "
             "trainable=False.",
         )
     copies = _copies(work.down_bytes, work.up_bytes)
     if work.cause == "round-trip":
-        return (
-            f"Data goes from the GPU to the host and back {often}{copies}.",
+        message = f"Data goes from the GPU to the host and back {often}{copies}."
+        if work.detail == "written":
+            return message, _WRITTEN
+        return message, (
             "Do the work in between with tensor ops on the GPU. If only a CPU library can do it, "
-            "do it once for the whole batch, or less often.",
+            "do it once for the whole batch, or less often."
         )
     if work.cause == "download":
         return (

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 from keras import layers, ops
-from utilcallbacks.keras import GPUMonitor
 
-from tests.simgpu import torch_device
+from tests.scenarios.device import gpu
+from utilcallbacks.keras import GPUMonitor
 
 BATCH, WIDTH, STEPS = 32, 64, 8
 
@@ -29,7 +29,7 @@ class Busy(keras.callbacks.Callback):
     """Keeps the GPU the limit, so that no finding is about time."""
 
     def on_train_batch_begin(self, batch, logs=None):
-        torch_device.launch(0.02)
+        gpu.launch(0.02)
 
 
 def fit(model, shape=(WIDTH,), batch=BATCH, steps=STEPS):
@@ -67,6 +67,10 @@ def uploads_table(self, h):
     return ops.matmul(h, self.table)
 
 
+def numpy_mask(self, h):
+    return ops.matmul(h, np.triu(np.ones((WIDTH, WIDTH), "float32")))
+
+
 @pytest.mark.parametrize(
     ("function", "kind", "source"),
     [
@@ -74,6 +78,7 @@ def uploads_table(self, h):
         (pinned, "cpu-op/pinned", "ops.tanh"),
         (through_numpy, "host-transfer/round-trip", "convert_to_numpy"),
         (uploads_table, "host-transfer/repeated-upload", "self.table"),
+        (numpy_mask, "host-transfer/repeated-upload", "np.triu"),
         (lambda _, h: h / float(ops.max(h.detach())), "host-sync/scalar-read", "float("),
     ],
 )
@@ -87,10 +92,24 @@ def test_a_fault_is_one_finding_with_its_layer_and_line(function, kind, source):
 
 def test_a_layer_built_on_the_cpu_is_one_finding():
     with keras.device("cpu"):
-        dense = layers.Dense(WIDTH, name="left")
+        dense = layers.Dense(WIDTH, name="left", trainable=False)  # Keras cannot update it there
         dense.build((None, WIDTH))
     (found,), _ = fit(around(dense))
     assert (found.code, found.cause, found.layer) == ("cpu-tensor", "weight", "block/left")
+
+
+def test_a_wrapped_torch_module_is_part_of_the_model():
+    class Rotates(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.eye = torch.eye(WIDTH)
+
+        def forward(self, h):
+            return h @ self.eye.to(h.device)
+
+    (found,), _ = fit(around(layers.TorchModuleWrapper(Rotates(), name="wrapped")))
+    assert (found.cause, found.layer) == ("repeated-upload", "block/wrapped")
+    assert found.message.startswith("block/wrapped.eye (16.0 KiB)")
 
 
 def test_built_in_layers_called_from_the_users_code_are_silent():

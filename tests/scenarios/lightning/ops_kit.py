@@ -5,9 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
-from utilcallbacks.lightning import GPUMonitor
 
-from tests.simgpu import torch_device
+from tests.scenarios import kit_lightning
+from tests.scenarios.device import gpu
+from tests.scenarios.kit import whole
 
 BATCH, WIDTH, CLASSES = 32, 64, 4
 OP_CODES = ("cpu-op", "cpu-tensor", "host-transfer", "host-sync")
@@ -59,28 +60,23 @@ class Busy(pl.Callback):
     """Keeps the GPU the limit, so that no finding is about time."""
 
     def on_train_batch_start(self, *_):
-        torch_device.launch(0.01)
+        gpu.launch(0.01)
 
 
-def fit(model, steps=10, validation=0, epochs=1, callbacks=(), monitor=True, **options):
+def fit(model, steps=10, validation=0, callbacks=(), **options):
     """Train, and return the monitor's report."""
-    monitors = [GPUMonitor()] if monitor else []
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = pl.Trainer(
-        max_epochs=epochs,
-        callbacks=[Busy(), *callbacks, *monitors],
-        enable_model_summary=False,
-        limit_val_batches=validation,
-        **quiet | options,
-        **torch_device.trainer_kwargs(),
-    )
+    loaders = loader(steps), loader(validation) if validation else None
+    return kit_lightning.fit(model, *loaders, callbacks=[Busy(), *callbacks], **options)
+
+
+def fit_unwatched(model, steps=10, validation=0, callbacks=(), **options):
+    """The same fit with no monitor."""
+    trainer = kit_lightning.trainer([Busy(), *callbacks], limit_val_batches=validation, **options)
     trainer.fit(model, loader(steps), loader(validation) if validation else None)
-    return monitors[0].report if monitor else None
 
 
 def op_findings(report):
-    assert "monitor-degraded" not in [finding.code for finding in report.findings]
-    return [finding for finding in report.findings if finding.code in OP_CODES]
+    return [finding for finding in whole(report).findings if finding.code in OP_CODES]
 
 
 def only(report):

@@ -12,7 +12,17 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
-from tests.scenarios.lightning.ops_kit import BATCH, WIDTH, Head, Net, fit, only, op_findings
+from tests.scenarios.device import DEVICE, gpu
+from tests.scenarios.lightning.ops_kit import (
+    BATCH,
+    WIDTH,
+    Head,
+    Net,
+    fit,
+    fit_unwatched,
+    only,
+    op_findings,
+)
 from utilcallbacks.probes.sites import Sources
 from utilcallbacks.probes.torch.tracing import TorchTracer, private
 
@@ -41,22 +51,22 @@ def tracer():
 
 @pytest.fixture
 def x():
-    return torch.ones(BATCH, WIDTH, device=torch.accelerator.current_accelerator())
+    return torch.ones(BATCH, WIDTH, device=DEVICE)
 
 
 def test_weights_and_random_state_are_the_same():
-    def outcome(monitor):
+    def outcome(train):
         torch.manual_seed(0)
         model = Net(Head(faulty))
-        report = fit(model, validation=3, epochs=2, monitor=monitor)
-        assert not monitor or op_findings(report)
+        report = train(model, validation=3, epochs=2)
+        assert report is None or op_findings(report)
         return [*model.parameters(), torch.get_rng_state()]
 
-    assert all(map(torch.equal, outcome(True), outcome(False)))
+    assert all(map(torch.equal, outcome(fit), outcome(fit_unwatched)))
 
 
 def test_compiled_code_stays_compiled_and_is_not_compiled_again():
-    def compiles(monitor):
+    def compiles(train):
         torch.compiler.reset()
         counter, runs = CompileCounter(), []
 
@@ -69,11 +79,11 @@ def test_compiled_code_stays_compiled_and_is_not_compiled_again():
 
         layer = Head(branch, linear=nn.Linear(WIDTH, WIDTH))
         model = Net(torch.compile(layer, backend=backend, fullgraph=True))
-        report = fit(model, validation=3, epochs=2, monitor=monitor, num_sanity_val_steps=0)
-        assert not monitor or [f for f in op_findings(report) if f.severity == "warning"] == []
+        report = train(model, validation=3, epochs=2)
+        assert report is None or [f for f in op_findings(report) if f.severity == "warning"] == []
         return counter.frame_count, len(runs)
 
-    assert compiles(True) == compiles(False)
+    assert compiles(fit) == compiles(fit_unwatched)
 
 
 def test_cpu_work_in_a_compiled_layer_is_found():
@@ -128,7 +138,7 @@ def test_a_users_mode_sees_the_same_ops_and_is_not_blamed():
             self.mode.__exit__(None, None, None)
 
     plain, watched = Wraps(), Wraps()
-    fit(Net(), callbacks=[plain], monitor=False)
+    fit_unwatched(Net(), callbacks=[plain])
     assert op_findings(fit(Net(), callbacks=[watched])) == []
     assert watched.mode.ops == plain.mode.ops
 
@@ -198,3 +208,77 @@ def test_one_tracer_at_a_time_and_none_during_graph_capture(tracer, x, monkeypat
         assert not tracer.begin("train", x)
     assert tracer.begin("train", x)
     assert (tracer.end().follow_up, tracer.wanted) == (False, set())
+
+
+@pytest.mark.simulated
+def test_it_adds_no_wait_copy_or_kernel_and_holds_no_memory():
+    class Memory(pl.Callback):
+        def __init__(self):
+            self.held = []
+
+        def on_train_epoch_end(self, *_):
+            self.held.append(gpu.stats()["live_bytes"])
+
+    def counts(train):
+        gc.collect()
+        memory, before = Memory(), gpu.stats()
+        train(Net(Head(faulty)), steps=6, validation=3, epochs=4, callbacks=[memory])
+        after = gpu.stats()
+        totals = [
+            after[key] - before[key] for key in ("syncs", "h2d_bytes", "d2h_bytes", "kernels")
+        ]
+        return totals, [held - memory.held[0] for held in memory.held]
+
+    gc.disable()  # or a cycle that holds tensors might go unnoticed
+    try:
+        assert counts(fit) == counts(fit_unwatched)
+    finally:
+        gc.enable()
+
+
+def test_the_model_is_not_kept_alive():
+    model = Net(Head(faulty))
+    alive = weakref.ref(model)
+    report = fit(model, validation=3, epochs=2)
+    del model
+    gc.collect()
+    assert op_findings(report)
+    assert alive() is None
+
+
+@pytest.mark.simulated
+def test_a_nearly_full_card_is_not_traced():
+    def fails_if_traced(self, h):
+        assert not _get_current_dispatch_mode_stack()
+        return h
+
+    gpu.set_memory_limit(1 << 30)
+    _ballast = torch.empty(980 << 20, dtype=torch.uint8, device=DEVICE)
+    report = fit(Net(Head(fails_if_traced)))
+    assert report.epochs[-1].metrics["gpu/ops_on_gpu_pct"] is None
+    assert "the card is nearly full" in report.verdict.summary
+
+
+@pytest.mark.gpu
+def test_a_graph_that_is_captured_in_a_traced_step_replays(tracer, x):
+    graph = torch.cuda.CUDAGraph()
+    assert tracer.begin("train", x)
+    with torch.cuda.graph(graph):
+        doubled = x * 2
+    x.fill_(3)
+    graph.replay()
+    tracer.end()
+    assert doubled.eq(6).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_inductor_gives_the_same_weights(mode):
+    def weights(train):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        model = Net(torch.compile(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU()), mode=mode))
+        train(model, epochs=2)
+        return list(model.parameters())
+
+    torch.testing.assert_close(weights(fit), weights(fit_unwatched))

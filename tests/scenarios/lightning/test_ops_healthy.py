@@ -1,5 +1,6 @@
 """Work that is on the CPU by design gives no finding."""
 
+import lightning.pytorch as pl
 import numpy as np
 import pytest
 import torch
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 import torchmetrics
 from torch import nn
 from torch.nn.utils import rnn
+from torch.optim import swa_utils
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
@@ -33,6 +35,21 @@ def ctc(self, h):
     targets = torch.ones(BATCH, 2, dtype=torch.long, device=h.device)
     lengths = torch.full((BATCH,), 8), (targets > 0).sum(1).cpu()
     return h + F.ctc_loss(h.view(8, BATCH, 8).log_softmax(2), targets, *lengths)
+
+
+def ctc_with_lists(self, h):
+    targets = torch.ones(BATCH, 2, dtype=torch.long, device=h.device)
+    lengths = (targets > 0).sum(1).tolist()
+    return h + F.ctc_loss(h.view(8, BATCH, 8).log_softmax(2), targets, [8] * BATCH, lengths)
+
+
+def mixes_up(self, h):
+    return torch.lerp(h, h.flip(0), torch.distributions.Beta(1.0, 1.0).sample().item())
+
+
+def moves_once(self, h):
+    self.memory = self.memory.to(h.device)
+    return h + self.memory[:BATCH]
 
 
 def splits(self, h):
@@ -79,7 +96,21 @@ class Noise(torch.utils.data.IterableDataset):
 
 
 @pytest.mark.parametrize(
-    "function", [packed, ctc, splits, replays, pads, observes, second_loader, scalars, checkpointed]
+    "function",
+    [
+        packed,
+        ctc,
+        ctc_with_lists,
+        mixes_up,
+        moves_once,
+        splits,
+        replays,
+        pads,
+        observes,
+        second_loader,
+        scalars,
+        checkpointed,
+    ],
 )
 def test_host_work_by_design(function):
     layer = Head(
@@ -133,6 +164,34 @@ def fit_with_everything(model):
 @pytest.mark.parametrize("name", ["AdamW", "NAdam", "RMSprop", "Adafactor"])
 def test_optimizers_metrics_and_logging(name):
     assert op_findings(fit_with_everything(Logged(optimizer=getattr(torch.optim, name)))) == []
+
+
+@pytest.mark.parametrize("device", [None, "cpu"])
+def test_weight_averaging(device):
+    averaging = pl.callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=1, device=device)
+    assert op_findings(fit(Net(), steps=5, epochs=3, callbacks=[averaging])) == []
+
+
+def test_a_moving_average_of_the_weights():
+    class Averaged(Net):
+        def __init__(self):
+            super().__init__()
+            self.average = swa_utils.AveragedModel(self.body)
+
+        def on_train_batch_end(self, *_):
+            self.average.update_parameters(self.body)
+
+    assert op_findings(fit(Averaged(), steps=6)) == []
+
+
+def test_loggers_and_checkpoints_in_each_step(tmp_path):
+    callbacks = [
+        pl.callbacks.LearningRateMonitor("step"),
+        pl.callbacks.ModelCheckpoint(tmp_path, every_n_train_steps=1),
+    ]
+    options = {"logger": pl.loggers.CSVLogger(tmp_path), "log_every_n_steps": 1}
+    report = fit(Logged(), steps=6, callbacks=callbacks, enable_checkpointing=True, **options)
+    assert op_findings(report) == []
 
 
 def library_model(name):

@@ -6,12 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from utilcallbacks.torch import GPUMonitor
 
+from tests.scenarios.device import DEVICE, gpu
 from tests.scenarios.lightning.ops_kit import BATCH, CLASSES, WIDTH, loader, only, op_findings
-from tests.simgpu import torch_device
 from utilcallbacks.probes.sites import Sources
 from utilcallbacks.probes.torch.tracing import TorchTracer
+from utilcallbacks.torch import GPUMonitor
 
 DATA = torch.randn(20 * BATCH, WIDTH)
 
@@ -21,16 +21,12 @@ class Sample:
     x: torch.Tensor
 
 
-def device():
-    return torch.accelerator.current_accelerator()
-
-
 def train(batches, inputs):
-    model = nn.Linear(WIDTH, CLASSES).to(device())
+    model = nn.Linear(WIDTH, CLASSES).to(DEVICE)
     optimizer = torch.optim.Adam(model.parameters())
     with GPUMonitor(model, optimizer) as monitor:
         for batch in monitor.epoch(batches):
-            torch_device.launch(0.01)
+            gpu.launch(0.01)
             optimizer.zero_grad()
             model(inputs(batch)).square().mean().backward()
             optimizer.step()
@@ -40,11 +36,11 @@ def train(batches, inputs):
 @pytest.mark.parametrize(
     ("batches", "inputs"),
     [
-        (loader(10), lambda batch: batch[0].float().to(device())),
-        ([Sample(DATA[:BATCH])] * 10, lambda batch: batch.x.to(device())),
-        ([{"x": DATA.numpy()}] * 10, lambda batch: torch.tensor(batch["x"], device=device())),
-        (range(10), lambda n: DATA[n * BATCH : (n + 1) * BATCH].to(device())),
-        ([list(DATA[:BATCH])] * 10, lambda rows: torch.stack(rows).to(device())),
+        (loader(10), lambda batch: batch[0].float().to(DEVICE)),
+        ([Sample(DATA[:BATCH])] * 10, lambda batch: batch.x.to(DEVICE)),
+        ([{"x": DATA.numpy()}] * 10, lambda batch: torch.tensor(batch["x"], device=DEVICE)),
+        (range(10), lambda n: DATA[n * BATCH : (n + 1) * BATCH].to(DEVICE)),
+        ([list(DATA[:BATCH])] * 10, lambda rows: torch.stack(rows).to(DEVICE)),
     ],
     ids=["loader", "dataclass", "numpy", "slices", "stacked"],
 )
@@ -53,13 +49,13 @@ def test_uploading_the_batch_is_by_design(batches, inputs):
 
 
 def test_computing_on_the_batch_before_its_upload():
-    found = only(train(loader(10), lambda batch: F.normalize(batch[0]).to(device())))
+    found = only(train(loader(10), lambda batch: F.normalize(batch[0]).to(DEVICE)))
     assert (found.code, found.severity) == ("cpu-op", "warning")
     assert "Move the batch" in found.advice
 
 
 def test_uploading_the_whole_data_set_for_each_batch():
-    found = only(train(range(10), lambda n: DATA.to(device())[n * BATCH : (n + 1) * BATCH]))
+    found = only(train(range(10), lambda n: DATA.to(DEVICE)[n * BATCH : (n + 1) * BATCH]))
     assert (found.cause, found.message.split()[0]) == ("repeated-upload", "DATA")
 
 
@@ -75,18 +71,18 @@ def traced(step, x):
 
 
 def test_a_healthy_step_gives_its_hints_and_asks_for_nothing_more():
-    weight = torch.ones(WIDTH, CLASSES, device=device(), requires_grad=True)
-    x = DATA[:BATCH].to(device())
+    weight = torch.ones(WIDTH, CLASSES, device=DEVICE, requires_grad=True)
+    x = DATA[:BATCH].to(DEVICE)
     trace, tracer, wanted, peaks = traced(lambda x: (x @ weight).double().exp().sum().backward(), x)
     assert (trace.work, trace.per_sample_loop, wanted, tracer.syncs) == ((), None, set(), set())
     assert trace.float32_matmul_flops == 2 * (2 * BATCH * WIDTH * CLASSES)
     assert (trace.float64_ops, peaks) == (2, 1)
     files = {position[0] for position in tracer.launches}
-    assert files == {__file__, torch.autograd.graph.__file__}
+    assert files == {__file__, torch.autograd.__file__, torch.autograd.graph.__file__}
 
 
 def test_memory_is_read_a_bounded_number_of_times():
-    *_, peaks = traced(lambda x: [x + 1 for _ in range(200)], torch.ones(1 << 18, device=device()))
+    *_, peaks = traced(lambda x: [x + 1 for _ in range(200)], torch.ones(1 << 18, device=DEVICE))
     assert 0 < peaks <= 48
 
 
@@ -100,5 +96,5 @@ def test_memory_is_read_a_bounded_number_of_times():
     ],
 )
 def test_a_loop_over_the_samples(step, loops):
-    site = traced(step, DATA[:BATCH].to(device()))[0].per_sample_loop
+    site = traced(step, DATA[:BATCH].to(DEVICE))[0].per_sample_loop
     assert (site and site.line) == (step.__code__.co_firstlineno if loops else None)

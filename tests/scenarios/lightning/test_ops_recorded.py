@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.scenarios.device import DEVICE
 from utilcallbacks.probes.sites import Sources
 from utilcallbacks.probes.torch.tracing import TorchTracer, kinds, private
 from utilcallbacks.probes.torch.tracing.callers import Callers
@@ -61,15 +62,14 @@ def test_the_replay_flags_the_same_ops_in_the_users_own_code():
 
 def calls():
     """The recorded calls. `x` is a matrix, `m` its mask and `i` indices, all on the device."""
-    device = torch.accelerator.current_accelerator()
-    x = (torch.eye(8) * 4 + 1).to(device)
-    m, i = x > 2, torch.tensor([0, 1, 1, 3], device=device)
+    x = (torch.eye(8) * 4 + 1).to(DEVICE)
+    m, i = x > 2, torch.tensor([0, 1, 1, 3], device=DEVICE)
     row, host, two = x[0], torch.ones(1024), torch.tensor(2.0)
     pinned, on_host = host.pin_memory(), i.cpu()
     linalg, distributions = torch.linalg, torch.distributions
     sized = {
         f"up_nonblocking_pageable_{k}k": lambda k=k: torch.empty(k * 256).to(
-            device, non_blocking=True
+            DEVICE, non_blocking=True
         )
         for k in (4, 64, 256, 1024, 2048, 4096, 16384, 65536)
     }
@@ -79,13 +79,13 @@ def calls():
         "cpu_nonblocking": lambda: x.to("cpu", non_blocking=True),
         "tolist": x.tolist,
         "bool": lambda: bool(x[0, 0]),
-        "up_blocking_4k": lambda: host.to(device),
-        "up_pinned_nonblocking": lambda: pinned.to(device, non_blocking=True),
-        "up_pinned_blocking": lambda: pinned.to(device),
-        "tensor_scalar": lambda: torch.tensor(1.0, device=device),
-        "tensor_list": lambda: torch.tensor([1.0, 2.0], device=device),
-        "full": lambda: torch.full((4,), 1.0, device=device),
-        "arange": lambda: torch.arange(4, device=device),
+        "up_blocking_4k": lambda: host.to(DEVICE),
+        "up_pinned_nonblocking": lambda: pinned.to(DEVICE, non_blocking=True),
+        "up_pinned_blocking": lambda: pinned.to(DEVICE),
+        "tensor_scalar": lambda: torch.tensor(1.0, device=DEVICE),
+        "tensor_list": lambda: torch.tensor([1.0, 2.0], device=DEVICE),
+        "full": lambda: torch.full((4,), 1.0, device=DEVICE),
+        "arange": lambda: torch.arange(4, device=DEVICE),
         "cpu_scalar_operand": lambda: x * two,
         "mask": lambda: x[m],
         "mask_set_scalar": lambda: x.clone().__setitem__(m, 0),
@@ -115,10 +115,10 @@ def calls():
         "isin": lambda: torch.isin(i, i),
         "one_hot": lambda: F.one_hot(i),
         "multinomial_rep": lambda: row.multinomial(2, replacement=True),
-        "randperm": lambda: torch.randperm(4, device=device),
+        "randperm": lambda: torch.randperm(4, device=DEVICE),
         "normal_tensor_std": lambda: torch.normal(x, x),
-        "Normal": lambda: distributions.Normal(x, x),
-        "Categorical": lambda: distributions.Categorical(logits=x),
+        "Normal": lambda: distributions.Normal(x, x, validate_args=True),
+        "Categorical": lambda: distributions.Categorical(logits=x, validate_args=True),
         "sort": x.sort,
         "topk": lambda: x.topk(2),
         "median": x.median,

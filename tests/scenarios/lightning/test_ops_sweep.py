@@ -7,10 +7,12 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from tests.scenarios.device import DEVICE
 from utilcallbacks.probes.sites import Sources
 from utilcallbacks.probes.torch.tracing import TorchTracer
 
 SAMPLES = 6  # of each op
+PARTS = 4
 
 
 def outcome(op, index, device, tracer):
@@ -41,16 +43,17 @@ def needs_grad(value):
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
+@pytest.mark.parametrize("part", range(PARTS))
 @pytest.mark.parametrize("on_device", [False, True], ids=["cpu", "device"])
-def test_no_op_changes_under_the_tracer(on_device):
+def test_no_op_changes_under_the_tracer(on_device, part):
     pytest.importorskip("expecttest")
     from torch.testing._internal.common_methods_invocations import op_db
 
-    device = torch.accelerator.current_accelerator().type if on_device else "cpu"
+    device = DEVICE if on_device else "cpu"
     tracer = TorchTracer([], [], Sources())
     ops, cases, changed = set(), 0, []
     warnings.simplefilter("ignore")
-    for op in op_db:
+    for op in op_db[part::PARTS]:
         # Uninitialized memory differs from call to call.
         if torch.float32 not in op.supported_dtypes("cpu") or "empty" in op.name:
             continue
@@ -75,5 +78,5 @@ def test_no_op_changes_under_the_tracer(on_device):
                 changed.append((op.full_name, index, str(error)[:200]))
     tracer.close()
     print(f"{len(ops)} ops and {cases} cases on {device}")
-    assert len(ops) > 400
+    assert len(ops) > 400 / PARTS
     assert changed == []

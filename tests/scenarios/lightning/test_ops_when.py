@@ -3,8 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from tests.scenarios.lightning.ops_kit import Net, fit, only, op_findings
+from tests.scenarios.lightning.ops_kit import WIDTH, Head, Net, fit, only, op_findings, ops_on_gpu
 
 
 class Sometimes(Net):
@@ -73,3 +74,57 @@ def test_cpu_work_in_the_optimizer_that_steps_less_often():
 
     found = only(fit(Alternating(), steps=16))
     assert (found.code, found.severity) == ("cpu-op", "warning")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"steps": 3},
+        {"steps": 1, "epochs": 4},
+        {"steps": 5, "accumulate_grad_batches": 8},
+        {"fast_dev_run": True},
+        {"fast_dev_run": 2},
+    ],
+    ids=str,
+)
+def test_a_short_fit(options):
+    found = only(fit(Sometimes(lambda *_: True), **options))
+    assert (found.code, found.severity) == ("cpu-op", "warning")
+
+
+def test_a_cache_that_the_only_step_fills_is_no_finding():
+    def caches(self, h):
+        if self.mask is None:
+            self.mask = torch.ones(WIDTH, WIDTH).triu().to(h.device)
+        return h @ self.mask
+
+    report = fit(Net(Head(caches, mask=None)), fast_dev_run=True)
+    assert (op_findings(report), ops_on_gpu(report)) == ([], 100)
+    assert "may be set-up" in report.verdict.summary
+
+
+def test_a_fit_that_ends_before_a_trace_says_so():
+    report = fit(Sometimes(lambda *_: True), steps=2)
+    assert (op_findings(report), ops_on_gpu(report)) == ([], None)
+    assert "Not seen: ops" in report.verdict.summary
+
+
+@pytest.mark.parametrize("step", [0, 4], ids=["first", "last"])
+def test_work_at_either_end_of_short_epochs_is_no_finding(step):
+    assert op_findings(fit(Sometimes(lambda _, index: index == step), steps=5, epochs=4)) == []
+
+
+def test_few_steps_are_traced_and_ever_fewer():
+    traced = []
+
+    class Model(Net):
+        def forward(self, x):
+            if _get_current_dispatch_mode_stack():
+                traced.append((self.current_epoch, self.training))
+            return super().forward(x)
+
+    fit(Model(), steps=3, validation=2, epochs=30)
+    for training in (True, False):
+        epochs = [epoch for epoch, mode in traced if mode == training]
+        assert set(range(10)) <= set(epochs)
+        assert 3 <= sum(epoch >= 10 for epoch in epochs) <= 10

@@ -19,6 +19,7 @@ Role = Literal["user", "library", "framework", "loader", "offload", "backward"]
 HolderKind = Literal[
     "weight", "buffer", "optimizer-state", "metric-state",  # as in `Stray.kind`
     "module", "attribute",  # kept where `.to()` does not look
+    "outsider",  # a module that is no part of the model
     "batch",
 ]  # fmt: skip
 

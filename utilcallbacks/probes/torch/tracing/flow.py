@@ -65,6 +65,17 @@ class Flow:
             return None
         return (Flow(self.compute) if self._gathers else self).holder("attribute")
 
+    @property
+    def origin(self) -> str | None:
+        """Why its data is on the host, where that is not a plain download."""
+        if self.holder("batch"):
+            return "batch"
+        downloads = [event for event in self.downloads if event.forward is None]
+        if downloads and all(event.op == "copy_" for event in downloads):
+            return "written"  # into a tensor that was made on the host
+        made = any(not event.inputs and event.forward is None for event in self.compute)
+        return "mixed" if downloads and made else None
+
     def holder(self, *kinds: str) -> Holder | None:
         """The first holder of its data that is of one of these kinds, preferred in that order."""
         holders = (operand.holder for operand in self.operands)
@@ -82,7 +93,10 @@ class Flow:
         return HostWork(
             code,
             cause,
-            op=_SHOWN.get(named.op, named.op).strip("_").removesuffix("_copy"),
+            op=_SHOWN.get(named.op, named.op)
+            .strip("_")
+            .removesuffix("_copy")
+            .removesuffix("_forward"),
             site=caller.site,
             related=tuple(site for site in lines if site and site != caller.site)[:_MOST_RELATED],
             layer=caller.layer,

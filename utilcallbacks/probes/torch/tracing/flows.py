@@ -84,7 +84,8 @@ def _is_new_data(event: Event) -> bool:
 def _answers(new: Event, download: Event) -> bool:
     if new.elements <= 1:
         return _in_a_row(download, new)
-    return new.gpu_ops == download.gpu_ops or _same_function(download, new)
+    alike = new.elements == download.elements and new.caller.layer == download.caller.layer
+    return new.gpu_ops == download.gpu_ops or alike or _same_function(download, new)
 
 
 def _join_by_line(events: Sequence[Event], groups: _Groups) -> None:

@@ -21,6 +21,7 @@ class Hints:
         self.float64_ops = 0
         self.float32_matmul_flops = 0.0
         self.per_sample_loop: Site | None = None
+        self.anomaly: Site | None = None
         self._batch_size = batch_size if batch_size and batch_size >= _LEAST_BATCH else None
         self._samples: dict[Site, set[int]] = defaultdict(set)
         self._on_peak = on_peak

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ... import keras_model
+from ...sites import FRAMEWORKS
 from . import private
 from .events import Holder, HolderKind
 from .frames import attributes_of
@@ -17,6 +18,8 @@ from .layers import Layer, Layers
 
 _MOST_ITEMS = 1024  # of one container: a model may keep a whole data set in a list
 _DEPTH = 3
+
+_Item = tuple[Any, HolderKind, str]  # a value, and the kind and name of its holder
 
 
 def is_array(value: object) -> bool:
@@ -52,9 +55,13 @@ def _is_data(value: object) -> bool:
 class _Kept:
     """Host data by its address."""
 
-    def __init__(self, items: Iterable[tuple[Any, HolderKind, str]]) -> None:
+    def __init__(self, items: Iterable[_Item]) -> None:
         self._storages: dict[int, tuple[Callable[[], bool], Holder]] = {}
         self._arrays: list[tuple[range, weakref.ref[Any], Holder]] = []
+        self.add(items)
+
+    def add(self, items: Iterable[_Item]) -> None:
+        """Data that is here already keeps its holder."""
         for value, kind, name in items:
             if is_array(value):
                 start = value.__array_interface__["data"][0]
@@ -80,6 +87,7 @@ class Memories:
         self._batch = _Kept((part, "batch", "") for part in batch)
         self._layers, self._optimizers = layers, optimizers
         self._numbers = itertools.count(1)
+        self._adopted: set[int] = set()
         self._known: dict[int, tuple[Callable[[], bool], int, Holder | None]] = {}
 
     def of(self, tensor: Any, search: bool, loaded: bool = False) -> tuple[int, Holder | None]:
@@ -96,6 +104,22 @@ class Memories:
             gone = _watch(tensor) if storage is None else private.watch_storage(storage)
             self._known[address] = gone, next(self._numbers), holder
         return self._known[address][1:]
+
+    def is_unclaimed(self, tensor: Any) -> bool:
+        """Whether it is older than the step, and neither the batch nor the model holds it."""
+        storage = private.storage_of(tensor)
+        if storage is None:
+            return False
+        address = storage.data_ptr()
+        if address in self._known and not self._known[address][0]():
+            return False
+        return self._batch.at(address) is None and self._model.at(address) is None
+
+    def adopt(self, outsider: Layer | None) -> None:
+        """Know the tensors of a module that the model does not hold."""
+        if outsider is not None and id(outsider.module) not in self._adopted:
+            self._adopted.add(id(outsider.module))
+            self._model.add(_inside(outsider.module, "outsider", outsider.path))
 
     @cached_property
     def _model(self) -> _Kept:
@@ -119,7 +143,7 @@ def _watch(tensor: Any) -> Callable[[], bool]:
     return lambda: ref() is None
 
 
-def _registered(layer: Layer) -> Iterator[tuple[Any, HolderKind, str]]:
+def _registered(layer: Layer) -> Iterator[_Item]:
     module = layer.module
     if layer.keras:
         for variable in module.weights:
@@ -133,20 +157,40 @@ def _registered(layer: Layer) -> Iterator[tuple[Any, HolderKind, str]]:
         yield from ((state, "metric-state", layer.path) for state in leaves(vars(module)))
 
 
-def _plain(layer: Layer, known: Mapping[int, Layer]) -> Iterator[tuple[Any, HolderKind, str]]:
+def _plain(layer: Layer, known: Mapping[int, Layer]) -> Iterator[_Item]:
     """What `.to()` does not reach. A list or a dict has one name, as it has one fix."""
     attributes = vars(layer.module)
     for name in sorted(attributes, key=lambda name: name.startswith("_")):
         if name in ("_modules", "_parameters", "_buffers"):
             continue
-        path = layer.below(name)
-        for value in leaves(attributes[name]):
-            if _is_data(value):
-                yield value, "attribute", path
-            elif isinstance(value, torch.nn.Module) and id(value) not in known:
-                for module in value.modules():
-                    kind: HolderKind = "metric-state" if _is_metric(module) else "module"
-                    yield from ((part, kind, path) for part in leaves(vars(module)))
+        path, held = layer.below(name), attributes[name]
+        yield from _unregistered(held, path, known)
+        if _is_helper(held):
+            for inner, value in attributes_of(held).items():
+                yield from _unregistered(value, f"{path}.{inner}", known)
+
+
+def _unregistered(held: Any, path: str, known: Mapping[int, Layer]) -> Iterator[_Item]:
+    for value in leaves(held):
+        if _is_data(value):
+            yield value, "attribute", path
+        elif isinstance(value, torch.nn.Module) and id(value) not in known:
+            yield from _inside(value, "module", path)
+
+
+def _inside(outer: Any, kind: HolderKind, path: str) -> Iterator[_Item]:
+    for module in outer.modules():
+        parts = leaves(vars(module))
+        yield from ((part, "metric-state" if _is_metric(module) else kind, path) for part in parts)
+
+
+def _is_helper(value: object) -> bool:
+    """An object such as a noise schedule. A data set's tensors belong on the host."""
+    package = type(value).__module__.partition(".")[0]
+    if package in FRAMEWORKS or package == "builtins":
+        return False
+    known = isinstance(value, torch.nn.Module | torch.optim.Optimizer)
+    return not known and not hasattr(type(value), "__len__")
 
 
 def _is_metric(module: Any) -> bool:

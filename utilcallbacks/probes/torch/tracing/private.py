@@ -20,6 +20,7 @@ _COMPOSITE = (
     "CompositeExplicitAutograd",
     "CompositeExplicitAutogradNonFunctional",
 )
+_CTC = ("log_probs", "targets", "input_lengths", "target_lengths")
 _SYNCHRONIZERS = (
     "_accelerator_synchronizeDevice", "_cuda_synchronize", "_xpu_synchronize",
     "_mps_deviceSynchronize",
@@ -60,7 +61,7 @@ class Watcher(dispatch.TorchDispatchMode):
         """Go beneath the user's modes: each of those pops whichever mode is on top as it exits."""
         _restack([self, *_other_modes()])
         # Under any mode the CTC loss takes a path that raises for lengths on the CPU.
-        self._replace(torch, "ctc_loss", Op("ctc_loss"), self._lifted)
+        self._replace(torch, "ctc_loss", Op("ctc_loss", parameters=_CTC), self._lifted)
         # Waits that reach no dispatch mode.
         self._replace(torch._tensor_str, "_str", Op("repr"), self._lifted)
         for name in _SYNCHRONIZERS:

@@ -1,5 +1,6 @@
 """Turns the ops of one step into events. Ops that stay on the device are only counted."""
 
+import itertools
 import time
 from collections.abc import Iterable, Set
 from types import FrameType
@@ -107,6 +108,8 @@ class Recorder:
         self.gpu_ops += 1
         self.disguised_ops += op.name.strip("_") in self._fallen or op.name in kinds.HYBRID
         self.hints.computed(op.name, inputs, outputs)
+        if self.hints.anomaly is None and torch.is_anomaly_enabled():
+            self.hints.anomaly = self.stacks.caller(self.stacks.issuer()).site
 
     def _add(
         self,
@@ -126,6 +129,8 @@ class Recorder:
                     self._memories.of(tensor, search=False, loaded=True)
             return
         own = caller.role != "framework"
+        if own and any(tensor.is_cpu and self._memories.is_unclaimed(tensor) for tensor in inputs):
+            self._memories.adopt(self.stacks.outsider(frame))
         taken = tuple(self._operand(t, search=own or t.numel() > 1) for t in inputs)
         given = tuple(self._operand(t, search=False) for t in outputs)
         kind = kinds.kind_of(op.name, op.view, taken, given)
@@ -137,6 +142,8 @@ class Recorder:
             self.stacks.note(frame, launches=device is not None, waits=wait is not None)
         if kind == "gpu" or (kind == "upload" and op.name in kinds.GATHERS):
             self._count(op, inputs, outputs)
+        if kind == "gpu" and op.name.endswith("ctc_loss"):
+            taken += self._listed_lengths(arguments)
         touches_host = any(not operand.on_gpu for operand in (*taken, *given))
         if not (touches_host or wait) or len(self.events) >= MOST_EVENTS:
             return
@@ -153,6 +160,13 @@ class Recorder:
         elif kind == "cpu" and self._device_type and event.elements > 1:
             event = event._replace(no_kernel=private.lacks_kernel(op, self._device_type))
         self.events.append(event)
+
+    def _listed_lengths(self, arguments: dict[str, Any]) -> tuple[Operand, ...]:
+        """The downloads behind `lengths.tolist()`, which the op takes as plain numbers."""
+        counts = [len(value) for value in arguments.values() if isinstance(value, list | tuple)]
+        copies = (event.outputs[0] for event in reversed(self.events) if event.kind == "download")
+        lengths = (copy for copy in copies if "int" in copy.dtype and copy.elements in counts)
+        return tuple(itertools.islice(lengths, len(counts)))
 
     def _caller(self, frame: FrameType | None, backward: int | None) -> tuple[Caller, int | None]:
         """A built-in backward op has no frame of the user's, so it takes its forward op's."""

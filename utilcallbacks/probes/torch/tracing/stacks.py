@@ -6,11 +6,12 @@ import threading
 from types import CodeType, FrameType
 
 from ...sites import Position, Sources, position
+from ...threads import frames_from, top_frames
 from . import private
 from .callers import Callers
 from .events import Caller
-from .frames import outwards
-from .layers import Layers
+from .frames import named_on_line, outwards
+from .layers import Layer, Layers
 
 _HERE = os.path.dirname(__file__)
 # The frames that torch puts between an op and a mode, to keep the mode from being compiled.
@@ -55,18 +56,29 @@ class Stacks:
         """Whose code, line and layer `frame` works for."""
         stack = ((f.f_code.co_filename, f.f_code.co_name, f.f_lineno or 0) for f in outwards(frame))
         caller = self._callers.of(stack, private.keras_pins_cpu())
-        if caller.role in ("backward", "loader") or (caller.role, caller.site) == (
-            "framework",
-            None,
+        if caller.role in ("backward", "loader") or (
+            caller.role == "framework" and not caller.site
         ):
             return caller
-        user = self.user_frame(frame) if caller.site else None
-        return caller._replace(layer=self._layers.running(frame, user))
+        return caller._replace(layer=self._layers.running(frame, self._is_users))
+
+    def outsider(self, frame: FrameType | None) -> Layer | None:
+        """A module at work outside the model, by the variable that it is called through."""
+        found = self._layers.outsider(frame)
+        if found is None:
+            return None
+        module, user = found[0], self.user_frame(found[1].f_back)
+        variables = named_on_line(user, self.text(user)) if user else ()
+        name = next((name for name, value, _ in variables if value is module), None)
+        return Layer(name or type(module).__name__, module, False)
+
+    def _is_users(self, file: str) -> bool:
+        return self._sources.library(file) is None
 
     def note(self, frame: FrameType | None, launches: bool, waits: bool) -> None:
         """Remember what the call at `frame` does."""
         if frame is None:  # the training thread is in `backward()` meanwhile
-            waiting = outwards(sys._current_frames().get(self._thread))
+            waiting = frames_from(top_frames().get(self._thread))
             frame = next((f for f in waiting if "autograd" in f.f_code.co_filename), None)
         if frame is not None and launches:
             self._launches.add((frame.f_code, frame.f_lasti))

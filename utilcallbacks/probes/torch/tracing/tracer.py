@@ -24,9 +24,9 @@ _MODES: tuple[Mode, ...] = ("train", "validation")
 _MOST_OPTIMIZER_WAITS = 16  # follow-ups in a fit that wait for an optimizer to step
 _TRIVIAL_SHARE = 0.02  # of the step: a library's CPU work below this cannot reach a warning
 
-_NO_HOOK = "ops were not traced, as that would turn torch.compile off in this version of torch"
-_FUSED = "ops that torch.compile fused were not seen"
-_TOO_MANY = f"only the first {MOST_EVENTS:,} CPU ops and copies of a step were looked at"
+_NO_HOOK = "ops, as tracing would turn torch.compile off in this version of torch"
+_FUSED = "ops that torch.compile fused"
+_TOO_MANY = f"CPU ops and copies after the first {MOST_EVENTS:,} of a step"
 
 _active = threading.Lock()  # tracing replaces functions that the whole process shares
 
@@ -111,6 +111,7 @@ class TorchTracer(Tracer):
             float64_ops=recorder.hints.float64_ops,
             float32_matmul_flops=recorder.hints.float32_matmul_flops,
             per_sample_loop=recorder.hints.per_sample_loop,
+            anomaly=recorder.hints.anomaly,
         )
 
     def announced(self) -> list[Trace]:

@@ -14,6 +14,9 @@ from .flows import flows
 from .kinds import FILLS, HEAVY, HYBRID
 
 _REGISTERED = ("weight", "buffer", "optimizer-state")
+_MODULES = ("module", "outsider")
+_NUMPY_CALL = re.compile(r"\b(?:np|numpy)\.\w+\(")
+_FEW_NUMBERS = 4  # with no copy, this is arithmetic on settings, such as mixup's Beta
 
 
 class Upload(NamedTuple):
@@ -101,24 +104,25 @@ def _tensor(flow: Flow) -> HostWork | None:
     holder = flow.holder(*_REGISTERED)
     asked = flow.asked or [event for event in flow.events if event.caller.site] or flow.events
     if holder is None:
-        holder = flow.holder("metric-state", "module") or flow.attribute_computed_with
+        holder = flow.holder("metric-state", *_MODULES) or flow.attribute_computed_with
         asked = flow.asked or [event for event in flow.uploads if event.caller.role == "user"]
         if holder is None or not asked:
             return None
-    cause = "unregistered" if holder.kind in ("module", "attribute") else holder.kind
-    work = flow.work("cpu-tensor", cause, _named(flow, asked))
+    cause = "unregistered" if holder.kind in (*_MODULES, "attribute") else holder.kind
+    named = _named(flow, asked)
+    work = flow.work("cpu-tensor", cause, named)
     return replace(
         work,
-        op=work.op if flow.compute else None,
+        op=work.op if named.kind == "cpu" else None,
         layer=holder.name,
         holder=holder.name,
         library=None if holder.kind in _REGISTERED else work.library,
-        detail="module" if holder.kind == "module" else None,
+        detail=holder.kind if holder.kind in _MODULES else None,
     )
 
 
 def _op(flow: Flow) -> HostWork | None:
-    if not flow.compute or not flow.asked:
+    if not flow.compute or not flow.asked or (flow.elements <= _FEW_NUMBERS and not flow.copies):
         return None
     named = _named(flow, flow.asked)
     cause = "cpu-inputs"
@@ -127,13 +131,15 @@ def _op(flow: Flow) -> HostWork | None:
     elif flow.downloads and (stuck := next((e for e in flow.compute if e.no_kernel), None)):
         cause, named = "no-gpu-kernel", stuck
     work = flow.work("cpu-op", cause, named)
-    return replace(work, detail="batch") if cause == "cpu-inputs" and flow.holder("batch") else work
+    return replace(work, detail=flow.origin) if cause == "cpu-inputs" else work
 
 
 def _transfer(flow: Flow) -> HostWork | None:
     if flow.elements <= 1 or not flow.downloads or not flow.asked:
         return None
-    return flow.work("host-transfer", "round-trip" if flow.uploads else "download", flow.asked[0])
+    if not flow.uploads:
+        return flow.work("host-transfer", "download", flow.asked[0])
+    return replace(flow.work("host-transfer", "round-trip", flow.asked[0]), detail=flow.origin)
 
 
 def _upload(flow: Flow) -> Upload | None:
@@ -142,11 +148,13 @@ def _upload(flow: Flow) -> Upload | None:
         return None
     content, holder = first.content, flow.holder("attribute")
     own = all(event.caller.role == "user" for event in flow.events)
-    if not holder and not (own and (content.name or not first.caller.through_keras)):
+    shown = content.name or (first.caller.site and _NUMPY_CALL.search(first.caller.site.text))
+    if not holder and not (own and (shown or not first.caller.through_keras)):
         return None
     if content.mark is None:
         return None
-    work = flow.work("host-transfer", "repeated-upload", first)
+    sent = Flow([event for event in flow.events if event.forward is None])
+    work = sent.work("host-transfer", "repeated-upload", first)
     if holder:
         whole = all(o.bytes >= holder.bytes for o in flow.operands if o.holder == holder)
         return Upload(replace(work, holder=holder.name), content.mark, whole)
@@ -176,10 +184,10 @@ def _named(flow: Flow, asked: Sequence[Event]) -> Event:
     compute = [event for event in flow.compute if event.forward is None]
     role = asked[0].caller.role
     compute = [event for event in compute if event.caller.role == role] or compute
-    compute = [event for event in compute if event.caller.site] or compute
+    compute = [event for event in compute if event.caller.site or not asked[0].caller.site]
     if not compute:
         return asked[0]
-    if not flow.downloads and not flow.holder("attribute", "module", *_REGISTERED):
+    if not flow.downloads and not flow.holder("attribute", *_MODULES, *_REGISTERED):
         # Data that starts on the CPU is fixed where it starts.
         compute = [event for event in compute if event.caller.site == compute[0].caller.site]
     return min(compute, key=lambda event: (not HEAVY.search(event.op), event.op in FILLS))
