@@ -18,6 +18,9 @@ from ..records.base import Mode
 from .keras_frames import FitCall, find_fit, validation_iterator
 from .keras_siblings import watch_siblings
 
+# Keras calls the first, and `next` in a step function of the user's calls the second.
+_FETCHES = ("get_next_as_optional", "_next_internal")
+
 
 def engine_for(model: Any, sources: Sources) -> Engine:
     """Only the engine that trains is imported."""
@@ -120,10 +123,10 @@ class KerasLoop:
         fit.step_begin(mode, self._batch)
         # A stand-in for TensorFlow's iterator would take another path through Keras.
         timed = fit.windows.input_seen and hasattr(data, "get_next_as_optional")
+        fetches = [name for name in _FETCHES if hasattr(data, name)] if timed else ()
         try:
-            if timed:
-                fetch = data.get_next_as_optional  # type: ignore[union-attr]
-                vars(data)["get_next_as_optional"] = partial(self.fetch, fetch)
+            for name in fetches:
+                vars(data)[name] = partial(self.fetch, getattr(data, name))
             result = function(*args, **kwargs)
         except BaseException as error:
             if isinstance(error, StopIteration) or type(error).__name__ == "OutOfRangeError":
@@ -132,8 +135,8 @@ class KerasLoop:
                 fit.finish(error)
             raise
         finally:
-            if timed:
-                vars(data).pop("get_next_as_optional", None)
+            for name in fetches:
+                vars(data).pop(name, None)
         if self._saw and not fit.finished:
             self._saw(result)
         batch, self._batch = self._batch, None

@@ -85,6 +85,8 @@ class Steps:
             self._set_aside(mode, spent, now, compiled)
         elif self.done[mode] > 1:
             self._typical_s[mode] = 0.7 * self._typical_s.get(mode, spent) + 0.3 * spent
+            if spent > self._in_step[mode].longest:
+                self._in_step[mode].longest = spent
         if not compiled and (self.done[mode] > 1 or mode == "validation"):
             self.longest_s[mode] = max(self.longest_s[mode], now - self.progress_at)
         self.progress_at = now

@@ -28,7 +28,7 @@ class PhaseTime(Part, frozen=True):
     seconds: float = 0  # on the host
     waits: int = 0  # times that it lasted long enough for the GPU's wait to be measured
     wait_s: float = 0  # for how long the GPU had nothing to do in those
-    longest_wait_s: float = 0
+    longest_wait_s: float = 0  # of the kind "step", which has no waits: the longest step
 
 
 class StackTime(Part, frozen=True):
@@ -83,6 +83,7 @@ class Window(Entry, frozen=True, tag="window"):
     stacks: tuple[StackTime, ...] = ()
     unsampled_s: float = 0  # the GPU was busy, so stacks were not sampled
     queue_seen: bool = False  # `StackTime.idle_s` was measured
+    syncs_seen: bool = False  # a traced step has waited for the device, if only by design
     # Utilization over `seconds`. The driver reports late, so these trail by a window.
     measured_s: float = 0
     busy_s: float = 0
