@@ -1,4 +1,4 @@
-"""The callback for Keras, on every backend."""
+"""The callback for Keras 3 on every backend, and for Keras 2 (`tf_keras`)."""
 
 import sys
 import weakref

@@ -4,6 +4,8 @@ import sys
 from types import FrameType
 from typing import Any, NamedTuple
 
+from ..probes.keras_model import keras_2, private
+
 _MOST_FRAMES = 16
 
 
@@ -27,8 +29,11 @@ def find_fit(callback: object, model: object) -> FitCall:
         names = frame.f_locals if name in ("on_train_begin", "fit") else {}
         siblings = getattr(names.get("self"), "callbacks", None)
         if name == "fit" and names.get("self") is model and "validation_freq" in names:
-            iterator = names.get("epoch_iterator")
-            return FitCall(frame, callback_list, names.get("x"), names.get("val_x"), iterator)
+            data, iterator = [names.get("x"), names.get("val_x")], names.get("epoch_iterator")
+            if "data_handler" in names:
+                data = [keras_2.Queued.of(source, names) for source in data]
+                iterator = keras_2.epoch_iterator(names["data_handler"])
+            return FitCall(frame, callback_list, data[0], data[1], iterator)
         if isinstance(siblings, list) and any(sibling is callback for sibling in siblings):
             callback_list = names["self"]
         frame = frame.f_back
@@ -37,4 +42,5 @@ def find_fit(callback: object, model: object) -> FitCall:
 
 def validation_iterator(model: object) -> Any:
     """The one that `fit` keeps for its validation passes."""
-    return getattr(model, "_eval_epoch_iterator", None)
+    iterator, handler = private.validation_input(model)
+    return keras_2.epoch_iterator(handler) if iterator is None else iterator

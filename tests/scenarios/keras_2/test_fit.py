@@ -76,7 +76,7 @@ def test_slow_input_is_inferred_from_idle_time(source):
     finding = find(report, "input-bound")
     assert warnings(report)[0].startswith("input-bound") and finding.cost > 0.4
     assert finding.file == __file__ and "inferred" in finding.message
-    assert "PyDataset" not in finding.advice and "super()" not in finding.advice
+    assert ("to fit" if source is Slow else "TensorFlow ops") in finding.advice
 
 
 @pytest.mark.parametrize("source", [Slow, mapped])
@@ -103,7 +103,11 @@ def test_an_exception_in_a_callback_then_a_second_fit():
 
 
 def test_an_exception_in_a_step():
-    net, monitor, (x, y) = model(lambda h: tf.debugging.check_numerics(h, "mine")), GPUMonitor(), arrays()
+    net, monitor, (x, y) = (
+        model(lambda h: tf.debugging.check_numerics(h, "mine")),
+        GPUMonitor(),
+        arrays(),
+    )
     x[-1] = math.nan
     with pytest.raises(tf.errors.InvalidArgumentError, match="mine"):
         fit(net, (x, y), monitor, shuffle=False)

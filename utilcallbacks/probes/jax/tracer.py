@@ -61,7 +61,9 @@ class StepTracer(Tracer):
 
     def _bound(self, name: str, thread: int, bind: Any, /, *args: Any, **params: Any) -> Any:
         results = bind(*args, **params)
-        caller = sys._getframe(2)  # past the wrapper
+        caller = sys._getframe(1)
+        while caller.f_back and self._sources.library(caller.f_code.co_filename) == "utilcallbacks":
+            caller = caller.f_back
         # JAX binds a callback again to differentiate or run it. Only the public call is the user's.
         if self._eager and threading.get_ident() == thread and caller.f_code.co_name in CALLBACKS:
             self._eager.add_call(name, caller, args, results)
@@ -77,13 +79,10 @@ class StepTracer(Tracer):
         placement = self._placement()
         on_gpu = bool(placement and placement.gpu_bytes)
         if eager:
-            unseen = "ops were not counted, as the step is not jitted" if on_gpu else None
+            unseen = "the count of ops, as the step is not jitted" if on_gpu else None
             return Trace(self._mode, work=eager.work(on_gpu), static=True, unseen=unseen)
         if call is None:
-            return Trace(
-                self._mode,
-                unseen="host callbacks were not looked for in this model's own step function",
-            )
+            return Trace(self._mode, unseen="host callbacks in this model's own step function")
         program = self._program()
         program.add(call[0].trace(*call[1]).jaxpr)
         return Trace(

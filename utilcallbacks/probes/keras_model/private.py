@@ -21,6 +21,10 @@ def own_variables(layer: Any) -> Iterator[tuple[TensorKind, Any]]:
     """A frozen weight stays in the private list of trainable ones, which tells it from a buffer."""
     if hasattr(layer, "_trainable_variables"):
         weights, buffers = layer._trainable_variables, layer._non_trainable_variables
+        weights = [*weights, *_untracked(layer)]
+    elif hasattr(layer, "_trainable_weights"):  # Keras 2 lists its lookup tables there too
+        lists = (layer._trainable_weights, layer._non_trainable_weights)
+        weights, buffers = ([v for v in part if hasattr(v, "device")] for part in lists)
     else:
         inner = {id(weight) for sublayer in sublayers(layer) for weight in sublayer.weights}
         weights = [weight for weight in layer.trainable_weights if id(weight) not in inner]
@@ -29,6 +33,21 @@ def own_variables(layer: Any) -> Iterator[tuple[TensorKind, Any]]:
     yield from (("buffer", variable) for variable in buffers)
 
 
+def _untracked(layer: Any) -> list[Any]:
+    """Plain `tf.Variable`s: Keras 3 does not list them, but TensorFlow does, for checkpoints."""
+    tracked = vars(layer).get("_self_unconditional_dependency_names", {})
+    return [value for value in tracked.values() if hasattr(type(value), "sparse_read")]
+
+
 def workers(dataset: Any) -> tuple[int, bool]:
     """The public properties warn when a subclass has not called `super().__init__`."""
     return getattr(dataset, "_workers", 1), bool(getattr(dataset, "_use_multiprocessing", False))
+
+
+def validation_input(model: Any) -> tuple[Any, Any]:
+    """What `fit` keeps for its validation passes: Keras 3's iterator, and Keras 2's handler."""
+    return getattr(model, "_eval_epoch_iterator", None), getattr(model, "_eval_data_handler", None)
+
+
+def handler_batch_size(handler: Any) -> int | None:
+    return getattr(getattr(handler, "_adapter", None), "_batch_size", None)

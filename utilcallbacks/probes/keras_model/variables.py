@@ -12,6 +12,8 @@ from ..weights import Held, summarize
 from . import private
 from .tree import SEPARATOR, Path, is_a, layers
 
+_OPTIMIZERS = ("BaseOptimizer", "_BaseOptimizer", "OptimizerV2")  # the last two are Keras 2's
+
 
 class Location(NamedTuple):
     """Where a variable is."""
@@ -50,24 +52,41 @@ def _variables(model: Any) -> Iterator[tuple[Path, TensorKind, Any]]:
         for kind, variable in private.own_variables(layer):
             if id(variable) not in seen:
                 seen.add(id(variable))
-                owner = path or (variable.name,)
-                owners.setdefault(getattr(variable, "path", "").replace("/", "_"), owner)
+                owner = path or (_name(variable),)
+                owners.setdefault(
+                    getattr(variable, "path", _name(variable)).replace("/", "_"), owner
+                )
                 yield owner, kind, variable
     # A model with its own train_step may keep more optimizers than the one given to `compile`.
-    for optimizer in [value for value in vars(model).values() if is_a(value, "BaseOptimizer")]:
-        for variable in optimizer.variables:
+    for optimizer in [value for value in vars(model).values() if is_a(value, *_OPTIMIZERS)]:
+        state = optimizer.variables  # a method in Keras 2's legacy optimizers
+        for variable in state if isinstance(state, list) else state():
             if id(variable) not in seen:
                 seen.add(id(variable))
-                name = variable.name  # its weight's path, then the slot: "dense_kernel_momentum"
-                while name and name not in owners:
-                    name = name.rpartition("_")[0]
-                yield owners[name] if name else (optimizer.name,), "optimizer-state", variable
+                owner = _owner(_name(variable), owners) or (type(optimizer).__name__,)
+                yield owner, "optimizer-state", variable
     for metric in model.metrics:
         for part in getattr(metric, "metrics", None) or (metric,):
             for variable in part.variables:
                 if id(variable) not in seen:
                     seen.add(id(variable))
                     yield (part.name,), "metric-state", variable
+
+
+def _name(variable: Any) -> str:
+    return str(variable.name).removesuffix(":0")
+
+
+def _owner(slot: str, owners: dict[str, Path]) -> Path | None:
+    """A slot's name holds its weight's: "dense_kernel_momentum", or "Adam/m/dense/kernel"."""
+    scopes = slot.split("/")
+    for start in range(len(scopes)):
+        name = "_".join(scopes[start:])
+        while name and name not in owners:
+            name = name.rpartition("_")[0]
+        if name:
+            return owners[name]
+    return None
 
 
 def _item_bytes(dtype: str) -> int:

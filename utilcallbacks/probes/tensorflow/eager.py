@@ -35,6 +35,9 @@ class EagerWatch:
         for function, name in private.PYTHON_OPS.items():
             if hasattr(private.script_ops, function):
                 self._patches.wrap(private.script_ops, function, partial(self._python_op, name))
+        self._stop_reads = private.watch_reads(self._reading)
+        if hasattr(private.constant_op, "convert_to_eager_tensor"):
+            self._patches.wrap(private.constant_op, "convert_to_eager_tensor", self._converting)
 
     def result(self) -> Seen | None:
         """None if this TensorFlow does not tell of its ops."""
@@ -44,17 +47,46 @@ class EagerWatch:
 
     def stop(self) -> None:
         self._patches.undo()
+        self._stop_reads()
         if self._unwatch:
             self._unwatch()
+
+    def _in_step(self) -> bool:
+        here = threading.get_ident() == self._thread
+        return here and not self._in_python_op and bool(tf.executing_eagerly())
+
+    def _reading(self, tensor: Any) -> None:
+        if self._in_step():
+            self._apart(self._read, tensor)
+
+    def _read(self, tensor: Any) -> None:
+        if not is_cpu(tensor.backing_device) and Value.of(tensor).elements > 1:
+            self._seen.reads.append(self._host_op("numpy", [tensor], [], {}))
+
+    def _converting(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        tensor = original(*args, **kwargs)
+        if (
+            self._seen.reads
+            and args
+            and hasattr(args[0], "__array_interface__")
+            and self._in_step()
+        ):
+            self._apart(self._uploaded, tensor)
+        return tensor
+
+    def _uploaded(self, tensor: Any) -> None:
+        """It is the way back if the same layer or function sends it, or the shape is the same."""
+        read, upload = self._seen.reads[-1], self._host_op("numpy", [], [tensor], {})
+        callers = {(file, name) for file, _, name in upload.frames}
+        users = [(file, name) for file, _, name in read.frames if not self._sources.library(file)]
+        near = bool(users and users[-1] in callers) or (read.layer and read.layer == upload.layer)
+        if near or read.values[0].shape == upload.values[0].shape:
+            read.up_bytes += upload.values[0].bytes
 
     def _python_op(
         self, op: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        if (
-            self._in_python_op
-            or threading.get_ident() != self._thread
-            or not tf.executing_eagerly()
-        ):
+        if not self._in_step():
             return original(*args, **kwargs)
         self._in_python_op = True  # the ops of its body are part of it
         try:
@@ -110,16 +142,22 @@ class EagerWatch:
         """A `tf.function` runs as one op. Those that Keras calls by itself hide nothing of note."""
         packages = (self._sources.library(file) for file, _, _ in reversed(_stack(sys._getframe())))
         if next((p for p in packages if p not in ("tensorflow", "utilcallbacks")), "") is None:
-            self._seen.unseen = (
-                "ops inside the tf.functions that the eager step calls were not seen"
-            )
+            self._seen.unseen = "ops inside the tf.functions that the eager step calls"
 
     def _add(
         self, op_type: str, given: list[Any], made: list[Any], dtypes: dict[str, list[int]]
     ) -> HostOp:
+        op = self._host_op(op_type, given, made, dtypes)
+        self._seen.host.append(op)
+        self._made.update({(id(tensor), Value.of(tensor)): op for tensor in made})
+        return op
+
+    def _host_op(
+        self, op_type: str, given: list[Any], made: list[Any], dtypes: dict[str, list[int]]
+    ) -> HostOp:
         frames, backward = within_step(_stack(sys._getframe()))
         copied = [Value.of(tensor) for tensor in given if not is_cpu(tensor.backing_device)]
-        op = HostOp(
+        return HostOp(
             op_type,
             [Value.of(tensor) for tensor in given + made],
             dtypes,
@@ -129,9 +167,6 @@ class EagerWatch:
             from_gpu=bool(copied),
             down_bytes=sum(value.bytes for value in copied),
         )
-        self._seen.host.append(op)
-        self._made.update({(id(tensor), Value.of(tensor)): op for tensor in made})
-        return op
 
 
 def _tensors(values: Any) -> list[Any]:

@@ -10,6 +10,7 @@ from ...records.placement import Allocator, Device, Placement
 from ...records.setup import Compile, Pipeline, Settings
 from .. import keras_model
 from ..engine import Engine, Tracer
+from ..keras_model.keras_2 import Queued
 from ..pools import other_pools
 from ..sites import Sources
 from . import build
@@ -24,6 +25,9 @@ class TensorFlowEngine(Engine):
 
     def __init__(self, model: Any, sources: Sources) -> None:
         self._model, self._sources = model, sources
+        # The first step makes the rest of the weights. Until then, a lone pretrained layer on the
+        # CPU would pass for the whole model.
+        self._unbuilt = not model.built
         self._cards: Cards | None = None
         self._compiles = Compiles(model)
 
@@ -31,7 +35,8 @@ class TensorFlowEngine(Engine):
         return build.read()
 
     def placement(self) -> Placement | None:
-        return keras_model.placement(self._model, locate)
+        unbuilt, self._unbuilt = self._unbuilt, False
+        return None if unbuilt else keras_model.placement(self._model, locate)
 
     def devices(self, labels: tuple[str, ...]) -> tuple[Device, ...]:
         self._cards = Cards(labels)  # they hold weights, so the runtime has started
@@ -47,6 +52,8 @@ class TensorFlowEngine(Engine):
         return Settings(keras_model.slow_settings(self._model), other_pools(self.name))
 
     def pipeline(self, mode: Mode, source: object) -> Pipeline:
+        if isinstance(source, Queued):
+            return source.adjust(self.pipeline(mode, source.source))
         if isinstance(source, tf.data.Dataset | tf.distribute.DistributedDataset):
             return describe(mode, source, self._sources)
         return keras_model.pipeline(mode, source, self._sources) or Pipeline(mode, "other")

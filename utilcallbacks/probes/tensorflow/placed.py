@@ -16,6 +16,8 @@ from .ops import Frame, HostOp, Value, computes, is_plumbing, within_step
 _INLINED = re.compile(r"/_\d+(?=/)")  # the number in "cond/then/_4/Tanh"
 _REWRITTEN = re.compile(r"(?:\w+Optimizer|ConstantFolding)/(?:[A-Z][A-Za-z]+(?:_Leaf_\d+)?_)?")
 _VARIANT = re.compile(r"^_(Mkl)?(Native)?(Fused)?")
+_RENUMBERED = re.compile(r"_\d+(?=/(body|cond|then|else|branch\d+)/)")  # a call's "while_1/body/"
+_FEWEST_NAMES = 3
 
 
 @dataclass
@@ -25,6 +27,7 @@ class Seen:
     gpu_ops: int = 0
     float64_ops: int = 0
     host: list[HostOp] = field(default_factory=list)
+    reads: list[HostOp] = field(default_factory=list)  # GPU tensors that were turned into NumPy
     unseen: str | None = None
 
     def on_gpu(self, op_type: str, dtype: int | None) -> None:
@@ -40,17 +43,34 @@ class Seen:
 
 
 def read(collected: list[Any], traces: list[Any], names: LayerNames) -> Seen | None:
-    """Find one of `traces` among the collected graphs; None if it is not there.
-
-    The rest are lone eager ops, and functions that an input pipeline's threads called meanwhile.
-    """
+    """Find one of `traces` among the collected graphs; None if it is not there."""
+    partitions = [graph for graphs in collected for graph in graphs.partition_graphs]
     for trace in traces:
-        ops = {op.name for op in trace.graph.get_operations() if op.type != "Placeholder"}
-        for graphs in reversed(collected):
-            nodes = {n.name for n in graphs.pre_optimization_graph.node if n.op[0] != "_"}
-            if 2 * len(ops & nodes) > max(len(ops), len(nodes)):
-                return _Reader(trace.graph, names).read(graphs.partition_graphs)
+        reader = _Reader(trace.graph, names)
+        own = list(filter(reader.owns, partitions)) or _in_own_entry(collected, trace)
+        if own:
+            return reader.read(_with_linked(own, partitions))
     return None
+
+
+def _in_own_entry(collected: list[Any], trace: Any) -> list[Any]:
+    """For a function with too few names to tell by, such as one that only calls XLA."""
+    ops = {op.name for op in trace.graph.get_operations() if op.type != "Placeholder"}
+    for graphs in reversed(collected):
+        nodes = {node.name for node in graphs.pre_optimization_graph.node if node.op[0] != "_"}
+        if 2 * len(ops & nodes) > max(len(ops), len(nodes)):
+            return list(graphs.partition_graphs)
+    return []
+
+
+def _with_linked(own: list[Any], partitions: list[Any]) -> list[Any]:
+    """These partitions, and those that exchange tensors with them."""
+
+    def edges(graph: Any) -> set[bytes]:
+        return {node.attr["tensor_name"].s for node in graph.node if "tensor_name" in node.attr}
+
+    known = set[bytes]().union(*map(edges, own))
+    return [graph for graph in partitions if known & edges(graph) or graph in own]
 
 
 def probe(trace: Any, names: LayerNames) -> Seen | None:
@@ -89,6 +109,17 @@ class _Reader:
     def __init__(self, graph: Any, names: LayerNames) -> None:
         self._traced = {traced.name: traced for traced in walk(graph)}
         self._names = names
+
+    def owns(self, partition: Any) -> bool:
+        """Whether it is a part of this function.
+
+        Lone eager ops are collected too, and so are the functions that an input pipeline calls
+        meanwhile. Those can land in the step's own entry, or split it, so only names can tell.
+        """
+        named = [_INLINED.sub("", node.name) for node in partition.node if node.op[0] != "_"]
+        scoped = [name for name in named if "/" in name and not name.startswith("Func/")]
+        known = sum(name in self._traced for name in scoped)
+        return known >= max(_FEWEST_NAMES, len(scoped) / 4)
 
     def read(self, partitions: Any) -> Seen:
         seen, nodes = Seen(), [node for graph in partitions for node in graph.node]
@@ -170,6 +201,8 @@ class _Reader:
     def _origin(self, name: str) -> Traced | None:
         """The traced op that a node comes from. The optimizer adds to names as it rewrites."""
         name = _REWRITTEN.sub("", _INLINED.sub("", name))
+        if name not in self._traced and (plain := _RENUMBERED.sub("", name)) in self._traced:
+            name = plain
         while name and name not in self._traced:
             name = name[: max(name.rfind("/"), name.rfind("-"), 0)]
         return self._traced.get(name)

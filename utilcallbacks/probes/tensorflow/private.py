@@ -16,7 +16,11 @@ _context = _module("eager.context")
 _kernels = _module("framework.kernels")
 _op_callbacks = _module("framework.op_callbacks")
 _summaries = _module("ops.summary_ops_v2")
+_tensors = getattr(_module("framework.ops"), "_EagerTensorBase", None)
+_to_numpy = getattr(_tensors, "_numpy", None)
+_readers: list[Callable[[Any], None]] = []
 script_ops = _module("ops.script_ops")
+constant_op = _module("framework.constant_op")
 
 # The functions of `script_ops` behind each public name.
 PYTHON_OPS = {"_internal_py_func": "py_function", "py_func_common": "numpy_function"}
@@ -63,6 +67,27 @@ def watch_ops(callback: Callable[..., None]) -> Callable[[], None] | None:
         elif callback in callbacks:
             callbacks.remove(callback)
 
+    return stop
+
+
+def watch_reads(reader: Callable[[Any], None]) -> Callable[[], None]:
+    """Show `reader` each tensor whose `numpy` any thread calls, until the result is called."""
+    if _tensors is None or _to_numpy is None:
+        return lambda: None
+
+    def to_numpy(tensor: Any) -> Any:
+        for each in tuple(_readers):
+            each(tensor)
+        return _to_numpy(tensor)
+
+    def stop() -> None:
+        if reader in _readers:
+            _readers.remove(reader)
+        if not _readers:
+            _tensors._numpy = _to_numpy
+
+    _readers.append(reader)
+    _tensors._numpy = to_numpy
     return stop
 
 

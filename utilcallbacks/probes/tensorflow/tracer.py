@@ -23,6 +23,7 @@ from .work import Explainer
 _KNOWN: "weakref.WeakKeyDictionary[Any, dict[str, Trace]]" = weakref.WeakKeyDictionary()
 # A profile covers a few steps. One that is still on after this many may never end.
 _PATIENCE = 50
+_RECORDING = "ops, while TensorBoard was recording a trace"
 
 
 class StepTracer(Tracer):
@@ -66,8 +67,7 @@ class StepTracer(Tracer):
     def _wait(self) -> None:
         self._waited += 1
         if self._waited == _PATIENCE:
-            why = "ops cannot be traced while TensorBoard records a trace"
-            self._announced.append(Trace(self._mode, unseen=why))
+            self._announced.append(Trace(self._mode, unseen=_RECORDING))
 
     def announced(self) -> list[Trace]:
         traces, self._announced = self._announced, []
@@ -88,6 +88,8 @@ class StepTracer(Tracer):
 
     def close(self) -> None:
         self._stop()
+        if self._waited and "train" not in self._read:
+            self._announced.append(Trace("train", unseen=_RECORDING))
 
     def _stop(self) -> list[Any] | None:
         eager, self._eager = self._eager, None
@@ -123,9 +125,7 @@ class StepTracer(Tracer):
 
     def _trace(self, seen: placed.Seen | None) -> Trace:
         if seen is None:
-            return Trace(
-                self._mode, unseen="this version of TensorFlow does not show where it places ops"
-            )
+            return Trace(self._mode, unseen="ops, as this TensorFlow does not show their places")
         placement = self._placement()
         scope = self._sources.site_of(sys._getframe()) if is_cpu(private.device_scope()) else None
         explainer = Explainer(self._sources, placement.strays if placement else (), scope)
@@ -134,7 +134,7 @@ class StepTracer(Tracer):
             self._mode,
             seen.gpu_ops,
             cpu_ops,
-            work,
+            work + explainer.transfers(seen.reads),
             static=True,
             unseen=seen.unseen,
             float64_ops=seen.float64_ops,

@@ -1,16 +1,16 @@
 """From the host's ops to one piece of work for each cause and line."""
 
-import ast
-import functools
-import linecache
 import re
 from collections import defaultdict
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from ...records.base import Site
 from ...records.ops import HostWork
 from ...records.placement import Stray
 from ..sites import Sources
+from . import scopes
 from .ops import Frame, HostOp, is_host_duty, is_plumbing, missing_kernel
 
 # Parts of Keras that are the user's choice of model, and parts whose ops are Keras's own affair.
@@ -20,10 +20,6 @@ _CHECKS_AND_LOGS = re.compile(
     r"[/\\]tensorboard[/\\]|[/\\](check_ops|summary_ops_v2|logging_ops|seed_generator)\.py$"
 )
 _HEAVY = re.compile(r"MatMul|Conv|Einsum")
-_A_DEVICE = re.compile(r"device|cpu|host", re.IGNORECASE)
-_NO_DEVICE = re.compile(
-    r"tape|name_scope|control_dependencies|init_scope|as_default", re.IGNORECASE
-)
 
 
 class _Explained(NamedTuple):
@@ -31,9 +27,9 @@ class _Explained(NamedTuple):
     cause: str | None
     detail: str | None
     site: Site | None
-    block: Site | None  # the `with` line that pins it
-    holder: Stray | None
-    library: str | None
+    block: Site | None = None  # the `with` line that pins it
+    holder: Stray | None = None
+    library: str | None = None
 
 
 class Explainer:
@@ -54,8 +50,27 @@ class Explainer:
             if item.cause == "pinned" and item.block in held:
                 item = item._replace(cause=None, holder=held[item.block])
             groups[_group(item, groups)].append(item)
-        kept = [g for g in groups.values() if g[0].holder or any(_counts(e.op) for e in g)]
-        return sum(_counts(e.op) for group in kept for e in group), tuple(map(_merge, kept))
+        work, count = [], 0
+        for group in groups.values():
+            count += sum(_counts(item.op) for item in group)
+            if group[0].holder or any(_counts(item.op) for item in group):
+                work.append(_merge(group))
+            elif reads := [item for item in group if _uploads_variable(item)]:
+                upload = replace(_merge(reads), code="host-transfer", cause="repeated-upload")
+                work.append(replace(upload, detail="A variable on the CPU"))
+        return count, tuple(work)
+
+    def transfers(self, reads: list[HostOp]) -> tuple[HostWork, ...]:
+        """The user's lines that turn GPU tensors into NumPy, in an eager step."""
+        lines: dict[Frame, list[_Explained]] = defaultdict(list)
+        for op in reads:
+            if (own := self._own_frame(op)) and not self._by_design(op, set()):
+                lines[own].append(_Explained(op, None, None, self._sources.site(*own)))
+        works = [_merge(group) for group in lines.values()]
+        return tuple(
+            replace(work, code="host-transfer", cause="round-trip" if work.up_bytes else "download")
+            for work in works
+        )
 
     def _by_design(self, op: HostOp, text: set[tuple[str | None, Frame | None]]) -> bool:
         if op.callback:
@@ -88,7 +103,7 @@ class Explainer:
         if op.callback:
             return _Explained(op, "host-callback", None, site, None, None, library)
         missing = None if is_plumbing(op.type) else missing_kernel(op)
-        block = self._block(users) if op.pinned else None
+        block = scopes.pinning_block(users, self._sources) if op.pinned else None
         if missing is not None and not (op.on_variable and self._strays):
             return _Explained(op, "no-gpu-kernel", missing or None, site, None, None, library)
         for stray in self._strays:
@@ -102,7 +117,8 @@ class Explainer:
             # Nothing else keeps it there: it reads or updates a variable that is on the CPU.
             return _Explained(op, None, None, site, None, self._holder(op), library)
         if op.pinned:
-            return _Explained(op, "pinned", None, site, None, None, self._pinner(op))
+            pinner = scopes.pinning_package(op.frames, self._sources)
+            return _Explained(op, "pinned", None, site, None, None, pinner)
         return _Explained(op, None, None, site, None, None, library)
 
     def _holder(self, op: HostOp) -> Stray:
@@ -116,50 +132,16 @@ class Explainer:
 
         return max(self._strays, key=fit)
 
-    def _block(self, frames: list[Frame]) -> Site | None:
-        """The user's innermost `with` statement that may have chosen the device."""
-        around = [
-            (header, (file, first, function))
-            for file, line, function in reversed(frames)
-            for first, last, header in _with_blocks("".join(linecache.getlines(file)))
-            if first <= line <= last
-        ]
-        named = [frame for header, frame in around if _A_DEVICE.search(header)]
-        other = [frame for header, frame in around if not _NO_DEVICE.search(header)]
-        unread = [frame for frame in reversed(frames) if not linecache.getlines(frame[0])]
-        if found := named + other:
-            return self._sources.site(*found[0])
-        # With no source to read, as at a prompt, the function stands for the block.
-        return Site(unread[0][0], 0, unread[0][2]) if unread else None
-
-    def _pinner(self, op: HostOp) -> str:
-        """The package that put an op on the CPU, where the user's code did not."""
-        for file, line, _ in reversed(op.frames):
-            package = self._sources.library(file)
-            if package and package != "tensorflow":
-                blocks = _with_blocks("".join(linecache.getlines(file)))
-                if any(a <= line <= b and _A_DEVICE.search(header) for a, b, header in blocks):
-                    return package
-        return "tensorflow"
-
-
-@functools.lru_cache(maxsize=32)
-def _with_blocks(source: str) -> list[tuple[int, int, str]]:
-    """First line, last line and header of each `with` statement, the innermost first."""
-    try:
-        tree = ast.parse(source)
-    except (SyntaxError, ValueError):  # a cell with magics, or a file edited since
-        return []
-    blocks = [
-        (node.lineno, node.end_lineno or node.lineno, ", ".join(map(ast.unparse, node.items)))
-        for node in ast.walk(tree)
-        if isinstance(node, ast.With)
-    ]
-    return sorted(blocks, reverse=True)
-
 
 def _counts(op: HostOp) -> bool:
     return not is_plumbing(op.type)
+
+
+def _uploads_variable(item: _Explained) -> bool:
+    """Whether it reads a variable that is not among the model's, such as a global, for the GPU."""
+    op = item.op
+    movable = not any(value.dtype == "int32" for value in op.values)
+    return op.type == "ReadVariableOp" and op.up_bytes > 0 and movable
 
 
 def _follows(item: _Explained) -> bool:
