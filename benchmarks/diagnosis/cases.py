@@ -49,8 +49,10 @@ def _lightning() -> Iterator[Case]:
     case = _Bed("lightning")
     yield case("no workers, mild", loader(25))
     yield case("no workers, severe", loader(60))
-    yield case("no workers, loss read", loader(40), sync("scalar-read", "item"))
-    yield case("no workers, short epochs", loader(40), steps=8)
+    yield case(
+        "no workers, loss read", fault("input-bound/no-workers", load=150), sync="item", gpu=50
+    )
+    yield case("no workers, short epochs", fault("input-bound/no-workers", load=40), steps=8)
     few = fault("input-bound/too-few-workers", WORKERS, workers=1)
     yield case("no workers, many kernels", loader(35), kernels=600)
     yield case("one worker", few, load=45)
@@ -107,13 +109,13 @@ def _lightning() -> Iterator[Case]:
     yield case("epoch-end hook", chore("callback", "callback", 200, "hook"), steps=15)
     yield case("long validation", validation(25), steps=8)
     yield case("gc.collect()", chore("garbage-collection", "gc", 0, "step"), gpu=50)
-    yield case("empty_cache()", chore("empty-cache", "empty-cache", 0, "batch"), host=10)
+    yield case("empty_cache()", chore("empty-cache", "empty-cache", 0, "batch"), layers=100)
 
     yield case("tiny model", small_steps())
     yield case("new shapes", fault("recompiling/torch-compile", {"slow": "padded"}, slow="shapes"))
     yield case("anomaly mode", fault("slow-path/anomaly-detection", slow="anomaly"), layers=40)
     block = fault("slow-path/anomaly-detection", slow="anomaly-block")
-    yield case("anomaly block", block, layers=40)
+    yield case("anomaly block", block, layers=40, gpu=8)
     yield case("loop over samples", fault("slow-path/per-sample-loop", slow="samples"), batch=256)
 
     yield case(

@@ -33,13 +33,11 @@ class Score(keras.metrics.Mean):
 class Retraced(keras.Sequential):
     """Its step is a `tf.function` of its own, which TensorFlow traces for each new shape."""
 
-    def trace_step(self):
+    def make_train_function(self, force=False):
         import tensorflow as tf
 
-        self.inner = tf.function(super().train_step)
-
-    def train_step(self, data):
-        return self.inner(data)
+        step = tf.function(self.train_step)
+        self.train_function = lambda batches: step(next(batches))
 
 
 class Timer(keras.callbacks.Callback):
@@ -52,6 +50,9 @@ class Timer(keras.callbacks.Callback):
 
     def on_train_batch_begin(self, batch, logs=None):
         self.model.stop_training = self.stopwatch.step_begins(self.count)
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.model.stop_training = self.stopwatch.step_s is not None
 
 
 class RemoteCheckpoint(keras.callbacks.ModelCheckpoint):
@@ -117,8 +118,6 @@ def model(setup):
         steps_per_execution=setup.executions,
         jit_compile=False,
     )
-    if varying:
-        net.trace_step()
     return net
 
 

@@ -185,6 +185,9 @@ class Timer(pl.Callback):
     def on_train_batch_start(self, trainer, *_):
         trainer.should_stop = self.stopwatch.step_begins()
 
+    def on_train_epoch_end(self, trainer, net):
+        trainer.should_stop = self.stopwatch.step_s is not None
+
 
 def fit(setup, folder: Path) -> float:
     """Train with a monitor that writes to `folder`, and return the seconds that a step takes."""

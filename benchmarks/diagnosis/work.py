@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-RUN_S = 2.2
-LEAST_EPOCHS = 4
+RUN_S = 2.0
+LEAST_EPOCHS = 3
 _WARM_UP_STEPS = 4
 
 
@@ -79,9 +79,10 @@ class Stopwatch:
         if not self._in_epochs:
             self._lap(self._steps >= _WARM_UP_STEPS, True)
         self._steps += count
-        return self.step_s is not None
+        return self.step_s is not None and not self._in_epochs
 
     def epoch_begins(self) -> None:
+        """The epoch that ends the timing is the last, and runs to its end like the others."""
         if self._in_epochs:
             self._lap(self._epochs >= 1, self._epochs >= LEAST_EPOCHS)
         self._epochs += 1

@@ -81,6 +81,10 @@ class Profile:
         self._turn, self._in_turn = -1, set[Place]()
         self._lock = threading.Lock()
 
+    @property
+    def syncs_seen(self) -> bool:
+        return self._stacks.knows_of_syncs
+
     def resume(self, stay_paused: bool) -> None:
         """The next sample stands for the time from now, not for the pause."""
         self._at, self.paused = perf_counter(), stay_paused

@@ -60,6 +60,7 @@ class Windows:
             stacks=stacks,
             unsampled_s=round(unsampled_s, 4),
             queue_seen=self._profile.queue_seen,
+            syncs_seen=self._profile.syncs_seen,
             measured_s=measured_s,
             busy_s=busy_s,
             cards=cards,

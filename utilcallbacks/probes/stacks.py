@@ -3,6 +3,8 @@
 import functools
 from types import CodeType, FrameType
 
+from msgspec.structs import replace
+
 from ..records.base import Site
 from ..records.timing import Activity
 from .engine import Tracer
@@ -10,6 +12,7 @@ from .sites import FRAMEWORKS, GENERATED, STDLIB, Position, Sources, position
 from .threads import frames_from, top_frames
 
 _MOST_SITES = 6
+_OURS = __name__.partition(".")[0]
 _COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>")
 # Code that rightly keeps a step from finishing for minutes.
 _COMPILERS = ("/_dynamo/", "/_inductor/", "/triton/", "/autograph/", "/jax/_src/compiler",
@@ -28,6 +31,10 @@ class Stacks:
     def __init__(self, thread: int, sources: Sources, tracer: Tracer) -> None:
         self._thread, self._sources, self._tracer = thread, sources, tracer
         self._positions: dict[tuple[int, int], tuple[CodeType, Position]] = {}
+
+    @property
+    def knows_of_syncs(self) -> bool:
+        return bool(self._tracer.syncs)
 
     def snapshot(self) -> list[tuple[CodeType, int, int]]:
         """Code, bytecode offset and line of each frame, innermost first."""
@@ -52,9 +59,10 @@ class Stacks:
             elif activity is None or (activity in ("code", "framework") and len(sites) < 3):
                 activity = self._call(code, offset, library) or activity or _by_owner(library)
             if library is not None:
-                called = called if sites else library
+                called = called if sites or library == _OURS else library
             elif len(sites) < _MOST_SITES and code.co_name not in _COMPREHENSIONS:
-                sites.append(self._sources.site(code.co_filename, line or 0, code.co_name))
+                site = self._sources.site(code.co_filename, line or 0, code.co_name)
+                sites.append(replace(site, function=code.co_name))  # a lambda shares its line
         return activity or "framework", tuple(sites), called
 
     def whereabouts(self) -> tuple[Site | None, str | None, bool]:

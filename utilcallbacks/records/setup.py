@@ -22,7 +22,7 @@ class Pipeline(Entry, frozen=True, tag="pipeline"):
     prefetch: bool | None = None
     python_stage: str | None = None  # "py_function", "numpy_function" or "from_generator"
     sequential_map: bool = False  # a tf.data `map` without `num_parallel_calls`
-    shuffle_buffer: int | None = None  # elements, of a shuffle that no cache comes just before
+    shuffle_buffer: int | None = None  # samples, of a shuffle that comes after some work
     site: Site | None = None  # the user's code that makes a sample
 
 

@@ -98,6 +98,8 @@ class Thresholds:
 
     # A healthy job has some exchange left over after each backward pass, and some jitter.
     communication_share: float = 0.25
+    # Less than this a step is latency and the scheduler's noise, and does not warn.
+    least_exchange_s: float = 0.010
     # A card that holds weights is unused below the first, if another is above the second.
     unused_util: float = 0.01
     used_util: float = 0.25

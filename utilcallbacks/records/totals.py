@@ -36,6 +36,8 @@ class Totals:
     busy_s: float = 0
     input_seen: bool = True
     queue_seen: bool = False
+    syncs_seen: bool = False
+    cards: CardUse = field(default_factory=lambda: CardUse(""))  # with the time set aside
     loader: LoaderLoad | None = None
     compiles: dict[str, Compile] = field(default_factory=dict)
     phases: dict[object, PhaseTime] = field(default_factory=dict)
@@ -55,6 +57,9 @@ class Totals:
         self.busy_s += window.busy_s
         self.input_seen &= window.input_seen
         self.queue_seen |= window.queue_seen
+        self.syncs_seen |= window.syncs_seen
+        for use in window.cards:
+            self.cards = add_uses(self.cards, use)
         if window.loader:
             self.loader = add_loads(self.loader or LoaderLoad(), window.loader)
         for compiled in window.compiles:

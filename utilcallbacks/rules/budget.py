@@ -44,9 +44,8 @@ class Budget:
         self.recompiles = [c for c in self.steady.compiles.values() if _keeps_compiling(c)]
         self.phases = [phase for phase in self.steady.phases.values() if phase.kind != "step"]
         # The first epoch's start fell in the warm-up. A long run has one for each epoch.
-        starts = self.steady.epoch_starts
-        self._start_factor = (starts + 1) / starts if starts else 1
-        imputed = self._waited("epoch-start") * (self._start_factor - 1)
+        self._start_s = self._usual_start_s()
+        imputed = self._start_s if self.steady is run.steady else 0
         compiling = sum(compiled.seconds or 0 for compiled in self.recompiles)
         self.wall_s = self.steady.seconds + imputed + compiling
         self.judged = (
@@ -60,21 +59,18 @@ class Budget:
         self.idle_s = self.steady.seconds * (1 if self.idle_share is None else self.idle_share)
         self.idle_s += imputed
         # What happens now and then stops the GPU for certain; each step's phases share the rest.
-        rare = sum(
-            self._raw(p) for p in self.phases if not self.in_each_step(p) and p.kind != "transfer"
+        rare = imputed + sum(
+            p.wait_s for p in self.phases if not self.in_each_step(p) and p.kind != "transfer"
         )
         self.cycle_idle_s = max(self.idle_s - rare, 0)
         each = sum(p.wait_s for p in self.phases if self.in_each_step(p))
         self.step_idle_s = max(self.cycle_idle_s - each, 0) if known else 0
+        self.usual_step_idle_s = self.step_idle_s - self._lone_steps_s()
         # Even a step that is one graph takes a while to launch.
-        self.avoidable_step_idle_s = self.step_idle_s - LIMITS.least_wait_s / 2 * self.steps
+        self.avoidable_step_idle_s = self.usual_step_idle_s - LIMITS.least_wait_s / 2 * self.steps
         # With no sync in the step, shortening any of its host work helps, wherever it stands.
-        waits = (s.work for s in run.work() if s.recurs and "train" in s.modes)
         self._overlaps = (
-            run.start.adapter != "keras"
-            and "train" in run.traces
-            and not any(work.from_gpu or work.code == "host-sync" for work in waits)
-            and self.share(sum(s.hidden_s for s in self.sampled if s.waits)) < LIMITS.mention_cost
+            run.start.adapter != "keras" and "train" in run.traces and not self.steady.syncs_seen
         )
 
     def share(self, seconds: float) -> float:
@@ -106,8 +102,12 @@ class Budget:
 
         The wait is not idle time itself. It is time in which the host could have run ahead.
         """
-        # Keras waits for the device in each step anyway, so the host can never get a step ahead.
-        most = self.step_idle_s if self.run.start.adapter == "keras" else self.cycle_idle_s
+        most = self.cycle_idle_s
+        if self.run.start.adapter == "keras":
+            # Keras waits for the device itself, so its own code can never run ahead.
+            own = (s for s in self.sampled if not s.stack.sites and s.stack.phase == "step")
+            most = max(self.step_idle_s - sum(sample.idle_s for sample in own), also_s)
+            most = min(most, self.cycle_idle_s)
         if self.idle_share is None:
             most = also_s
         return min(also_s + sum(sample.hidden_s for sample in samples), most)
@@ -119,18 +119,34 @@ class Budget:
         longest = phase.longest_wait_s * part
         return replace(phase, wait_s=phase.wait_s * part, longest_wait_s=longest)
 
-    def _raw(self, phase: PhaseTime) -> float:
-        return phase.wait_s * (self._start_factor if phase.kind == "epoch-start" else 1)
+    def _lone_steps_s(self) -> float:
+        """The excess of one step far above the others, such as a compile that nothing reported."""
+        excess_s = 0.0
+        for phase in self.steady.phases.values():
+            others_s = (phase.seconds - phase.longest_wait_s) / max(self.steps - 1, 1)
+            if phase.kind == "step" and phase.longest_wait_s > LIMITS.one_off_factor * others_s:
+                excess_s += phase.longest_wait_s - others_s
+        return excess_s
 
-    def _waited(self, kind: str) -> float:
-        return sum(phase.wait_s for phase in self.phases if phase.kind == kind)
+    def _usual_start_s(self) -> float:
+        """The GPU's wait at an epoch's start. One that is far above the others is left out."""
+        starts, key = self.steady.epoch_starts, ("epoch-start", "train", "")
+        phase, first = self.steady.phases.get(key), self.run.warm_up.phases.get(key)
+        if not phase or not starts:
+            return 0
+        if starts > 1:
+            others_s = (phase.wait_s - phase.longest_wait_s) / (starts - 1)
+        else:  # the first epoch's may be longer than is usual, but is no shorter
+            others_s = first.seconds if first else phase.wait_s
+        one_off = phase.longest_wait_s > LIMITS.one_off_factor * others_s
+        return others_s if one_off else phase.wait_s / starts
 
     def _recurring(self, phase: PhaseTime) -> float:
         least = LIMITS.least_wait_s if self.run.on_gpu else LIMITS.least_cpu_wait_s
         if not phase.waits or phase.seconds / phase.waits < least:
             return 0
         if phase.kind == "epoch-start":
-            return self._raw(phase)
+            return self._start_s * (self.steady.epoch_starts + (self.steady is self.run.steady))
         if phase.waits < 2:
             return 0
         others = (phase.wait_s - phase.longest_wait_s) / (phase.waits - 1)

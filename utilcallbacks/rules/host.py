@@ -47,11 +47,12 @@ def logged_reads(budget: Budget, explained: float) -> Finding | None:
     cost = budget.share(budget.blocked_s(reads))
     if cost < LIMITS.warn_cost or not any(s.stack.visits > budget.steps / 10 for s in reads):
         return None
+    cost = round(max(min(cost, budget.share(budget.cycle_idle_s) - explained), 0), 4)
     bar = "ProgressBar" in max(reads, key=lambda sample: sample.hidden_s).stack.owner
     return Finding(
         code="host-sync",
         cause="scalar-read",
-        severity="warning" if cost - explained >= LIMITS.certain_cost else "info",
+        severity="warning" if cost >= LIMITS.certain_cost else "info",
         message=f"Logged values are read from the GPU for the {'progress bar' if bar else 'logger'}"
         ", so the host waits.",
         advice="Log them without prog_bar=True, or with on_step=False and on_epoch=True."
@@ -122,12 +123,13 @@ def _with_host_code(
         told = f"{cause[0].message} The GPU then idles for {each} in host code at {site}."
         return [(replace(m[0], message=told), m[1]) if m is cause else m for m in merged]
     whose = f"{hot.library} code" if hot.library and hot.library != "python" else "host code"
+    within = next((s.function for s in hot.sites if s.function != "<lambda>"), "a lambda")
     caller = f", called from {hot.sites[-1]}" if hot.sites[1:] else ""
     copied = ", on data copied from the GPU" if feeds else ""
     finding = Finding(
         code="host-code",
         severity=severity(budget.share(seconds)) or "info",
-        message=f"The GPU waits {each} for {whose} in {site.function}{caller}{copied}.",
+        message=f"The GPU waits {each} for {whose} in {within}{caller}{copied}.",
         advice="Compute it with tensors on the device instead. If it has to run on the host, run "
         "it less often, or outside the training thread.",
         cost=budget.share(seconds),

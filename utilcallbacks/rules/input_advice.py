@@ -60,7 +60,7 @@ def explain_start(pipeline: Pipeline, steps_in_epoch: float, own: Site | None) -
     if (pipeline.shuffle_buffer or 0) > 2 * (pipeline.batch_size or 1):
         return Explanation(
             "shuffle-buffer",
-            f"A shuffle buffer of {pipeline.shuffle_buffer:,} elements has to fill first.",
+            f"A shuffle buffer of {pipeline.shuffle_buffer:,} samples has to fill first.",
             "Shuffle before the costly stage, or cache() before the shuffle. A smaller buffer "
             "fills sooner, but mixes less well.",
         )

@@ -29,6 +29,7 @@ class Overhead(NamedTuple):
 
     finding: Finding
     samples: Sequence[Sampled] = ()
+    in_each_step: bool = False
 
 
 def hook_findings(budget: Budget) -> list[Overhead]:
@@ -45,7 +46,8 @@ def hook_findings(budget: Budget) -> list[Overhead]:
         most = max((one.finding for one in saves), key=lambda finding: finding.cost or 0)
         most = replace(most, cost=round(cost, 4), severity=severity(cost) or "info")
         found = [one for one in found if one.finding.cause != "checkpoint"]
-        found.append(Overhead(most, [sample for one in saves for sample in one.samples]))
+        samples = [sample for one in saves for sample in one.samples]
+        found.append(Overhead(most, samples, any(one.in_each_step for one in saves)))
     return found
 
 
@@ -64,6 +66,7 @@ def _overhead(
     site: Site | None = None,
     op: str | None = None,
     samples: Sequence[Sampled] = (),
+    in_each_step: bool = False,
 ) -> Overhead | None:
     if not (level := severity(cost)):
         return None
@@ -71,7 +74,7 @@ def _overhead(
         code="loop-overhead", cause=cause, severity=level, message=message, advice=advice,
         op=op, cost=cost, **at(site),
     )  # fmt: skip
-    return Overhead(finding, samples)
+    return Overhead(finding, samples, in_each_step)
 
 
 def _hook(budget: Budget, kind: str, phases: list[PhaseTime]) -> Overhead | None:
@@ -91,14 +94,16 @@ def _hook(budget: Budget, kind: str, phases: list[PhaseTime]) -> Overhead | None
         waited = max(waited, budget.blocked_s((s for s in samples if s.waits), waited))
     name = worst.name
     if kind == "checkpoint":  # the callback says more than the function that it calls
-        name = next((p.name for p in phases if p.site or "Checkpoint" in p.name), name)
+        hooks = (p for p in phases if p.site or "Checkpoint" in p.name)
+        name = max(hooks, key=lambda phase: phase.wait_s, default=worst).name.partition(".on_")[0]
     own = [sample for sample in samples if sample.stack.sites and sample.idle_s]
     site = hottest(own).stack.sites[0] if own else worst.site
     each = duration(worst.wait_s / max(worst.waits, 1))
     stops = "the GPU" if budget.run.on_gpu else "training"
     what = f"Saving a checkpoint ({name})" if cause == "checkpoint" else name
     message = f"{what} stops {stops} for {each} each time, {worst.waits} times so far."
-    return _overhead(cause, budget.share(waited), message, _ADVICE[cause], site, name, samples)
+    cost, often = budget.share(waited), budget.in_each_step(worst)
+    return _overhead(cause, cost, message, _ADVICE[cause], site, name, samples, often)
 
 
 def _in_step(budget: Budget, chore: str) -> Overhead | None:
@@ -112,8 +117,8 @@ def _in_step(budget: Budget, chore: str) -> Overhead | None:
     seconds = budget.blocked_s(samples if chore == "saving" else (), idle)
     what = "Saving a checkpoint" if chore == "saving" else f"Logging with {hot.library}"
     message = f"{what} inside the step stops the GPU for {duration(idle / budget.steps)} a step."
-    site = hot.sites[0]
-    return _overhead(cause, budget.share(seconds), message, _ADVICE[cause], site, None, samples)
+    cost = budget.share(seconds)
+    return _overhead(cause, cost, message, _ADVICE[cause], hot.sites[0], None, samples, True)
 
 
 def _collections(budget: Budget, phase: PhaseTime) -> Overhead | None:
@@ -126,7 +131,8 @@ def _collections(budget: Budget, phase: PhaseTime) -> Overhead | None:
         message = f"Python has made {phase.waits} full garbage collections, of {each} each."
         advice = "Call gc.freeze() once the model and data are set up, so that it skips them."
     cost = budget.share(budget.wait_s([phase]))
-    return _overhead("garbage-collection", cost, message, advice, phase.site, phase.name or None)
+    op, often = phase.name or None, budget.in_each_step(phase)
+    return _overhead("garbage-collection", cost, message, advice, phase.site, op, (), often)
 
 
 def _empty_cache(budget: Budget) -> Overhead | None:
@@ -187,7 +193,3 @@ def _validation(budget: Budget) -> Overhead | None:
         f"Validation takes most of the run: {each} each time.",
         f"Validate less often or on a part of the data{how}, and with larger batches.",
     )
-
-
-def loop_findings(budget: Budget) -> list[Finding]:
-    return [one.finding for one in overheads(budget)]

@@ -45,7 +45,8 @@ class Prices:
             s for s in samples if s.stack.activity != "launch" or work.code != "host-transfer"
         )
         sampled = sum(sample.idle_s for sample in working)
-        cost = budget.share(budget.blocked_s(waits, max(traced, sampled)))
+        # Without its wait, the host could also use the time that the work spent hidden.
+        cost = budget.share(budget.blocked_s(samples if waits else (), max(traced, sampled)))
         if not work.from_gpu and cost < LIMITS.warn_cost:
             return budget.share(min(traced, budget.cycle_idle_s))  # too small for samples to tell
         return cost

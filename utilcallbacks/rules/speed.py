@@ -1,6 +1,6 @@
 """The rules about ops and time, in the order in which a cause hides its symptoms."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -10,7 +10,7 @@ from ..records.thresholds import LIMITS
 from ..records.units import duration
 from . import steps
 from .between import between_findings
-from .budget import Budget
+from .budget import Budget, severity
 from .host import host_findings, logged_reads
 from .input import input_findings, unseen_input
 from .loop import Overhead, hook_findings, overheads
@@ -54,6 +54,9 @@ def _findings(budget: Budget) -> list[Finding]:
     loop = overheads(budget)
     host = [finding for finding in host if not _is_symptom(finding, loop)]
     found += [one.finding for one in loop] + steps.arithmetic(budget) + between_findings(budget)
+    exposed = [one.finding for one in loop if one.in_each_step]
+    exposed += [f for f in host + found if f.code in ("input-bound", "host-code")]
+    host = [_beside(f, exposed, budget) if f.code == "host-sync" else f for f in host]
     if any(finding.severity == "warning" for finding in slow):
         return host + slow + found
     if looped := steps.per_sample_loop(budget):
@@ -63,14 +66,27 @@ def _findings(budget: Budget) -> list[Finding]:
         return [*host, *slow, *found, looped]
     chores = [one.finding for one in loop if _explains_step(one)]
     explained = _cost([f for f in host if f.code in _IN_STEP] + chores)
-    reads = logged_reads(budget, _cost(host + found))
+    reads = logged_reads(budget, _cost([f for f in host if f.code != "host-code"] + exposed))
     if reads and reads.severity == "warning":
         explained += reads.cost or 0
-    rest = (None if explained else unseen_input(budget)) or steps.small_steps(budget, explained)
+    warned = _cost(f for f in found if f.code == "input-bound" and f.severity == "warning")
+    rest = None if explained >= LIMITS.mention_cost else unseen_input(budget)
+    rest = rest or steps.small_steps(budget, explained, warned)
+    if rest and not warned:  # its cost holds the short waits for input
+        found = [finding for finding in found if finding.code != "input-bound"]
     return [*host, *slow, *found, *filter(None, (reads, rest))]
 
 
-def _cost(findings: Sequence[Finding]) -> float:
+def _beside(sync: Finding, exposed: Sequence[Finding], budget: Budget) -> Finding:
+    """A sync that only exposes a larger cause keeps the cost that fixing that would leave."""
+    cost = sync.cost or 0
+    if not any(cost < LIMITS.sync_hides * (finding.cost or 0) for finding in exposed):
+        return sync
+    left = round(max(min(cost, budget.share(budget.cycle_idle_s) - _cost(exposed)), 0), 4)
+    return replace(sync, cost=left, severity=severity(left) or "info")
+
+
+def _cost(findings: Iterable[Finding]) -> float:
     return sum(finding.cost or 0 for finding in findings)
 
 
@@ -85,7 +101,7 @@ def _is_symptom(finding: Finding, loop: Sequence[Overhead]) -> bool:
         return False
     return any(
         (site.file, site.line) == (finding.file, finding.line)
-        for overhead, samples in loop
+        for overhead, samples, _ in loop
         if overhead.severity == "warning" or finding.severity == "info"
         for sample in samples
         for site in sample.stack.sites[:1]

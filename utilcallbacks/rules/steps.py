@@ -29,6 +29,7 @@ _SLOW = {
     "anomaly-detection": "{setting} checks every gradient for NaN, which waits for the GPU.",
     "launch-blocking": "{setting} makes the host wait for every kernel.",
 }
+_AROUND_A_STEP = ("input", "transfer", "loop")
 _FOR_DEBUGGING = "Keep it for debugging, and turn it off to train."
 # Cards whose float64 runs at half the speed of float32. The others run it at 1/32 or less.
 _FAST_AT_FLOAT64 = {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}
@@ -36,9 +37,13 @@ _FAST_AT_FLOAT64 = {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}
 
 def recompiling(budget: Budget) -> list[Finding]:
     """Compiles past the first few, which every healthy fit has."""
-    found = []
+    found, cards = [], budget.steady.cards
+    # The GPU may work through its queue while the host compiles.
+    measured = budget.run.on_gpu and cards.measured_s >= LIMITS.least_measured_s
+    idle = round(max(1 - cards.busy_s / cards.measured_s, 0), 4) if measured else 1
     for compiled in budget.recompiles if budget.judged else ():
-        cost, (what, advice) = budget.share(compiled.seconds or 0), _RECOMPILES[compiled.cause]
+        cost = min(budget.share(compiled.seconds or 0), idle)
+        what, advice = _RECOMPILES[compiled.cause]
         each = duration((compiled.seconds or 0) / compiled.count)
         latest = f" The latest: {compiled.detail}." if compiled.detail else ""
         message = f"{what} {compiled.count} times, at {each} each.{latest}"
@@ -154,15 +159,21 @@ def per_sample_loop(budget: Budget) -> Finding | None:
     )
 
 
-def small_steps(budget: Budget, explained: float) -> Finding | None:
-    """Idle time inside the step, beyond the share that other findings have `explained`."""
-    cost = round(budget.share(budget.step_idle_s) - explained, 4)
+def small_steps(budget: Budget, explained: float, warned: float) -> Finding | None:
+    """Idle time inside the step, beyond the share that other findings have `explained`.
+
+    Larger steps also spread the loop's time around each, unless another finding has `warned` of it.
+    """
+    cost = round(budget.share(budget.usual_step_idle_s) - explained, 4)
     # Work on another stream leaves the watched queue empty, so only the driver can say this.
     if budget.steady.measured_s < LIMITS.least_measured_s or cost < LIMITS.small_steps_idle:
         return None
     queued = sum(sample.hidden_s for sample in budget.sampled)
     if budget.share(queued) > 1 - LIMITS.small_steps_idle / 2:
         return None  # the queue was full, whatever the driver said
+    around = (p for p in budget.phases if p.mode == "train" and p.kind in _AROUND_A_STEP)
+    around_s = min(sum(phase.wait_s for phase in around), budget.idle_s - budget.step_idle_s)
+    cost = round(min(cost + max(budget.share(around_s) - warned, 0), 1), 4)
     run = budget.run
     batch = next((p.batch_size for m, p in run.pipelines.items() if m == "train"), None)
     size = f" for {amount(run.placement.weights)} weights" if run.placement else ""

@@ -1,6 +1,7 @@
-"""The sources of batches that Keras reads by itself."""
+"""The sources of batches that Keras reads."""
 
 import inspect
+import sys
 from typing import Any
 
 from ...records.base import Mode
@@ -11,7 +12,16 @@ from .tree import is_a
 
 
 def pipeline(mode: Mode, source: Any, sources: Sources) -> Pipeline | None:
-    """Describe a PyDataset, a generator or arrays; None for anything else."""
+    """Describe a source of a kind that Keras takes; None for anything else."""
+    # Each backend takes the others' loaders too. Whoever made one has imported its framework.
+    if is_a(source, "DatasetV2"):
+        from ..tensorflow.pipeline import describe as describe_dataset
+
+        return describe_dataset(mode, source, sources)
+    if is_a(source, "DataLoader") and "torch" in sys.modules:
+        from ..torch.loaders import describe as describe_loader
+
+        return describe_loader(mode, source, sources)
     if is_a(source, "PyDataset", "Sequence") and hasattr(source, "on_epoch_end"):
         workers, processes = private.workers(source)
         return Pipeline(

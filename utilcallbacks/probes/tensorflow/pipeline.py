@@ -22,6 +22,7 @@ _LIGHT = (
     "Model",
     "Restructured",
 )
+_IN_MEMORY = ("TensorSlice", "Tensor", "Range", "Batch", "Zip", "Prefetch", "Shuffle")
 # Ops that are marked stateful, yet do not keep a map from being run in parallel.
 _NO_EFFECT = ("Assert", "If", "While")
 
@@ -110,15 +111,15 @@ def _runs_ahead(stage: Any, options: Any) -> bool:
 
 
 def _shuffle_buffer(shuffle: Any) -> int | None:
-    """The elements that it holds, unless they come straight from a cache."""
+    """The samples that it holds, unless they come straight from a cache or from memory."""
     (source,) = private.stage_inputs(shuffle)
-    before = source
-    while _kind(before) in _LIGHT and (inputs := private.stage_inputs(before)):
-        before = inputs[0]
-    if _kind(before) == "Cache":
+    before = list(_stages(source, stop="Cache"))
+    if all(_kind(stage) in _LIGHT + _IN_MEMORY for stage in before):
         return None
     sizes = (_number(shuffle, "buffer_size"), int(source.cardinality()))  # negative: unknown
-    return min((size for size in sizes if size and size > 0), default=None)
+    batch = (_number(stage, "batch_size") for stage in _stages(source) if "Batch" in _kind(stage))
+    held = min((size for size in sizes if size and size > 0), default=None)
+    return held and held * next(filter(None, batch), 1)
 
 
 def _map_site(stage: Any, sources: Sources) -> Site | None:
