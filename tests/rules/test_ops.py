@@ -142,6 +142,7 @@ def test_offloaded_weights_and_their_work_are_one_info():
     work = seen(cause="offload", site=None), seen("cpu-tensor", "weight", holder="_flat_param")
     (found,) = findings(*work, strays=strays, cost=0.6)
     assert (found.code, found.cause, found.severity) == ("cpu-op", "offload", "info")
+    assert found.layer is None
 
 
 def test_without_a_gpu_only_callbacks_are_reported():

@@ -165,7 +165,7 @@ def _of_strays(strays: list[Stray], works: tuple[HostWork, ...], price: Price) -
         severity="info" if first.offloaded else "warning",
         message=message,
         advice=advice,
-        layer=first.layer or None,
+        layer=None if first.offloaded and len(strays) > 1 else first.layer or None,
         op=named.op if named else None,
         cost=_cost(works, price),
         **at(named.site if named else None),

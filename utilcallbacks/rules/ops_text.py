@@ -203,8 +203,8 @@ def _transfer(work: HostWork, often: str) -> Text:
     if work.cause == "download":
         return (
             f"{size(work.down_bytes)} is copied from the GPU to the host {often}.",
-            "Count or collect with tensors on the device (.detach(), not .cpu()), and copy the "
-            "result once an epoch.",
+            "Count or collect with tensors on the device (in torch .detach(), not .cpu()), and "
+            "copy the result once an epoch.",
         )
     return f"Data moves between the GPU and the host {often}{copies}.", None
 

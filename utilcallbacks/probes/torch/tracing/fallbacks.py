@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ....records.ops import HostWork, Trace
@@ -35,10 +35,10 @@ class _Listener:
 class Fallbacks:
     """Listens for the whole fit."""
 
-    def __init__(self, caller: Callable[[], Caller]) -> None:
-        self.ops: set[str] = set()
+    def __init__(self, caller: Callable[[], Caller], heard: Sequence[HostWork] = ()) -> None:
+        self.ops = {work.op for work in heard if work.op}
         self._caller = caller
-        self._heard: list[HostWork] = []
+        self._heard = list(heard)
         self._error: Exception | None = None
         self._listener = _Listener(self._hear)
         self._filter = ("default", self._listener, Warning, None, 0)

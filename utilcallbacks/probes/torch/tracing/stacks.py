@@ -3,7 +3,9 @@
 import os
 import sys
 import threading
+from collections.abc import Sequence
 from types import CodeType, FrameType
+from typing import Any
 
 from ...sites import Position, Sources, position
 from ...threads import frames_from, top_frames
@@ -91,3 +93,9 @@ class Stacks:
             {position(*call) for call in self._launches},
             {position(*call) for call in self._syncs},
         )
+
+
+def current_caller(models: Sequence[Any], sources: Sources) -> Caller:
+    """Whose code is running, outside a traced step."""
+    stacks = Stacks(sources, Callers(sources), Layers(models))
+    return stacks.caller(stacks.issuer())

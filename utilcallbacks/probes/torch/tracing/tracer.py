@@ -2,22 +2,22 @@
 
 import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from ....records.base import Mode
 from ....records.ops import Trace
 from ...engine import Tracer
 from ...sites import Sources
-from . import private
+from . import early, private
 from .callers import Callers
-from .events import Caller
 from .fallbacks import Fallbacks
 from .follow_ups import FollowUps, Repeats
 from .hints import Hints
 from .holders import Memories, batch_parts
 from .layers import Layers
 from .recorder import MOST_EVENTS, Recorder
-from .stacks import Stacks
+from .stacks import Stacks, current_caller
 from .work import classify, merge
 
 _MODES: tuple[Mode, ...] = ("train", "validation")
@@ -38,7 +38,8 @@ class TorchTracer(Tracer):
         super().__init__()
         self._models, self._optimizers, self._sources = models, optimizers, sources
         self._callers = Callers(sources)
-        self._fallbacks = Fallbacks(self._current_caller)
+        heard = [work for model in models for work in early.take(model)]
+        self._fallbacks = Fallbacks(partial(current_caller, models, sources), heard)
         self._follow_ups = {mode: FollowUps() for mode in _MODES}
         self._repeats = {mode: Repeats() for mode in _MODES}
         self._following: set[Mode] = set()
@@ -142,10 +143,6 @@ class TorchTracer(Tracer):
             return False
         self._optimizer_waits += 1
         return True
-
-    def _current_caller(self) -> Caller:
-        stacks = Stacks(self._sources, self._callers, Layers(self._models))
-        return stacks.caller(stacks.issuer())
 
 
 def _has_rows(part: Any) -> bool:
