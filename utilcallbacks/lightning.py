@@ -4,30 +4,24 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from .adapters.extras import installed
-
-_PACKAGES = installed(("lightning.pytorch", "pytorch_lightning"), "lightning", "lightning")
-
-from .adapters.lightning_loop import LightningLoop  # noqa: E402
-from .adapters.lightning_metrics import publish  # noqa: E402
-from .adapters.lightning_spawn import Handover  # noqa: E402
-from .lifecycle.monitor import Monitor  # noqa: E402
-from .lifecycle.options import OptionArguments  # noqa: E402
-from .probes.torch.engine import TorchEngine  # noqa: E402
-from .reports.report import RunReport  # noqa: E402
+from .adapters.lightning_base import Callback, without_trainer
+from .adapters.lightning_spawn import Handover, end_on_errors
+from .lifecycle.monitor import Monitor
+from .lifecycle.options import OptionArguments
 
 if TYPE_CHECKING:
-    from lightning.pytorch import Callback as _Callback
     from typing_extensions import Unpack
-else:
-    _Callback = type("Callback", tuple(package.Callback for package in _PACKAGES), {})
+
+    from .probes.engine import Engine
+    from .probes.sites import Sources
+    from .reports.report import RunReport
 
 __all__ = ["GPUMonitor"]
 
 _HANDOVER = "the report for the parent process"
 
 
-class GPUMonitor(Monitor, _Callback):
+class GPUMonitor(Monitor, Callback):
     """Says in the log whether training runs on the GPU, how busy that is, and what holds it back.
 
     Example:
@@ -53,10 +47,13 @@ class GPUMonitor(Monitor, _Callback):
         self._handover = Handover()
 
     @property
-    def report(self) -> RunReport | None:
+    def report(self) -> "RunReport | None":
         """The latest fit's report, also during it, after it failed, or from `ddp_spawn`."""
         self._report = self._handover.receive() or self._report
         return super().report
+
+    def __getstate__(self) -> dict[str, Any]:
+        return without_trainer(super().__getstate__())
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._awaits_start = True
@@ -65,12 +62,15 @@ class GPUMonitor(Monitor, _Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._awaits_start = False
-        engine = partial(
-            TorchEngine, [pl_module], trainer.optimizers, alone=trainer.world_size == 1
-        )
+        engine = partial(_engine, pl_module, trainer.optimizers, trainer.world_size == 1)
         if fit := self._begin("lightning", [pl_module], engine):
-            self._loop = LightningLoop(fit, trainer, partial(self._close_epoch, trainer))
+            from .adapters.lightning_loop import LightningLoop
+
+            self._loop = LightningLoop(fit, trainer)
             fit.guard.run("loop timing", self._loop.attach)
+            fit.guard.run("loop timing", end_on_errors, fit, trainer)
+            if self._loop.marks_steps:
+                self._skip_step_hooks(unless_overridden_from=GPUMonitor)
             if trainer.fast_dev_run:
                 fit.expect_steps(int(trainer.fast_dev_run))
             fit.start()
@@ -105,9 +105,9 @@ class GPUMonitor(Monitor, _Callback):
             self._fit.validation_end()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._close_epoch(trainer)
-        if self._fit:
-            self._fit.say_epoch()
+        if fit := self._fit:
+            self._loop.close_epoch()
+            fit.say_epoch()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:
@@ -116,19 +116,24 @@ class GPUMonitor(Monitor, _Callback):
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._awaits_start:  # the sanity check failed, perhaps for lack of memory
             self._awaits_start = False
-            self._begin("lightning", [pl_module], partial(TorchEngine, [pl_module], (), alone=True))
+            self._begin("lightning", [pl_module], partial(_engine, pl_module, (), True))
         if self._fit:
             self._fit.finish(exception)
+        self._forget_trainer()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._awaits_start = False
-        self.on_train_end(trainer, pl_module)
+        self._forget_trainer()
+        if self._fit:
+            self._fit.finish()
 
-    def _keep(self, report: RunReport) -> None:
+    def _keep(self, report: "RunReport") -> None:
         if self._spawned and self._fit:
             self._fit.guard.run(_HANDOVER, self._handover.send, report)
         super()._keep(report)
 
-    def _close_epoch(self, trainer: Any) -> None:
-        if (fit := self._fit) and fit.in_epoch:
-            publish(trainer, fit.epoch_end(), fit.guard)
+
+def _engine(module: Any, optimizers: Any, alone: bool, sources: "Sources") -> "Engine":
+    from .probes.torch.engine import TorchEngine
+
+    return TorchEngine([module], optimizers, sources, alone=alone)

@@ -14,7 +14,8 @@ def quiet() -> None:
     logger = logging.getLogger("utilcallbacks")
     logger.addHandler(logging.FileHandler(os.devnull))
     logger.propagate = False
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    for name in ("lightning.pytorch", "lightning.pytorch.utilities.rank_zero"):
+        logging.getLogger(name).setLevel(logging.ERROR)
 
 
 def interleave(

@@ -4,18 +4,34 @@ The names of the profiler's actions, and the logger connector, are Lightning's o
 is not recognised is left in the rest of the loop's time, and callbacks' hooks mark the steps.
 """
 
-import contextlib
 import sys
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from ..lifecycle.fit import Fit
 from ..lifecycle.monitor import Monitor
 from ..records.base import Mode
 from ..records.timing import PhaseKind
+from .lightning_metrics import publish
 
-_UNTIMED = contextlib.nullcontext()
+
+class _Untimed:
+    """A context whose methods are a builtin that takes anything and gives "": no Python runs."""
+
+    __enter__ = __exit__ = staticmethod("".format)
+
+
+class _Actions(dict[str, AbstractContextManager[Any]]):
+    def __init__(self, learn: Callable[[str], AbstractContextManager[Any]]) -> None:
+        self._learn = learn
+
+    def __missing__(self, action: str) -> AbstractContextManager[Any]:
+        self[action] = context = self._learn(action)
+        return context
+
+
+_UNTIMED: Any = _Untimed()
 _STEP_HOOKS = (
     "training_step", "validation_step", "backward", "optimizer_step", "optimizer_zero_grad",
     "configure_gradient_clipping", "lr_scheduler_step", "on_before_backward", "on_after_backward",
@@ -29,17 +45,22 @@ _BASES = ("Callback.", "ModelHooks.", "DataHooks.", "CheckpointHooks.", "Lightni
 class LightningLoop:
     """`close_epoch` runs before any callback's `on_train_epoch_end`, so all see the metrics."""
 
-    def __init__(self, fit: Fit, trainer: Any, close_epoch: Callable[[], None]) -> None:
+    def __init__(self, fit: Fit, trainer: Any) -> None:
         self.marks_steps = False  # otherwise the monitor's batch hooks have to
-        self._fit, self._trainer, self._close_epoch = fit, trainer, close_epoch
-        self._actions: dict[str, AbstractContextManager[Any]] = {}
+        self._fit, self._trainer = fit, trainer
+        self._actions = _Actions(self._learn)
+        self._batch: object = None
 
     def attach(self) -> None:
         trainer, wrap = self._trainer, self._fit.patches.wrap
         wrap(trainer.profiler, "start", self._start)
         wrap(trainer.profiler, "stop", self._stop)
-        if type(trainer.profiler).__name__ == "PassThroughProfiler":
-            wrap(trainer.profiler, "profile", self._profile)
+        profiler = trainer.profiler
+        if type(profiler).__name__ == "PassThroughProfiler":
+            if "profile" in vars(profiler):  # another monitor's, which bypasses `start` and `stop`
+                wrap(profiler, "profile", self._profile_too)
+            else:  # quicker than the idle profiler's own, which pays for much of what we add
+                self._fit.patches.replace(profiler, "profile", self._actions.__getitem__)
         for logger in trainer.loggers:
             site = self._fit.sources.definition(type(logger).log_metrics)
             timed = self._fit.timed("logging", name=type(logger).__name__, site=site)
@@ -47,10 +68,13 @@ class LightningLoop:
             wrap(logger, "save", timed.around)
         connector = getattr(trainer, "_logger_connector", None)
         if hasattr(connector, "on_batch_start") and hasattr(connector, "on_batch_end"):
-            self._batch: object = None
             wrap(connector, "on_batch_start", self._on_batch_start)
             wrap(connector, "on_batch_end", self._on_batch_end)
             self.marks_steps = True
+
+    def close_epoch(self) -> None:
+        if self._fit.in_epoch:
+            publish(self._trainer, self._fit.epoch_end(), self._fit.guard)
 
     def step_begin(self, batch: object) -> None:
         fit, trainer = self._fit, self._trainer
@@ -71,25 +95,25 @@ class LightningLoop:
         batch, self._batch = self._batch, None
         self._fit.step_end(batch)
 
-    def _profile(self, original: Any, action_name: str) -> AbstractContextManager[Any]:
-        """Quicker than the idle profiler's own, which pays for most of what the monitor adds."""
-        return self._actions.get(action_name) or self._learn(action_name)
+    @contextmanager
+    def _profile_too(self, original: Any, action_name: str) -> Iterator[None]:
+        with original(action_name), self._actions[action_name]:
+            yield
 
     def _start(self, original: Any, action_name: str) -> None:
         original(action_name)
-        (self._actions.get(action_name) or self._learn(action_name)).__enter__()
+        self._actions[action_name].__enter__()
 
     def _stop(self, original: Any, action_name: str) -> None:
-        self._actions.get(action_name, _UNTIMED).__exit__(None, None, None)
+        self._actions[action_name].__exit__(None, None, None)
         original(action_name)
 
     def _learn(self, action: str) -> AbstractContextManager[Any]:
         context = self._fit.guard.run("loop timing", self._context, action) or _UNTIMED
         if action.endswith(".on_train_epoch_end"):
-            context = _After(self._close_epoch, context)
+            context = _After(self.close_epoch, context)
         elif action.endswith(".on_exception"):  # another callback's may raise before ours runs
             context = _After(lambda: self._fit.finish(sys.exc_info()[1] or Exception()), context)
-        self._actions[action] = context
         return context
 
     def _context(self, action: str) -> AbstractContextManager[Any] | None:

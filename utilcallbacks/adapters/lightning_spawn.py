@@ -7,9 +7,11 @@ import secrets
 import tempfile
 import weakref
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..reports.report import RunReport
+if TYPE_CHECKING:
+    from ..lifecycle.fit import Fit
+    from ..reports.report import RunReport
 
 
 class Handover:
@@ -26,15 +28,14 @@ class Handover:
 
     def is_needed(self, trainer: Any) -> bool:
         """Whether this is the process whose results Lightning gives to the parent."""
-        spawned = hasattr(trainer.strategy.launcher, "get_extra_results")
-        return spawned and trainer.local_rank == 0 and os.getpid() != self._owner
+        return _is_spawned(trainer) and trainer.local_rank == 0 and os.getpid() != self._owner
 
-    def send(self, report: RunReport) -> None:
+    def send(self, report: "RunReport") -> None:
         with tempfile.NamedTemporaryFile(prefix="utilcallbacks-", delete=False) as file:
             pickle.dump(report, file)
         os.replace(file.name, _path(self._name))
 
-    def receive(self) -> RunReport | None:
+    def receive(self) -> "RunReport | None":
         """The report that was sent since the last call, if any."""
         if os.getpid() != self._owner:
             return None
@@ -56,3 +57,25 @@ def _discard(owner: int, name: str) -> None:
     if os.getpid() == owner:
         with contextlib.suppress(OSError):
             _path(name).unlink()
+
+
+def end_on_errors(fit: "Fit", trainer: Any) -> None:
+    """In a spawned process Lightning calls no `on_exception`: it leaves that to the parent."""
+
+    def ending(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except StopIteration:
+            raise
+        except BaseException as error:
+            fit.finish(error)
+            raise
+
+    if _is_spawned(trainer):
+        for name in ("on_advance_start", "advance", "on_advance_end"):
+            if hasattr(trainer.fit_loop, name):
+                fit.patches.wrap(trainer.fit_loop, name, ending)
+
+
+def _is_spawned(trainer: Any) -> bool:
+    return hasattr(trainer.strategy.launcher, "get_extra_results")

@@ -1,19 +1,22 @@
-"""What the three `GPUMonitor` classes share."""
+"""What the three `GPUMonitor` classes share.
+
+The rest of the package is imported when a fit begins: a script's loader workers import it again,
+and have no use for it.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..outputs.announcer import Announcer
-from ..outputs.console import Console
-from ..probes.engine import Engine
-from ..probes.sites import Sources
-from ..records.events import Degraded
-from ..reports.report import RunReport
-from ..rules.readings import degraded_finding
-from .fit import Fit
-from .guard import Guard
-from .launcher import check_in
 from .options import OptionArguments, parse
+
+if TYPE_CHECKING:
+    from ..probes.engine import Engine
+    from ..probes.sites import Sources
+    from ..records.events import Degraded
+    from ..reports.report import RunReport
+    from .fit import Fit
 
 
 class Monitor:
@@ -40,12 +43,18 @@ class Monitor:
         self, adapter: str, models: Sequence[object], make: Callable[[Sources], Engine]
     ) -> Fit | None:
         """A new fit, not yet started; None if the monitor cannot work with this model at all."""
+        from .guard import Guard
+
         if self._fit:
             self._fit.finish(Exception())
         guard = Guard()
         guard.on_failure = _say_failure
 
         def create() -> Fit:
+            from ..probes.sites import Sources
+            from .fit import Fit
+            from .launcher import check_in
+
             options, sources = check_in(self._options), Sources(*models)
             return Fit(options, adapter, make(sources), sources, guard, self._keep)
 
@@ -58,4 +67,8 @@ class Monitor:
 
 
 def _say_failure(failure: Degraded) -> None:
+    from ..outputs.announcer import Announcer
+    from ..outputs.console import Console
+    from ..rules.readings import degraded_finding
+
     Announcer(Console(), verbose=True).tell([degraded_finding(failure)])

@@ -13,8 +13,10 @@ from .clock import Clock
 
 _SLOW_STEP_S = 0.010  # no compile is quicker, and asking about one costs little beside this
 _FIRST_STEPS = 3
-_MARK_EVERY_STEPS = 8
-_MARK_EVERY_S = 0.002
+# A mark costs microseconds. The gap between two grows with the steps timed since the last pause,
+# up to this, so that a short epoch is timed too.
+_MARK_EVERY_S = 0.1
+_PENDING_TO_RESOLVE = 8
 _MOST_PENDING = 4096
 
 
@@ -56,7 +58,7 @@ class Steps:
         self._typical_s: dict[Mode, float] = {}
         self._step_s_before = 0.0
         self._stamp: _Stamp | None = None
-        self._unstamped = 0
+        self._stamped = self._unstamped = 0
         self._validation: _Stamp | None = None
         self._validation_aside_s = 0.0
         # (first, last, steps, seconds to leave out); no steps means a validation pass.
@@ -77,18 +79,19 @@ class Steps:
         now = self._clock.rebase(self._between[mode])
         self.fetch = self._fetches[mode]
         spent = self._in_step[mode].seconds - self._step_s_before
-        self.done[mode] += 1
+        self.done[mode] = done = self.done[mode] + 1
         compiled = None
-        if spent > _SLOW_STEP_S or self.done[mode] <= _FIRST_STEPS:
+        if spent > _SLOW_STEP_S or done <= _FIRST_STEPS:
             compiled = self._compiled(mode, batch)
         if traced or compiled:
             self._set_aside(mode, spent, now, compiled)
-        elif self.done[mode] > 1:
+        elif done > 1:
             self._typical_s[mode] = 0.7 * self._typical_s.get(mode, spent) + 0.3 * spent
             if spent > self._in_step[mode].longest:
                 self._in_step[mode].longest = spent
-        if not compiled and (self.done[mode] > 1 or mode == "validation"):
-            self.longest_s[mode] = max(self.longest_s[mode], now - self.progress_at)
+        gap = now - self.progress_at
+        if gap > self.longest_s[mode] and not compiled and (done > 1 or mode == "validation"):
+            self.longest_s[mode] = gap
         self.progress_at = now
         if mode == "train":
             self._counts.steps += count
@@ -96,7 +99,7 @@ class Steps:
                 self._stamp = None
             self._unstamped += count
             stamp = self._stamp
-            if not stamp or self._unstamped >= _MARK_EVERY_STEPS or now - stamp.at > _MARK_EVERY_S:
+            if not stamp or 4 * self._unstamped > self._stamped or now - stamp.at > _MARK_EVERY_S:
                 self._add_stamp(now)
         return now
 
@@ -106,6 +109,8 @@ class Steps:
 
     def pause(self) -> None:
         """Training steps stop here, for validation or the epoch's end."""
+        if self._stamp and self._unstamped and self._stamp.mark is None:
+            self._add_stamp(self.progress_at)
         if self._stamp and self._stamp.mark is None and self._pending:
             # With no marks, the host's clock is right once the framework has drained the queue.
             first, last, steps, aside = self._pending[-1]
@@ -155,9 +160,10 @@ class Steps:
     def _add_stamp(self, now: float) -> None:
         stamp = _Stamp(self._clock.queue.mark(), now)
         if self._stamp:
-            if len(self._pending) > _MARK_EVERY_STEPS:
+            if len(self._pending) > _PENDING_TO_RESOLVE:
                 self._resolve()
             self._pending.append((self._stamp, stamp, self._unstamped, 0))
+        self._stamped = self._stamped + self._unstamped if self._stamp else 0
         self._stamp, self._unstamped = stamp, 0
 
     def _resolve(self) -> None:

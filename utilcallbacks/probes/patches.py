@@ -7,21 +7,18 @@ from typing import Any
 _ABSENT: Any = object()
 
 
-class Wrapper:
-    """Stands in for a callable: `around(original, *args, **kwargs)` runs in its place.
+class Wrapper(partial[Any]):
+    """Stands in for a callable. As a `partial`, it adds no Python frame to a call.
 
     A copy or a pickle of its owner gets the original, so that nothing of ours is saved with a
     model. Wrappers of one attribute may be undone in any order.
     """
 
-    def __init__(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+    def take_place(self, owner: Any, name: str) -> None:
         self.__wrapped__ = getattr(owner, name)
-        self._owner, self._name, self._around = owner, name, around
+        self._owner, self._name, self._undone = owner, name, False
         self._before = vars(owner).get(name, _ABSENT)
         vars(owner)[name] = self  # past `__setattr__`, which frameworks use for tracking
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._around(self.__wrapped__, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
@@ -33,10 +30,11 @@ class Wrapper:
 
     def undo(self) -> None:
         """Put the original back. Under someone else's wrapper, stay and pass calls through."""
-        self._around = _pass_through
+        self._undone = True
+        self.__setstate__((self.__wrapped__, (), {}, vars(self)))  # type: ignore[attr-defined]
         attributes = vars(self._owner)
         top = attributes.get(self._name)
-        while isinstance(top, Wrapper) and top._around is _pass_through:
+        while isinstance(top, Wrapper) and top._undone:
             top = top._before
             if top is _ABSENT:
                 del attributes[self._name]
@@ -51,7 +49,14 @@ class Patches:
         self._wrappers: list[Wrapper | Patches] = []
 
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        self._wrappers.append(Wrapper(owner, name, around))
+        """`around(original, *args, **kwargs)` runs in its place."""
+        self.replace(owner, name, partial(around, getattr(owner, name)))
+
+    def replace(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
+        """`function` runs in its place, and the original does not."""
+        wrapper = Wrapper(function)
+        wrapper.take_place(owner, name)
+        self._wrappers.append(wrapper)
 
     def include(self, others: "Patches") -> None:
         """Undo these too, which may also be undone sooner by themselves."""
@@ -66,7 +71,3 @@ class Patches:
     def undo(self) -> None:
         while self._wrappers:
             self._wrappers.pop().undo()
-
-
-def _pass_through(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return original(*args, **kwargs)

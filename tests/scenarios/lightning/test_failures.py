@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import inspect
 import io
 import logging
@@ -17,6 +18,7 @@ from tests.scenarios.kit import find
 from tests.scenarios.kit_lightning import Net, loader, trainer
 from utilcallbacks.lightning import GPUMonitor
 from utilcallbacks.outputs.record import RecordWriter
+from utilcallbacks.records.findings import CODES
 
 LAYERS = tuple(f"utilcallbacks.{layer}." for layer in ("probes", "rules", "outputs", "hardware"))
 ENTRIES = (
@@ -36,8 +38,10 @@ def train(monitor, **options):
     return monitor.report
 
 
+@functools.cache
 def functions():
-    """Each function and method of those layers."""
+    """Each function and method of those layers, which the first fit imports."""
+    train(GPUMonitor(verbose=False, ignore=CODES))
     found = {}
     for module in [module for name, module in sys.modules.items() if name.startswith(LAYERS)]:
         own = [v for v in vars(module).values() if getattr(v, "__module__", "") == module.__name__]
@@ -93,6 +97,9 @@ def test_any_function_that_a_fit_calls_may_raise(part, tmp_path):
         "_other_modes",
         "_pass_through",
         "Recorder.record",
+        "remove_stopped",
+        "TorchTracer._stop",
+        "TorchTracer.close",
     )
     used = [f for f in functions() if f.__code__ in called]
     used = [f for f in used if not f.__qualname__.startswith(carriers)]

@@ -14,7 +14,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.scenarios.device import gpu
-from tests.scenarios.kit import CORE_METRICS, whole
+from tests.scenarios.kit import CORE_METRICS, run_script, whole
 from tests.scenarios.kit_lightning import QUIET, Net, fit, loader
 from utilcallbacks.lightning import GPUMonitor
 
@@ -80,6 +80,33 @@ def test_the_other_import_name():
     trainer.fit(Old(), loader(5))
     assert whole(monitor.report).verdict.ran_on == "gpu"
     assert trainer.callback_metrics["gpu/ops_on_gpu_pct"] == 100
+
+
+@pytest.mark.simulated
+def test_the_other_import_name_may_come_second(tmp_path):
+    source = """
+        import sys, lightning
+        from utilcallbacks.lightning import GPUMonitor
+        assert "pytorch_lightning" not in sys.modules
+        import pytorch_lightning
+        for package in (lightning, pytorch_lightning):
+            package.Trainer(callbacks=[GPUMonitor()], logger=False)
+            assert isinstance(GPUMonitor(), package.Callback)
+    """
+    done = run_script(tmp_path, source)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_subclass_keeps_its_step_hooks():
+    class Counting(GPUMonitor):
+        steps = 0
+
+        def on_train_batch_end(self, *args):
+            self.steps += 1
+
+    monitor = Counting()
+    fit(Net(0), 7, monitor=monitor)
+    assert monitor.steps == 7
 
 
 def test_a_profiler_of_the_users_still_gets_every_action(tmp_path):
