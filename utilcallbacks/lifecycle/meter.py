@@ -33,6 +33,7 @@ class Meter:
     def __init__(self, sampler: Sampler, started: float) -> None:
         self._sampler, self._started = sampler, started
         self._counted_to = self._epoch_from = self._epoch_counted_to = self._charted_to = started
+        self._uncharted_peak: int | None = None  # of windows too short for a point on the chart
         self._steady_from: float | None = None
         self._set_aside: list[tuple[float, float]] = []
         self._epoch: dict[str, CardFigures] = defaultdict(CardFigures)
@@ -141,7 +142,9 @@ class Meter:
     ) -> tuple[Moment, ...]:
         start, readers = self._charted_to, self._sampler.readers
         count = min(int((end - start) / _LEAST_MOMENT_S), _MOST_MOMENTS)
+        peak, self._uncharted_peak = highest(peak, self._uncharted_peak), None
         if not count or not readers:
+            self._uncharted_peak = peak
             return ()
         self._charted_to, width, moments = end, (end - start) / count, []
         for first in (start + index * width for index in range(count)):
