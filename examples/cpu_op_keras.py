@@ -1,6 +1,6 @@
 """A Keras layer that quietly runs on the CPU, and the monitor naming it.
 
-It centres each digit's features on their median with NumPy. With --fixed it uses Keras's own op.
+It scales each digit's features by their spread, taken with NumPy. With --fixed, Keras takes it.
 """
 
 import argparse
@@ -13,22 +13,22 @@ from sklearn.datasets import load_digits
 from utilcallbacks.keras import GPUMonitor
 
 
-class Centre(keras.layers.Layer):
+class Scale(keras.layers.Layer):
     def __init__(self, fixed: bool) -> None:
-        super().__init__(name="centre")
+        super().__init__(name="scale")
         self.fixed = fixed
 
     def call(self, h: tf.Tensor) -> tf.Tensor:
         if self.fixed:
-            median = keras.ops.median(h, axis=1)
+            spread = keras.ops.std(h, axis=1)
         else:
-            median = tf.numpy_function(lambda a: np.median(a, axis=1), [h], h.dtype)
-        return h - tf.stop_gradient(tf.reshape(median, (-1, 1)))
+            spread = tf.numpy_function(lambda a: np.std(a, axis=1), [h], h.dtype)
+        return h / tf.stop_gradient(tf.reshape(spread, (-1, 1)))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--fixed", action="store_true", help="take the median on the GPU")
+    parser.add_argument("--fixed", action="store_true", help="take the spread on the GPU")
     fixed = parser.parse_args().fixed
 
     keras.utils.set_random_seed(0)
@@ -37,7 +37,7 @@ def main() -> None:
         [
             keras.Input((64,)),
             keras.layers.Dense(128),
-            Centre(fixed),
+            Scale(fixed),
             keras.layers.ReLU(),
             keras.layers.Dense(128, activation="relu"),
             keras.layers.Dense(10),

@@ -75,7 +75,7 @@ def _not_selected(machine: Machine | None, build: Build) -> Obstacle:
     gpu = obstacles.gpu_name(machine)
     if build.pinned_by:
         message = f"{build.pinned_by} keeps {obstacles.title(build)} off {gpu}"
-        return Obstacle("not-selected", message, "Remove that setting to train on the GPU.")
+        return Obstacle("not-selected", message, "Remove that to train on the GPU.")
     message = f"{obstacles.title(build)} can use {gpu}, but the model was not put there"
     return Obstacle("not-selected", message, _how_to_select(machine, build))
 

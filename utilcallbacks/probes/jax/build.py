@@ -15,6 +15,7 @@ import jax.extend.backend
 
 from ...records.environment import Build
 from ..libraries import missing
+from . import devices
 
 _TARGETS = {"cuda": "cuda", "rocm": "rocm", "metal": "mps", "mps": "mps", "oneapi": "xpu"}
 _OLDEST_CARD = {12: "compute_52", 13: "compute_75"}  # by the plug-in's CUDA
@@ -55,7 +56,7 @@ def _count(target: str | None) -> tuple[int, str | None]:
     """The accelerators of every backend, not only the default one, or why there are none."""
     try:
         backends = jax.extend.backend.backends()
-        gpus = sum(b.local_device_count() for name, b in backends.items() if name != "cpu")
+        gpus = sum(devices.is_accelerator(d) for b in backends.values() for d in b.local_devices())
         if not gpus and target in ("cuda", "rocm"):
             gpus = len(jax.local_devices(backend=target))  # raises with the plug-in's reason
     except RuntimeError as error:

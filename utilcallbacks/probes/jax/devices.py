@@ -9,6 +9,10 @@ from ...records.placement import Allocator, Device
 from ..keras_model import Location
 
 
+def is_accelerator(device: Any) -> bool:
+    return bool(device.platform != "cpu")
+
+
 def label(device: Any) -> str:
     return f"{'cuda' if _is_nvidia(device) else device.platform}:{device.id}"
 
@@ -16,14 +20,14 @@ def label(device: Any) -> str:
 def holders(array: Any) -> list[Any]:
     """This process's accelerators that compute on `array`. A donated array still tells."""
     devices = list(getattr(getattr(array, "sharding", None), "addressable_devices", ()))
-    found = [device for device in devices if device.platform != "cpu"]
+    found = list(filter(is_accelerator, devices))
     if found or getattr(array, "committed", False):
         return sorted(found, key=lambda device: device.id)
     # It is in host memory but not tied there, so the first step takes it to the default device.
     default = jax.config.jax_default_device
     if default is None or isinstance(default, str):
         default = jax.local_devices(backend=default)[0]
-    return [] if default.platform == "cpu" else [default]
+    return [default] if is_accelerator(default) else []
 
 
 def locate(array: Any) -> Location:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from msgspec.structs import replace
 
 from ...records.base import Mode
 from ...records.environment import Build
@@ -18,6 +19,8 @@ from .compiles import Compiles
 from .devices import allocator, describe, find, locate
 from .tracer import StepTracer
 
+_ON_CPU = keras_model.Location(())
+
 
 class JaxEngine(Engine):
     name = "jax"
@@ -26,6 +29,7 @@ class JaxEngine(Engine):
         self._model, self._sources = model, sources
         self._result: Any = None
         self._placement: Placement | None = None
+        self._anchor: str | None = None  # the layer whose arrays draw the step to the CPU
         self._devices: list[Any] = []
         self._compiles = Compiles()
 
@@ -34,18 +38,30 @@ class JaxEngine(Engine):
         self._result = result
 
     def build(self) -> Build:
-        return build.read()
+        found = build.read()
+        if self._anchor is None:
+            return found
+        return replace(found, pinned_by=f"committing the state of {self._anchor} to the CPU")
 
     def placement(self) -> Placement | None:
-        live = self._live_arrays()
+        live, tied_to_gpu = self._live_arrays(), []
 
         def where(variable: Any) -> keras_model.Location | None:
             array = keras_model.stored_value(variable)
             array = live.get(id(variable)) if array is None else array
-            return None if array is None else locate(array)
+            location = None if array is None else locate(array)
+            if location and location.devices and getattr(array, "committed", False):
+                tied_to_gpu.append(variable)
+            return location
 
+        found = keras_model.placement(self._model, where)
+        strays = [stray for stray in found.strays if not stray.offloaded] if found else []
+        if strays and not tied_to_gpu:
+            # A step runs where its committed arguments are, and takes the others there.
+            self._anchor = strays[0].layer
+            found = keras_model.placement(self._model, lambda v: where(v) and _ON_CPU)
         # During the first step neither the variables nor a result has the arrays.
-        self._placement = keras_model.placement(self._model, where) or self._placement
+        self._placement = found or self._placement
         return self._placement
 
     def _live_arrays(self) -> dict[int, Any]:
