@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from .adapters.lightning_base import Callback, without_trainer
 from .adapters.lightning_spawn import Handover, end_on_errors
+from .lifecycle.guard import Guard
 from .lifecycle.monitor import Monitor
 from .lifecycle.options import OptionArguments
 
@@ -59,6 +60,14 @@ class GPUMonitor(Monitor, Callback):
         self._awaits_start = True
         self._handover.receive()  # an earlier fit's, if nobody asked for it
         self._spawned = self._handover.is_needed(trainer)
+
+    def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
+        """torch announces a CPU fallback only once, which may be before the fit begins."""
+        if self._options.trace_ops:
+            Guard().run("op tracing", _listen_early, pl_module, True)
+
+    def on_sanity_check_end(self, trainer: Any, pl_module: Any) -> None:
+        Guard().run("op tracing", _listen_early, pl_module, False)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._awaits_start = False
@@ -115,6 +124,7 @@ class GPUMonitor(Monitor, Callback):
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._awaits_start:  # the sanity check failed, perhaps for lack of memory
+            self.on_sanity_check_end(trainer, pl_module)
             self._awaits_start = False
             self._begin("lightning", [pl_module], partial(_engine, pl_module, (), True))
         if self._fit:
@@ -131,6 +141,12 @@ class GPUMonitor(Monitor, Callback):
         if self._spawned and self._fit:
             self._fit.guard.run(_HANDOVER, self._handover.send, report)
         super()._keep(report)
+
+
+def _listen_early(module: Any, listening: bool) -> None:
+    from .probes.torch.tracing import early
+
+    (early.listen if listening else early.stop)(module)
 
 
 def _engine(module: Any, optimizers: Any, alone: bool, sources: "Sources") -> "Engine":

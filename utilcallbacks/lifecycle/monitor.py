@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from .guard import Guard
 from .options import OptionArguments, parse
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ class Monitor:
     def report(self) -> RunReport | None:
         """The latest fit's report, also during it or after it failed. None before the first."""
         if fit := self._fit:
-            fit.watcher.on_check()
+            fit.guard.run("the watchdog", fit.watcher.on_check)
         return fit.report() if fit and not fit.finished else self._report
 
     def __getstate__(self) -> dict[str, Any]:
@@ -43,8 +44,6 @@ class Monitor:
         self, adapter: str, models: Sequence[object], make: Callable[[Sources], Engine]
     ) -> Fit | None:
         """A new fit, not yet started; None if the monitor cannot work with this model at all."""
-        from .guard import Guard
-
         if self._fit:
             self._fit.finish(Exception())
         guard = Guard()
