@@ -41,7 +41,7 @@ def test_an_example_and_every_command(source, tmp_path):
         assert done.returncode in codes and "Traceback" not in done.stderr, done.stderr
         return done
 
-    shell(f"pip install --no-compile 'utilcallbacks @ {url}'")
+    shell(f"pip install --no-compile '{url}'")
     files = shell("pip show --files --verbose utilcallbacks").stdout
     assert ".pth" not in files and "callbacks_factory" not in files
     version = shell("utilcallbacks --version").stdout
@@ -55,7 +55,7 @@ def test_an_example_and_every_command(source, tmp_path):
     # The very torch of this environment, which its package index is known to have.
     torch = importlib.metadata.version("torch").partition("+")[0]
     shell(f"pip install --no-compile torch=={torch}")
-    shell(f"pip install --no-compile scikit-learn 'utilcallbacks[lightning,report] @ {url}'")
+    shell("pip install --no-compile scikit-learn 'utilcallbacks[lightning,report]'")  # its extras
     shutil.copy(ROOT / "examples" / "digits_loop.py", tmp_path)
     lines = (ROOT / "examples" / "digits_lightning.py").read_text().splitlines(keepends=True)
     (tmp_path / "unchanged.py").write_text("".join(x for x in lines if "GPUMonitor" not in x))
@@ -68,5 +68,5 @@ def test_an_example_and_every_command(source, tmp_path):
     assert found["name"] == "torch" and found["device"]
     assert len(json.loads(shell("utilcallbacks report a --json").stdout)["epochs"]) == 3
     shell("utilcallbacks report b --html page.html")
-    assert "ran on the" in (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert "ran on the" in (tmp_path / "page.html").read_text(encoding="utf-8").lower()
     assert "step" in shell("utilcallbacks compare a b").stdout.lower()

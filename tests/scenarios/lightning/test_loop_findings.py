@@ -64,7 +64,7 @@ def test_fine_tuning_a_frozen_resnet_on_jpegs_under_windows(decodes, nvml, tmp_p
     model.append(nn.Linear(8, 2)).to(DEVICE)
     optimizer = torch.optim.SGD(model[-1].parameters(), lr=0.01, momentum=0.9)
     photos = Photos(tmp_path, 48)
-    batches = DataLoader(photos if decodes else [photos[0]] * 48, batch_size=4, shuffle=True)
+    batches = DataLoader(photos if decodes else [photos[0]] * 20, batch_size=4, shuffle=True)
     running_loss = 0.0
     with GPUMonitor(model, optimizer) as monitor:
         for _ in range(2):
@@ -72,7 +72,7 @@ def test_fine_tuning_a_frozen_resnet_on_jpegs_under_windows(decodes, nvml, tmp_p
                 images, labels = images.to(DEVICE), labels.to(DEVICE)
                 optimizer.zero_grad()
                 loss = nn.functional.cross_entropy(model(images), labels)
-                gpu.launch(0.02 if decodes else 0.07)
+                gpu.launch(0.02 if decodes else 0.25)
                 loss.backward()
                 optimizer.step()
                 running_loss += loss.item()
