@@ -28,7 +28,7 @@ class OtherCardReader:
     def read(self, own: Sequence[Card]) -> None:
         count, now = len(self._machine.cards), time.perf_counter()
         used = {card.index for card in own}
-        unsure = any(card.index is None or card.guessed or card.mig for card in own)
+        unsure = any(card.index is None or card.mig for card in own)
         if now < self._due or not own or unsure or len(used) >= count:
             return
         self._due, self._gap_s = now + self._gap_s, min(1.5 * self._gap_s, _LONGEST_GAP_S)

@@ -55,6 +55,10 @@ class Sampler:
         now = time.perf_counter()
         return mean(s for r in self.readers for s in r.utilization.measured(now - seconds, now))
 
+    def used_bytes(self) -> int | None:
+        """What the cards held at the latest reading, for all processes."""
+        return sum(r.latest.used_bytes or 0 for r in self.readers if r.latest) or None
+
     def _run(self) -> None:
         nvml = Nvml()
         try:

@@ -91,6 +91,7 @@ class Fit:
         self._tracing = Tracing(
             engine if options.trace_ops else None, self.journal, self._memory, guard
         )
+        self._tracing.card_bytes = self._sampler.used_bytes
         self.stacks = Stacks(self.clock.thread, sources, self._tracing.tracer)
         self._profile = Profile(self.clock, self.stacks)
         self._meter = Meter(self._sampler, self._started)

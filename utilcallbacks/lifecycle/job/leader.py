@@ -10,8 +10,9 @@ from ...records.thresholds import LIMITS
 from ...rules.job import job_findings, summarize
 from ...rules.job.hang import blame
 from ...rules.job.waiting import BY_COST
+from .board import Peer
 from .meeting import PATIENCE_S
-from .wire import Peer, Wire
+from .wire import Wire
 
 _COMPARED = (*BY_COST, "straggler", "communication-bound")
 _MOST_FAILING = 3

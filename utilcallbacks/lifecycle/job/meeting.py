@@ -9,8 +9,9 @@ from ...outputs import job
 from ...outputs.metrics import Metrics
 from ...records.job import Figures
 from ...records.units import coverage
+from .board import Peer
 from .team import Combined
-from .wire import Peer, Wire
+from .wire import Wire
 
 # Ranks that step together end an epoch within milliseconds of each other.
 PATIENCE_S = 2.0

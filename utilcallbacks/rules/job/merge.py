@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from msgspec.structs import replace
 
 from ...records.findings import Finding, RankReport, ranked, subject
-from ...records.job import Summary
+from ...records.job import Hang, Summary
 from ...records.run import Run
 from .balance import Lag, communication, straggler
 from .hang import hang_finding
@@ -17,7 +17,7 @@ def job_findings(run: Run, summaries: Sequence[Summary]) -> list[Finding]:
     """`summaries` are of the ranks that are known, and `run` is of the one that speaks for them."""
     hangs, ignore, world_size = run.hangs, run.start.ignore, run.start.world_size
     lag = straggler(summaries)
-    pairs = list(_own(summaries, lag, stalls=not hangs))
+    pairs = list(_own(summaries, lag, hangs))
     found = _merged(pairs)
     if lag and "straggler" not in ignore:
         found = _with_straggler(found, lag)
@@ -52,25 +52,27 @@ def rank_rows(summaries: Sequence[Summary], world_size: int) -> list[RankReport]
 
 
 def _own(
-    summaries: Sequence[Summary], lag: Lag | None, stalls: bool
+    summaries: Sequence[Summary], lag: Lag | None, hangs: Sequence[Hang]
 ) -> Iterator[tuple[int, Finding]]:
     """Each rank's findings that still stand once the whole job is in view."""
     tenants = Counter((s.notes.host, card) for s in summaries for card in s.notes.card_ids)
     visitors = Counter(
         s.notes.host for s in summaries if any(f.code == "stray-context" for f in s.notes.findings)
     )
+    hanging = {rank for hang in hangs for rank in hang.ranks}
     for summary in summaries:
         notes = summary.notes
         mates = max((tenants[notes.host, card] - 1 for card in notes.card_ids), default=0)
         # A fix on a rank that waits gives back only what it saves beyond that wait.
         lead = lag.leads.get(summary.rank, 0) if lag else 0
+        hung = summary.rank in hanging  # which explains its idle time
         for finding in notes.findings:
             if finding.code == "gpu-shared" and 0 < notes.strangers <= mates:
                 continue  # where the driver hides PIDs, a rank takes the job's others for strangers
             idle = finding.code == "gpu-shared" and finding.cost is None
             if idle and 0 < notes.strangers <= mates + visitors[notes.host]:
                 continue
-            if finding.code == "stalled" and not stalls:
+            if (finding.code == "stalled" and hangs) or (finding.code == "small-steps" and hung):
                 continue
             if kept := cheaper(finding, lead):
                 yield summary.rank, kept

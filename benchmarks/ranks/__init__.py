@@ -1,0 +1,1 @@
+"""What a job of many ranks costs the rank that merges them."""
