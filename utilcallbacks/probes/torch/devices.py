@@ -67,15 +67,26 @@ def _describe(device: Any) -> Device:
 
 def _limit(device: Any, described: Device) -> int | None:
     """The cap that the user has put on the allocator, if any."""
-    read = getattr(module_of(device), "get_per_process_memory_fraction", None)
-    fraction = read(device) if read else 1
+    module = module_of(device)
+    if not hasattr(module, "get_per_process_memory_fraction"):
+        return None
+    try:
+        with module.device(device):  # torch 2.6 would leave the device as the current one
+            fraction = module.get_per_process_memory_fraction(device)
+    except RuntimeError:  # a plugged-in allocator, such as RMM's, need not answer
+        return None
     return int(fraction * described.total_bytes) if fraction < 1 and described.total_bytes else None
 
 
 def _stats(device: Any) -> dict[str, Any] | None:
     module = module_of(device)
     if hasattr(module, "memory_stats"):
-        return dict(module.memory_stats(device))
+        try:
+            return dict(module.memory_stats(device))
+        except RuntimeError as error:
+            if "does not yet support" not in str(error):  # as a plugged-in allocator says
+                raise
+            return None
     if hasattr(module, "current_allocated_memory"):  # Apple's
         return {
             "allocated_bytes.all.current": module.current_allocated_memory(),
