@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.versions import skip_those_that_need_more
+
 SCENARIOS = Path(__file__).parent / "scenarios"
 BEDS = sorted(path.name for path in SCENARIOS.iterdir() if (path / "conftest.py").exists())
 TORCH_BEDS = ("lightning", "keras_torch")
@@ -43,6 +45,7 @@ def pytest_ignore_collect(collection_path, config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """A torch scenario also runs on a physical card, unless it scripts NVML or says otherwise."""
+    skip_those_that_need_more(items)
     if config.stash[BED] not in TORCH_BEDS:
         return
     from tests.scenarios.device import MISSING, PHYSICAL

@@ -150,8 +150,8 @@ def test_training_is_the_same_with_and_without_the_monitor():
 
 def test_async_dispatch_stays_as_it_was():
     net = model(0)
-    lists = [keras.callbacks.CallbackList(own, add_progbar=True, model=net, verbose=0, epochs=1, steps=4)
-             for own in ([], [GPUMonitor()])]  # fmt: skip
+    options = {"add_progbar": True, "model": net, "verbose": 0, "epochs": 1, "steps": 4}
+    lists = [keras.callbacks.CallbackList(own, **options) for own in ([], [GPUMonitor()])]
     for callbacks in lists:
         net.fit(*arrays(4), BATCH, callbacks=callbacks)
     assert lists[0]._async_train == lists[1]._async_train

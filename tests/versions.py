@@ -1,0 +1,23 @@
+"""Scenarios that need a newer framework than the oldest that works. Older ones skip them."""
+
+from importlib.metadata import version
+
+import pytest
+from packaging.version import Version
+
+# A part of the test's id, the package, the least version, and what an older one does.
+_NEEDS = (
+    ("test_cpu_work_in_a_compiled_layer_is_found", "torch", "2.13", "may not trace compiled code"),
+    ("test_a_torch_without_the_compile_hook", "torch", "2.13", "may have no hook to take away"),
+    ("keras_torch/test_fit.py::test_data_of_unknown", "keras", "3.16", "has one step at a time"),
+    ("test_bytes_are_given_though_the_last_batch", "keras", "3.16", "hides the batch's size"),
+    ("test_xla_compiles_for_each_new_length", "jax", "0.6", "does not announce compiles"),
+)
+
+
+def skip_those_that_need_more(items):
+    for item in items:
+        for part, package, least, otherwise in _NEEDS:
+            if part in item.nodeid and Version(version(package)) < Version(least):
+                reason = f"{package} before {least} {otherwise}"
+                item.add_marker(pytest.mark.skip(reason=reason))
