@@ -145,13 +145,14 @@ def test_training_is_the_same_with_and_without_the_monitor():
         states = [random.random(), np.random.rand()]
         return weights, states, BACKEND == "torch" and sys.modules["torch"].rand(1).item()
 
+    keras.utils.set_random_seed(0)  # it may import TensorFlow, which draws from NumPy
     assert outcome([GPUMonitor()]) == outcome([])
 
 
 def test_async_dispatch_stays_as_it_was():
     net = model(0)
-    options = {"add_progbar": True, "model": net, "verbose": 0, "epochs": 1, "steps": 4}
-    lists = [keras.callbacks.CallbackList(own, **options) for own in ([], [GPUMonitor()])]
+    options = {"add_progbar": True, "add_history": True, "model": net, "verbose": 0, "epochs": 1}
+    lists = [keras.callbacks.CallbackList(own, steps=4, **options) for own in ([], [GPUMonitor()])]
     for callbacks in lists:
         net.fit(*arrays(4), BATCH, callbacks=callbacks)
     assert lists[0]._async_train == lists[1]._async_train
