@@ -258,6 +258,19 @@ def test_a_fallback_that_torch_announces_once(text, op, action):
     assert [str(w.message) for w in shown].count(text) == (action == "always")
 
 
+def test_a_fallback_that_is_announced_in_the_sanity_check():
+    def announces(self, h):
+        if self.texts:
+            warnings.warn(self.texts.pop(), stacklevel=1)
+        return h
+
+    text = "The operator 'aten::_ctc_loss' will fall back to run on the CPU."
+    with pytest.warns(UserWarning, match="fall back"):
+        report = fit(Net(Head(announces, texts=[text])), validation=2, num_sanity_val_steps=2)
+    found = only(report)
+    assert (found.cause, found.op, found.layer) == ("no-gpu-kernel", "ctc_loss", "head")
+
+
 def test_activations_that_are_offloaded_on_purpose_are_info():
     def offloads(self, h):
         with torch.autograd.graph.save_on_cpu():

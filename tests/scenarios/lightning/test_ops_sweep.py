@@ -13,6 +13,8 @@ from utilcallbacks.probes.torch.tracing import TorchTracer
 
 SAMPLES = 6  # of each op
 PARTS = 4
+# With their gradients these crash the simulated device, also with no tracer.
+NOT_SIMULATED = ("polar", "fft.hfft", "fft.ifft", "fft.ihfft", "linalg.eig")
 
 
 def outcome(op, index, device, tracer):
@@ -56,6 +58,8 @@ def test_no_op_changes_under_the_tracer(on_device, part):
     for op in op_db[part::PARTS]:
         # Uninitialized memory differs from call to call.
         if torch.float32 not in op.supported_dtypes("cpu") or "empty" in op.name:
+            continue
+        if device == "sim" and op.name.startswith(NOT_SIMULATED):
             continue
         for index in range(SAMPLES):
             try:
