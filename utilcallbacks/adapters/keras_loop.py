@@ -3,6 +3,7 @@
 A hook at the end of a batch would turn async dispatch off for every callback, so there is none.
 """
 
+import inspect
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -39,6 +40,12 @@ def engine_for(model: Any, sources: Sources) -> Engine:
     return TensorFlowEngine(model, sources)
 
 
+def _gives_batches(iterator: Any) -> bool:
+    """Whether an epoch's batches come from a call that can be wrapped. In Keras 3.0 they do not."""
+    get = getattr(iterator, "_get_iterator", None)
+    return get is not None and not inspect.signature(get).parameters
+
+
 class KerasLoop:
     """Keras has no hook for an exception, so each wrapper ends the fit when one passes."""
 
@@ -67,7 +74,7 @@ class KerasLoop:
             self.marks_steps = True
         self._count = int(getattr(model, "steps_per_execution", None) or 1)
         in_graph = self._engine == "tensorflow" and self._count > 1
-        fit.windows.input_seen = hasattr(call.epoch_iterator, "_get_iterator") and not in_graph
+        fit.windows.input_seen = _gives_batches(call.epoch_iterator) and not in_graph
         self._watch_input("train", call.train_data, call.epoch_iterator)
 
     def epoch_begin(self) -> None:
@@ -109,7 +116,7 @@ class KerasLoop:
             sizes = {"batch_size": getattr(adapter, "batch_size", None),
                      "batches": getattr(iterator, "num_batches", None)}  # fmt: skip
             fit.describe_input(mode, lambda: source, **sizes)
-        if hasattr(iterator, "_get_iterator"):
+        if _gives_batches(iterator):
             starting = fit.timed("epoch-start") if mode == "train" else fit.fetching
             fit.patches.wrap(iterator, "_get_iterator", lambda get: _Source(self, starting, get))
             # These start and stop a PyDataset's workers, and call its own hooks.
@@ -140,6 +147,8 @@ class KerasLoop:
         if self._saw and not fit.finished:
             self._saw(result)
         batch, self._batch = self._batch, None
+        if fetches and batch is None and mode == "train":  # an older Keras reads it in the graph
+            fit.windows.input_seen = False
         fit.step_end(batch, len(data) if isinstance(data, list) else self._count)
         return result
 
