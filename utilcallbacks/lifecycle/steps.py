@@ -142,6 +142,11 @@ class Steps:
         counts, self._counts = self._counts, Counts()
         return counts
 
+    def close(self) -> None:
+        """Let go of the marks now. A forked loader worker that collected one would abort."""
+        self._stamp = self._validation = None
+        self._pending.clear()
+
     def _set_aside(self, mode: Mode, spent: float, now: float, compiled: Compile | None) -> None:
         """Count the step as a typical one, and keep the rest of its time out of the timings."""
         # A lone validation step has nothing to be compared with, and is mostly its own work.
