@@ -8,18 +8,16 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from .adapters.extras import installed
-
-installed(("torch",), "torch", "torch")
-
-from .adapters.hand_loop import HandLoop, Pass  # noqa: E402
-from .lifecycle.monitor import Monitor  # noqa: E402
-from .lifecycle.options import OptionArguments  # noqa: E402
-from .outputs.console import Console  # noqa: E402
-from .probes.torch.engine import TorchEngine  # noqa: E402
-from .probes.torch.loop.subjects import Subjects  # noqa: E402
+from .lifecycle.monitor import Monitor
+from .lifecycle.options import OptionArguments
+from .outputs.console import Console
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
+
+    from .adapters.hand_loop import HandLoop, Pass
+
+installed(("torch",), "torch", "torch")
 
 __all__ = ["GPUMonitor"]
 
@@ -57,6 +55,8 @@ class GPUMonitor(Monitor):
     def __init__(
         self, model: Any, optimizer: Any = None, **options: "Unpack[OptionArguments]"
     ) -> None:
+        from .probes.torch.loop.subjects import Subjects
+
         self._set_up(options)
         self._subjects = Subjects(model, optimizer)
         self._entered_by: tuple[int, int] | None = None  # the process and the thread
@@ -101,7 +101,7 @@ class GPUMonitor(Monitor):
         """The loader's batches, unchanged, as validation: between epochs, or within one."""
         return Batches(self, loader, validation=True)
 
-    def _follow(self) -> HandLoop | None:
+    def _follow(self) -> "HandLoop | None":
         """May raise `FindingError`."""
         if self._entered_by != _caller():
             if not self._has_said_unwatched:
@@ -116,6 +116,9 @@ class GPUMonitor(Monitor):
         return self._follower
 
     def _start(self, failed: bool = False) -> None:
+        from .adapters.hand_loop import HandLoop
+        from .probes.torch.engine import TorchEngine
+
         self._awaits_start = False
         models, optimizers = self._subjects.models, self._subjects.optimizers
         engine = partial(TorchEngine, [self._subjects.as_one()], optimizers)
@@ -134,6 +137,8 @@ class Batches(Generic[_Batch]):
 
     def __iter__(self) -> Iterator[_Batch]:
         if loop := self._monitor._follow():
+            from .adapters.hand_loop import Pass
+
             return _Iterator(loop, Pass(self._loader, self._validation))
         return iter(self._loader)
 
@@ -158,7 +163,7 @@ class Batches(Generic[_Batch]):
 class _Iterator(Iterator[Any]):
     """Python drops it at `break`, which is how the monitor hears of that."""
 
-    def __init__(self, loop: HandLoop, one: Pass) -> None:
+    def __init__(self, loop: "HandLoop", one: "Pass") -> None:
         self._loop, self._pass = loop, one
         self._batches = loop.iterate(one)
 

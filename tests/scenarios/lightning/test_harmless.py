@@ -31,7 +31,8 @@ MIB = 1 << 20
 def interpreter_state():
     return (
         sys.getswitchinterval(), sys.gettrace(), sys.getprofile(), gc.isenabled(),
-        list(gc.callbacks), list(warnings.filters), warnings.showwarning, set(threading.enumerate()),
+        list(gc.callbacks), list(warnings.filters), warnings.showwarning,
+        set(threading.enumerate()),
         torch.utils._python_dispatch._get_current_dispatch_mode_stack(), dict(vars(torch.Tensor)),
         torch.ctc_loss, torch.tensor, sys.excepthook,
     )  # fmt: skip
