@@ -139,9 +139,10 @@ def _lightning() -> Iterator[Case]:
     yield case("quick checkpoint", chore="checkpoint", steps=30, validation=5)
 
 
-def _keras(case: _Bed, **step: Any) -> Iterator[Case]:
-    data = {"source": "pydataset", **step}
-    yield case("PyDataset, mild", loader(12), **data)
+def _keras(case: _Bed, prefetches: bool, **step: Any) -> Iterator[Case]:
+    data = step | {"source": "pydataset"}
+    epochs = step | {"source": "tf.data" if prefetches else ""}
+    yield case("PyDataset, mild", loader(45 if prefetches else 12), **data)
     yield case("PyDataset, severe", loader(80), **data)
     generator = fault("input-bound/no-workers", {"source": "pydataset", "load": 80, **WORKERS},
                       source="generator", load=80)  # fmt: skip
@@ -151,17 +152,17 @@ def _keras(case: _Bed, **step: Any) -> Iterator[Case]:
     yield case("py_function in tf.data", python, source="tf.data", **step)
     shuffle = fault("epoch-start-stall/shuffle-buffer", {"shuffle": "before"}, shuffle="after")
     yield case("shuffle buffer", shuffle, source="tf.data", load=15, steps=15, **step)
-    yield case("checkpoint, mild", chore("checkpoint", "checkpoint", 90), steps=12, **step)
+    yield case("checkpoint, mild", chore("checkpoint", "checkpoint", 120), steps=12, **epochs)
     yield case("checkpoint each step", chore("checkpoint", "checkpoint", 30, "batch"), **step)
     yield case("logger", chore("logging", "logger", 15, "batch"), **step)
     yield case("callback each step", chore("callback", "callback", 30, "batch"), **step)
-    yield case("callback each epoch", chore("callback", "callback", 300), steps=12, **step)
-    yield case("gc.collect()", chore("garbage-collection", "gc", 0), steps=6, **step)
-    yield case("long validation", validation(40), steps=5, **step)
+    yield case("callback each epoch", chore("callback", "callback", 300), steps=12, **epochs)
+    yield case("gc.collect()", chore("garbage-collection", "gc", 0), steps=8, **epochs)
+    yield case("long validation", validation(40), steps=8, **epochs)
     yield case("tiny model", small_steps())
-    pair = loader(80), chore("checkpoint", "checkpoint", 150)
-    yield case("loader and checkpoint", *pair, steps=6, **data)
-    pair = loader(20), chore("callback", "callback", 60, "batch")
+    pair = fault("input-bound/no-workers", load=100), chore("checkpoint", "checkpoint", 250)
+    yield case("loader and checkpoint", *pair, steps=10, **data)
+    pair = loader(120 if prefetches else 20), chore("callback", "callback", 60, "batch")
     yield case("callback and loader", *pair, **data)
     yield case("prefetched tf.data", source="tf.data", load=15, **step)
     yield case("quick callback", chore="callback", chore_in="batch", **step)
@@ -170,7 +171,7 @@ def _keras(case: _Bed, **step: Any) -> Iterator[Case]:
 
 def _keras_torch() -> Iterator[Case]:
     case = _Bed("keras_torch")
-    yield from _keras(case, gpu=30)
+    yield from _keras(case, prefetches=False, gpu=30)
     yield case("host code in a layer", host(60, "python"), gpu=30)
     yield case("NumPy in a metric", host(25, "numpy", "metric"), gpu=30)
     yield case("SVD on a copy", fault("cpu-op/cpu-inputs", placed="svd", size=300), gpu=30)
@@ -180,7 +181,7 @@ def _keras_torch() -> Iterator[Case]:
 
 def _keras_tensorflow() -> Iterator[Case]:
     case = _Bed("keras_tensorflow")
-    yield from _keras(case, gpu=30)
+    yield from _keras(case, prefetches=True, gpu=30)
     data = {"source": "tf.data", "gpu": 30}
     yield case("no prefetch", fault("input-bound/no-prefetch", prefetch=False), load=20, **data)
     yield case("numpy_function", fault("cpu-op/host-callback", host=25), gpu=30)

@@ -50,11 +50,9 @@ def pipeline(setup, count, ms):
         data = data.map(stage)
     if setup.shuffle == "after":
         data = data.shuffle(count)
-    if setup.prefetch:
-        return data.prefetch(2)
     options = tf.data.Options()
-    options.experimental_optimization.inject_prefetch = False
-    return data.with_options(options)
+    options.autotune.enabled = False  # it adds a prefetch, and stalls some epochs at random
+    return (data.prefetch(2) if setup.prefetch else data).with_options(options)
 
 
 def source(setup, count, ms):

@@ -30,6 +30,8 @@ class Thresholds:
     least_wait_s: float = 0.002
     # Without a GPU, overheads are small beside this or do not matter.
     least_cpu_wait_s: float = 0.010
+    # Keras builds its iterator twice for each epoch, which takes up to this long on TensorFlow.
+    least_start_s: float = 0.060
     # One wait this many times the others is a one-off, such as a logger's first write.
     one_off_factor: float = 3.0
     # Fewer stack samples than this cannot place a share within a tenth.
@@ -44,7 +46,7 @@ class Thresholds:
     small_steps_idle: float = 0.40
     # A healthy fit compiles for training and validation, and again for each short last batch.
     healthy_compiles: int = 4
-    # Validation keeps the GPU busy and is wanted, until it is most of the run.
+    # Validation keeps the GPU busy and is wanted, until it has this share of the steps' time.
     validation_share: float = 0.50
     # From here on the GPU is the limit, so the speed of its arithmetic matters.
     gpu_bound_util: float = 0.80

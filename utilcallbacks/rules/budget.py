@@ -4,12 +4,14 @@ Host time matters only while the GPU waits. So every cost is bounded by the GPU'
 a part is blamed only if the GPU waited in it.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from ..records.base import Site
 from ..records.findings import Severity
 from ..records.run import Run
 from ..records.setup import Compile
@@ -43,6 +45,7 @@ class Budget:
         self.steps = self.steady.steps
         self.recompiles = [c for c in self.steady.compiles.values() if _keeps_compiling(c)]
         self.phases = [phase for phase in self.steady.phases.values() if phase.kind != "step"]
+        self.sampled = self._scale_samples()
         # The first epoch's start fell in the warm-up. A long run has one for each epoch.
         self._start_s = self._usual_start_s()
         imputed = self._start_s if self.steady is run.steady else 0
@@ -51,7 +54,6 @@ class Budget:
         self.judged = (
             self.wall_s >= LIMITS.least_steady_s and self.steps >= LIMITS.least_steady_steps
         )
-        self.sampled = self._scale_samples()
         if run.start.adapter == "loop":
             self.phases = [self._as_sampled(p) if p.kind == "loop" else p for p in self.phases]
         self.idle_share = self._idle_share()
@@ -139,7 +141,13 @@ class Budget:
         else:  # the first epoch's may be longer than is usual, but is no shorter
             others_s = first.seconds if first else phase.wait_s
         one_off = phase.longest_wait_s > LIMITS.one_off_factor * others_s
-        return others_s if one_off else phase.wait_s / starts
+        # Keras's `fit` itself drops the last iterator, and TensorFlow at times sleeps in that.
+        dropping_s = sum(
+            s.idle_s
+            for s in self.sampled
+            if s.stack.phase == "epoch-start" and not (s.stack.sites or s.stack.library)
+        )
+        return max(min(others_s if one_off else math.inf, (phase.wait_s - dropping_s) / starts), 0)
 
     def _recurring(self, phase: PhaseTime) -> float:
         least = LIMITS.least_wait_s if self.run.on_gpu else LIMITS.least_cpu_wait_s
@@ -196,6 +204,11 @@ def severity(cost: float) -> Severity | None:
     if cost >= LIMITS.warn_cost:
         return "warning"
     return "info" if cost >= LIMITS.mention_cost else None
+
+
+def is_silenced(site: Site | None, code: str) -> bool:
+    """Whether a comment on that line drops this code's findings."""
+    return site is not None and not {code, "*"}.isdisjoint(site.ignored)
 
 
 def _keeps_compiling(compiled: Compile) -> bool:

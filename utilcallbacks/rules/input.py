@@ -6,7 +6,7 @@ from ..records.setup import Pipeline
 from ..records.thresholds import LIMITS
 from ..records.units import duration
 from . import input_advice
-from .budget import Budget, Sampled, severity
+from .budget import Budget, Sampled, is_silenced, severity
 from .host_code import function_of, hottest
 
 
@@ -76,6 +76,9 @@ def _input_bound(budget: Budget, mode: Mode, waited_s: float) -> Finding | None:
         and s.stack.sites and (s.stack.activity == "code" or _is_under(s, pipeline.site))
     ]  # fmt: skip
     own = sum(sample.seconds for sample in in_loader) > phase.seconds / 4
+    site = hottest(in_loader).stack.sites[0] if own else pipeline.site
+    if is_silenced(site, "input-bound"):
+        return None
     return Finding(
         code="input-bound",
         cause=cause,
@@ -83,7 +86,7 @@ def _input_bound(budget: Budget, mode: Mode, waited_s: float) -> Finding | None:
         message=f"{who}: {batch} takes {duration(each)} to arrive. {why}".strip(),
         advice=advice,
         cost=cost,
-        **at(hottest(in_loader).stack.sites[0] if own else pipeline.site),
+        **at(site),
     )
 
 
@@ -110,7 +113,8 @@ def _transfer(budget: Budget) -> Finding | None:
 
 def _epoch_start(budget: Budget, pipeline: Pipeline, stall_s: float, epochs: int) -> Finding | None:
     cost = budget.share(stall_s)
-    if not (level := severity(cost)) or stall_s / epochs < LIMITS.least_cpu_wait_s:
+    least_s = LIMITS.least_cpu_wait_s if pipeline.kind == "dataloader" else LIMITS.least_start_s
+    if not (level := severity(cost)) or stall_s / epochs < least_s:
         return None
     own = [
         s for s in budget.sampled
@@ -118,6 +122,8 @@ def _epoch_start(budget: Budget, pipeline: Pipeline, stall_s: float, epochs: int
         and (pipeline.iterable or not _is_under(s, pipeline.site))
     ]  # fmt: skip
     site = hottest(own).stack.sites[0] if sum(s.idle_s for s in own) > stall_s / 3 else None
+    if is_silenced(site, "epoch-start-stall"):
+        return None
     cause, why, advice = input_advice.explain_start(pipeline, budget.steps / epochs, site)
     message = f"Each epoch waits {duration(stall_s / epochs)} for its first batch. {why}"
     return Finding(

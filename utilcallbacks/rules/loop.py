@@ -1,5 +1,6 @@
 """`loop-overhead`: time that goes to the loop around the steps."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from ..records.findings import Finding, at
 from ..records.thresholds import LIMITS
 from ..records.timing import PhaseTime
 from ..records.units import duration
-from .budget import Budget, Sampled, severity
+from .budget import Budget, Sampled, is_silenced, severity
 from .host_code import hottest, recurs
 
 _ADVICE = {
@@ -68,7 +69,7 @@ def _overhead(
     samples: Sequence[Sampled] = (),
     in_each_step: bool = False,
 ) -> Overhead | None:
-    if not (level := severity(cost)):
+    if not (level := severity(cost)) or is_silenced(site, "loop-overhead"):
         return None
     finding = Finding(
         code="loop-overhead", cause=cause, severity=level, message=message, advice=advice,
@@ -180,7 +181,8 @@ def _validation(budget: Budget) -> Overhead | None:
         for s in budget.sampled
         if (s.stack.phase, s.stack.mode, s.stack.activity) == ("step", "validation", "code")
     )
-    if budget.share(steady.validation_s - waits) < LIMITS.validation_share:
+    own_s, training_s = steady.validation_s - waits, budget.steps * (steady.step_s or math.inf)
+    if own_s < LIMITS.validation_share * (own_s + training_s):
         return None
     each = duration(steady.validation_s / max(steady.validations, 1))
     how = {
@@ -190,6 +192,6 @@ def _validation(budget: Budget) -> Overhead | None:
     return _overhead(
         "validation",
         budget.share(steady.validation_s),
-        f"Validation takes most of the run: {each} each time.",
+        f"Validation takes longer than training: {each} each time.",
         f"Validate less often or on a part of the data{how}, and with larger batches.",
     )

@@ -65,7 +65,7 @@ def _findings(budget: Budget) -> list[Finding]:
         host = [f for f in host if f.code not in symptoms or not _near(f, looped)]
         return [*host, *slow, *found, looped]
     chores = [one.finding for one in loop if _explains_step(one)]
-    explained = _cost([f for f in host if f.code in _IN_STEP] + chores)
+    explained = _cost([f for f in host if f.code in _IN_STEP] + chores) + _silenced(budget)
     reads = logged_reads(budget, _cost([f for f in host if f.code != "host-code"] + exposed))
     if reads and reads.severity == "warning":
         explained += reads.cost or 0
@@ -90,6 +90,12 @@ def _cost(findings: Iterable[Finding]) -> float:
     return sum(finding.cost or 0 for finding in findings)
 
 
+def _silenced(budget: Budget) -> float:
+    """The share of time on lines that have an ignore comment, which is no sign of small steps."""
+    in_step = (sample for sample in budget.sampled if sample.stack.phase == "step")
+    return budget.share(sum(s.seconds for s in in_step if any(x.ignored for x in s.stack.sites)))
+
+
 def _explains_step(overhead: Overhead) -> bool:
     in_step = any(sample.stack.phase == "step" for sample in overhead.samples)
     return in_step or overhead.finding.cause == "empty-cache"
@@ -97,6 +103,9 @@ def _explains_step(overhead: Overhead) -> bool:
 
 def _is_symptom(finding: Finding, loop: Sequence[Overhead]) -> bool:
     """A hook that is slow, or a call that saves, also copies and waits."""
+    if finding.code == "host-code":  # `empty_cache` exposes it, as any sync does
+        emptying = (one.finding for one in loop if one.finding.cause == "empty-cache")
+        return _cost(emptying) >= LIMITS.sync_hides * (finding.cost or 0)
     if finding.code != "host-sync" and finding.cause != "download":
         return False
     return any(

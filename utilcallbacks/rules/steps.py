@@ -6,7 +6,7 @@ from ..records.findings import Finding, at
 from ..records.setup import SlowSetting
 from ..records.thresholds import LIMITS
 from ..records.units import amount, duration
-from .budget import Budget, severity
+from .budget import Budget, is_silenced, severity
 
 _BUCKET = "pad or bucket the inputs to a few fixed shapes."
 _RECOMPILES = {
@@ -75,12 +75,13 @@ def slow_settings(budget: Budget) -> list[Finding]:
         if slow.cause in _SLOW
     ]
     trace = budget.run.traces.get("train")
-    if trace and trace.anomaly and all(slow.cause != "anomaly-detection" for slow in settings):
+    block = trace.anomaly if trace and not found else None
+    if block and not is_silenced(block, "slow-path"):
         message = "A detect_anomaly block records a Python traceback for every op in it."
         found.append(
             Finding(
                 code="slow-path", cause="anomaly-detection", severity="warning", message=message,
-                advice=_FOR_DEBUGGING, cost=cost, **at(trace.anomaly),
+                advice=_FOR_DEBUGGING, cost=cost, **at(block),
             )
         )  # fmt: skip
     if rnns := [slow for slow in settings if slow.cause == "no-cudnn-rnn"]:
@@ -147,6 +148,8 @@ def per_sample_loop(budget: Budget) -> Finding | None:
     trace = budget.run.traces.get("train")
     cost = budget.share(budget.avoidable_step_idle_s)
     if not trace or not trace.per_sample_loop or not (level := severity(cost)):
+        return None
+    if is_silenced(trace.per_sample_loop, "slow-path"):
         return None
     return Finding(
         code="slow-path",

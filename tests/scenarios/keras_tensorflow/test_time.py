@@ -1,0 +1,174 @@
+"""Findings about time for Keras on TensorFlow."""
+
+import json
+import time
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.scenarios.kit import find, run_script, warnings
+from tests.scenarios.kit_keras import BATCH, arrays, fit, model
+from tests.scenarios.kit_time import blamed, compute, needs_two_cores, said, silent
+from tests.scenarios.kit_time_keras import *  # noqa: F403
+from tests.scenarios.kit_time_keras import GPU_S
+from tests.simgpu import tf_device
+
+
+def batches(count):
+    return tf.data.Dataset.from_tensor_slices(arrays(count)).batch(BATCH, drop_remainder=True)
+
+
+def through(work, seconds):
+    def prepare(x):
+        work(seconds)
+        return x
+
+    return lambda x, y: (tf.ensure_shape(tf.py_function(prepare, [x], x.dtype), x.shape), y)
+
+
+def test_python_in_a_pipeline_that_is_parallel_already():
+    data = batches(22).map(through(compute, 0.08), num_parallel_calls=2).prefetch(2)
+    finding = blamed(fit(model(0.02), data), "input-bound/python-in-pipeline")
+    assert "TensorFlow ops" in finding.advice
+    assert "processes" in finding.advice
+    assert "parallel" not in said(finding)
+    assert "py_function" in finding.source
+
+
+@pytest.mark.parametrize("prefetch", [False, True])
+def test_a_pipeline_that_does_not_run_ahead(prefetch):
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    data = batches(25).map(through(time.sleep, 0.03)).with_options(options)
+    report = fit(model(GPU_S), data.prefetch(2) if prefetch else data)
+    if prefetch:
+        silent(report)
+    else:
+        assert "prefetch" in blamed(report, "input-bound/no-prefetch").advice
+
+
+def test_a_shuffle_buffer_after_a_slow_map():
+    slow = through(time.sleep, 0.03)
+    report = fit(model(GPU_S), batches(10).map(slow).shuffle(10).prefetch(2), epochs=3)
+    finding = blamed(report, "epoch-start-stall/shuffle-buffer")
+    assert all(words in finding.advice for words in ("before", "cache", "mixes less well"))
+    assert "stop shuffling" not in said(finding)
+    silent(fit(model(GPU_S), batches(10).map(slow).cache().shuffle(10).prefetch(2), epochs=3))
+
+
+def test_input_inside_the_graph_is_inferred_from_idle_time():
+    data = batches(40).map(through(time.sleep, 0.06)).prefetch(2)
+    report = fit(model(0.02, steps_per_execution=4), data)
+    assert "inferred" in blamed(report, "input-bound/python-in-pipeline").message
+    assert report.epochs[0].metrics["gpu/input_wait_pct"] is None
+    silent(fit(model(GPU_S, steps_per_execution=4), batches(32).prefetch(2)))
+
+
+def test_running_eagerly_takes_the_place_of_small_steps():
+    many = [keras.layers.LayerNormalization() for _ in range(5)]
+    report = fit(model(0, many, run_eagerly=True), 25)
+    assert "run_eagerly=True" in blamed(report, "slow-path/eager").message
+
+
+@pytest.mark.parametrize("dropout", [0.2, 0])
+def test_recurrent_dropout_on_long_sequences(dropout):
+    """The simulator has no cuDNN, so the twin shows only that the setting is what is named."""
+    layer = keras.layers.GRU(8, recurrent_dropout=dropout, name="memory")
+    net = keras.Sequential([keras.Input((200, 4)), layer, keras.layers.Dense(4)])
+    net.compile("sgd", "mse", jit_compile=False)
+    data = tf.data.Dataset.from_tensors((np.ones((2, 200, 4), "f"), np.ones((2, 4), "f")))
+    report = fit(net, data.repeat(25 if dropout else 5))
+    if dropout:
+        assert warnings(report) == ["slow-path/no-cudnn-rnn"]
+        finding = find(report, "slow-path")
+        assert finding.layer == "memory"
+        assert "recurrent_dropout=0.2" in finding.message
+        assert "changes the model" in finding.advice
+        assert "cpu" not in said(finding)
+    else:
+        assert not [finding for finding in report.findings if finding.code == "slow-path"]
+
+
+def sequences():
+    for length in range(5, 500):
+        yield np.ones((1, length, 4), "f"), np.ones((1, 4), "f")
+
+
+class Traced(keras.Sequential):
+    def make_train_function(self, force=False):
+        step = tf.function(self.train_step)
+        self.train_function = lambda batches: step(next(batches))
+
+
+def test_a_step_that_is_traced_again_for_each_length():
+    pool = keras.layers.GlobalAveragePooling1D()
+    net = Traced([keras.Input((None, 4)), pool, keras.layers.Dense(4)])
+    net.compile("sgd", "mse", jit_compile=False)
+    report = fit(net, sequences(), steps_per_epoch=20, shuffle=False)
+    finding = blamed(report, "recompiling/retrace")
+    assert "None" in finding.advice
+    assert "bucket" in finding.advice
+
+
+def test_xla_compiles_for_each_new_length():
+    pool = keras.layers.GlobalAveragePooling1D()
+    net = keras.Sequential([keras.Input((None, 4)), pool, keras.layers.Dense(4)])
+    net.compile("sgd", "mse", jit_compile=True)
+    report = fit(net, sequences(), steps_per_epoch=25, shuffle=False)
+    assert "bucket" in blamed(report, "recompiling/xla").advice
+
+
+def test_a_short_last_batch_is_not_recompiling():
+    x, y = arrays(12)
+    data = tf.data.Dataset.from_tensor_slices((x[:-3], y[:-3])).batch(BATCH)
+    silent(fit(model(GPU_S), data, epochs=2))
+
+
+@needs_two_cores
+def test_a_starved_cnn_is_shown_to_run_on_the_gpu():
+    def images():
+        while True:
+            time.sleep(0.08)
+            yield np.ones((2, 8, 8, 3), "f"), np.ones((2, 4), "f")
+
+    layers = keras.layers
+    net = keras.Sequential(
+        [keras.Input((8, 8, 3)), layers.Conv2D(2, 3), layers.Flatten(), layers.Dense(4)]
+    )
+    net.compile("sgd", "mse", jit_compile=False)
+    tf_device.set_matmul_seconds(0.001)
+    report = fit(net, images(), steps_per_epoch=22, shuffle=False)
+    blamed(report, "input-bound/no-workers")
+    assert report.verdict.ran_on == "gpu"
+    assert all(word in report.verdict.summary for word in ("weights", "ops", "busy"))
+    assert not any(word in str(report) for word in ("cuFFT", "cuDNN"))
+
+
+@needs_two_cores
+def test_a_full_card_that_idles_between_reading_and_saving(tmp_path):
+    """The pool is taken once in a process, so this has its own."""
+    script = """
+        import json, pathlib
+        from tests.simgpu import tf_device
+        tf_device.install(pool=True)
+        from tests.scenarios.kit_keras import Batches, fit, model
+        from tests.scenarios.kit_time_keras import SlowCheckpoint
+
+        saves = SlowCheckpoint(pathlib.Path("."), 0.12, save_freq=1)
+        report = fit(model(0.005), Batches(9, 0.3), callbacks=[saves])
+        pathlib.Path("report.json").write_text(json.dumps(report.to_dict()))
+    """
+    ran = run_script(tmp_path, script)
+    assert ran.returncode == 0, ran.stderr
+    report = json.loads((tmp_path / "report.json").read_text())
+    found = [(f["code"], f["cause"], f["severity"]) for f in report["findings"]]
+    assert found == [
+        ("input-bound", "no-workers", "warning"),
+        ("loop-overhead", "checkpoint", "warning"),
+        ("memory-preallocated", None, "info"),
+    ]
+    assert report["epochs"][0]["metrics"]["gpu/idle_pct"] > 40
+    assert report["verdict"]["ran_on"] == "gpu"
+    assert "CPU" not in report["verdict"]["summary"]
