@@ -1,6 +1,7 @@
 """The torch device of this process: the simulated one, or a CUDA card under `pytest -m gpu`."""
 
 import os
+import sys
 
 import torch
 
@@ -19,5 +20,7 @@ def restore():
     """Undo what a scenario did to the device."""
     torch.get_device_module(DEVICE).synchronize()
     gpu.reset_memory()
+    # An older torch is not traced once anything has been compiled.
+    getattr(sys.modules.get("torch._dynamo.utils"), "counters", {}).clear()
     if not PHYSICAL:
         gpu.set_kernel_seconds(0)
