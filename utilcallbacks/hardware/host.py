@@ -79,7 +79,9 @@ class Workers:
                     used = [max(s - old.get(thread, 0), 0) for thread, s in threads.items()]
                     cpu_s += sum(used)
                     read += chars - old_chars
-                    busy = sum(s > max(sum(used) / 50, 0.015) for s in used)
+                    # A pool's threads work about equally. Those that pass batches on do far less.
+                    least_s = max(max(threads.values(), default=0) / 4, 0.025)
+                    busy = sum(seconds > least_s for seconds in threads.values())
                     busy_threads = max(busy_threads, busy)
                     on_disk.append(worker.status() == psutil.STATUS_DISK_SLEEP)
         if not on_disk:

@@ -80,10 +80,6 @@ class Stacks:
         library = self._sources.library(stack[0][0].co_filename) if stack else None
         return site, library and f"{library}'s {stack[0][0].co_name}", patient
 
-    def runs(self, frame_id: int) -> bool:
-        """Whether the frame with this `id` is still on the thread's stack."""
-        return frame_id in map(id, frames_from(top_frames().get(self._thread)))
-
     def _call(self, code: CodeType, offset: int, library: str | None) -> Activity | None:
         if library == "torch" and code.co_name in ("empty_cache", "synchronize"):
             return "empty-cache" if code.co_name == "empty_cache" else "explicit-sync"

@@ -28,6 +28,8 @@ def top_frames() -> dict[int, FrameType]:
 
 def frames_from(frame: FrameType | None, *attributes: str) -> list[Any]:
     """`frame` and those around it, innermost first, or these attributes of each."""
+    if frame is None:
+        return []
     outwards: Any = accumulate(repeat("f_back", _MOST_FRAMES), getattr, initial=frame)
     frames = takewhile(bool, outwards)
     wanted = map(operator.attrgetter(*attributes), frames) if attributes else frames

@@ -46,6 +46,8 @@ class Thresholds:
     small_steps_idle: float = 0.40
     # A healthy fit compiles for training and validation, and again for each short last batch.
     healthy_compiles: int = 4
+    # Inputs that are bucketed, as advised, seldom have more shapes than this.
+    bucket_compiles: int = 12
     # Validation keeps the GPU busy and is wanted, until it has this share of the steps' time.
     validation_share: float = 0.50
     # From here on the GPU is the limit, so the speed of its arithmetic matters.

@@ -43,7 +43,7 @@ class Budget:
     def __init__(self, run: Run, stretch: Totals | None = None) -> None:
         self.run, self.steady = run, stretch or run.steady
         self.steps = self.steady.steps
-        self.recompiles = [c for c in self.steady.compiles.values() if _keeps_compiling(c)]
+        self.recompiles = [c for c in self.steady.compiles.values() if self._keeps_compiling(c)]
         self.phases = [phase for phase in self.steady.phases.values() if phase.kind != "step"]
         self.sampled = self._scale_samples()
         # The first epoch's start fell in the warm-up. A long run has one for each epoch.
@@ -112,7 +112,23 @@ class Budget:
             most = min(most, self.cycle_idle_s)
         if self.idle_share is None:
             most = also_s
-        return min(also_s + sum(sample.hidden_s for sample in samples), most)
+        blocked = {"train": 0.0, "validation": 0.0}
+        for sample in samples:
+            blocked[sample.stack.mode] += sample.hidden_s
+        # A wait in validation cannot be what leaves the GPU idle in training.
+        validating = sum(s.idle_s for s in self.sampled if s.stack.mode == "validation")
+        blocked_s = blocked["train"] + min(blocked["validation"], max(validating - also_s, 0))
+        return min(also_s + blocked_s, most)
+
+    def _keeps_compiling(self, compiled: Compile) -> bool:
+        """A few buckets of shapes compile as often at first as a new shape in each step does."""
+        if compiled.count <= LIMITS.healthy_compiles:
+            return False
+        if compiled.count > LIMITS.bucket_compiles:
+            return True
+        # torch gives up after eight, so its compiles cannot go on.
+        often = compiled.cause == "torch-compile" or compiled.count > self.steps / 5
+        return often and self.run.end is not None
 
     def _as_sampled(self, phase: PhaseTime) -> PhaseTime:
         """The user's code between epochs may queue work, which marks would take for a wait."""
@@ -155,7 +171,9 @@ class Budget:
             return 0
         if phase.kind == "epoch-start":
             return self._start_s * (self.steady.epoch_starts + (self.steady is self.run.steady))
-        if phase.waits < 2:
+        # A thread that the system now and then sets aside waits a few milliseconds anywhere.
+        brief = phase.seconds < least * self.steps and phase.wait_s < 5 * least * phase.waits
+        if phase.waits < 2 or brief:
             return 0
         others = (phase.wait_s - phase.longest_wait_s) / (phase.waits - 1)
         one_off = phase.longest_wait_s > LIMITS.one_off_factor * others
@@ -209,7 +227,3 @@ def severity(cost: float) -> Severity | None:
 def is_silenced(site: Site | None, code: str) -> bool:
     """Whether a comment on that line drops this code's findings."""
     return site is not None and not {code, "*"}.isdisjoint(site.ignored)
-
-
-def _keeps_compiling(compiled: Compile) -> bool:
-    return compiled.count > LIMITS.healthy_compiles

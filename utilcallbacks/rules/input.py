@@ -37,12 +37,16 @@ def input_findings(budget: Budget) -> list[Finding]:
 
 
 def unseen_input(budget: Budget) -> Finding | None:
-    """With several steps in one graph, the fetch cannot be timed, but its idle time shows."""
-    per_batch = budget.step_idle_s / max(budget.steps, 1)
+    """A fetch inside a graph cannot be timed, but its idle time shows."""
+    per_batch = budget.usual_step_idle_s / max(budget.steps, 1)
     cost = budget.share(budget.avoidable_step_idle_s)
     pipeline = _pipeline(budget, "train")
     hidden = not budget.steady.input_seen and pipeline.kind != "arrays"
-    if not hidden or per_batch < 1.5 * LIMITS.least_wait_s or not (level := severity(cost)):
+    # Keras's own few milliseconds in each step look the same, unless they are much of the step.
+    least_s = LIMITS.least_cpu_wait_s
+    if cost >= LIMITS.small_steps_idle:
+        least_s = 1.5 * LIMITS.least_wait_s
+    if not hidden or per_batch < least_s or not (level := severity(cost)):
         return None
     cause, why, advice = input_advice.explain(budget, pipeline, per_batch)
     message = (

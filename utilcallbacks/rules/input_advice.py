@@ -86,7 +86,8 @@ def _with_workers(budget: Budget, pipeline: Pipeline, workers: int, wait_s: floa
     cpu_share = watched.cpu_s / watched.seconds / min(cores, workers) if watched else 1
     computing = cpu_share >= LIMITS.cpu_bound / 2
     threads = watched.busy_threads if watched else 1
-    if computing and threads >= LIMITS.oversubscribed_threads and workers * threads > cores > 1:
+    pools = computing and workers > 1 and threads >= LIMITS.oversubscribed_threads
+    if pools and workers * threads > cores > 1:
         return Explanation(
             "thread-oversubscription",
             f"{plural(workers, 'worker')} of {threads} threads each compete, and {may_use}.",

@@ -1,0 +1,64 @@
+"""Reading another thread's frames harms neither the process nor that thread's objects."""
+
+import gc
+import threading
+import weakref
+
+from tests.scenarios.kit import run_script
+from utilcallbacks.probes.threads import frames_from, top_frames
+
+
+def test_collections_in_the_middle_of_a_read_do_not_crash(tmp_path):
+    script = """
+        import gc, sys, threading, time
+        from utilcallbacks.probes.threads import frames_from, top_frames
+
+        gc.callbacks.append(lambda *_: sum(number for number in range(2000)))
+        gc.set_threshold(20)
+        sys.setswitchinterval(1e-5)
+        main, end, depths = threading.get_ident(), time.monotonic() + 1.5, set()
+
+        def descend(depth):
+            return [descend(depth - 1) if depth else [[], []]]
+
+        def watch():
+            while time.monotonic() < end:
+                depths.add(len(frames_from(top_frames()[main], "f_code", "f_lasti")))
+
+        watcher = threading.Thread(target=watch)
+        watcher.start()
+        while watcher.is_alive():
+            descend(40)
+        assert gc.isenabled() and len(depths) > 1
+    """
+    ran = run_script(tmp_path, script, timeout=60)
+    assert ran.returncode == 0, ran.stderr
+
+
+def test_a_thread_that_has_ended_has_no_frames():
+    assert frames_from(top_frames().get(-1), "f_code") == []
+
+
+def test_the_other_threads_locals_are_freed_at_once():
+    class Batch:
+        pass
+
+    def look(thread):
+        threads = top_frames()
+        names.extend(code.co_name for code in frames_from(threads[thread], "f_code"))
+
+    def step():
+        batch = Batch()
+        watcher = threading.Thread(target=look, args=(threading.get_ident(),))
+        watcher.start()
+        watcher.join()
+        return weakref.ref(batch)
+
+    names = []
+    gc.disable()
+    try:
+        assert step()() is None
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
+    assert "step" in names
