@@ -11,6 +11,10 @@ _NEEDS = (
     ("test_a_torch_without_the_compile_hook", "torch", "2.13", "may have no hook to take away"),
     ("keras_torch/test_fit.py::test_data_of_unknown", "keras", "3.16", "has one step at a time"),
     ("test_bytes_are_given_though_the_last_batch", "keras", "3.16", "hides the batch's size"),
+    ("test_a_resumed_fit_goes_on_counting[stop0]", "lightning", "2.6", "may repeat a step"),
+    ("test_a_copy_to_numpy[through_scipy", "tensorflow", "2.22", "may hide the copy back"),
+    ("keras_jax/test_ops.py::test_a_callback", "keras", "3.12", "may not name layers to JAX"),
+    ("keras_jax/test_ops.py::test_a_first_fit", "keras", "3.12", "may not name layers to JAX"),
     ("test_xla_compiles_for_each_new_length", "jax", "0.6", "does not announce compiles"),
 )
 

@@ -1,6 +1,8 @@
 """Keras on torch, with a GPU."""
 
+import importlib
 import os
+import sys
 
 import pytest
 
@@ -11,9 +13,9 @@ def pytest_collection(session):
     from tests.scenarios import device
 
     os.environ["KERAS_TORCH_DEVICE"] = "cpu" if device.MISSING else device.DEVICE
-    from keras.src.backend.torch import core
-
-    core.DEFAULT_DEVICE = os.environ["KERAS_TORCH_DEVICE"]  # an older Keras does not read it
+    importlib.import_module("keras")
+    if core := sys.modules.get("keras.src.backend.torch.core"):  # an older Keras may not read it
+        core.DEFAULT_DEVICE = os.environ["KERAS_TORCH_DEVICE"]
 
 
 @pytest.fixture(autouse=True)
