@@ -4,7 +4,6 @@ import gc
 import time
 
 import keras
-import pytest
 
 from tests.scenarios.kit import find, warnings
 from tests.scenarios.kit_keras import BATCH, Batches, arrays, fit, model
@@ -37,7 +36,7 @@ class Plots(keras.callbacks.Callback):
 def test_a_pydataset_with_no_workers(caplog):
     finding = blamed(fit(model(GPU_S), Batches(20, 0.1)), "input-bound/no-workers")
     assert "workers=" in finding.advice
-    assert finding.cost == pytest.approx(0.62, abs=0.15)
+    assert 0.35 < finding.cost < 0.75  # on TensorFlow, Keras makes a batch during the step
     assert printed(caplog) == ["input-bound", "epoch", "verdict"]
     silent(fit(model(GPU_S), Batches(25, 0.1, workers=4)))
 

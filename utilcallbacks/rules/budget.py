@@ -203,7 +203,7 @@ class Budget:
             factor = max(coverage * timed[key] / seen[key], min(timed[key] / seen[key], 1))
             hidden_s = (stack.seconds - stack.idle_s) * factor
             sampled.append(Sampled(stack, stack.idle_s * factor, hidden_s))
-        return sampled
+        return [sample for sample in sampled if sample.seconds > 0]
 
     def _idle_share(self) -> float | None:
         """The driver has the last word. Without it, the device's queue tells."""

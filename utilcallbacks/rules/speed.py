@@ -16,12 +16,14 @@ from .input import input_findings, unseen_input
 from .loop import Overhead, hook_findings, overheads
 
 _IN_STEP = ("cpu-op", "cpu-tensor", "host-transfer", "host-sync", "host-code")
+_BESIDE_INPUT = ("host-code", "host-sync", "loop-overhead")
 _IN_EACH_STEP = ("input-bound", "host-code", "host-sync", "loop-overhead")
 
 
 def speed_findings(run: Run) -> list[Finding]:
     """Of the whole steady run, and of its latest stretch if steps have become slower."""
-    found = _findings(Budget(run))
+    budget = Budget(run)
+    found = _behind_the_loader(budget, _findings(budget))
     latest = run.latest
     step_s, before_s = latest.totals.step_s, latest.step_s_before
     if not (step_s and before_s and step_s > (1 + LIMITS.step_change) * before_s):
@@ -75,6 +77,25 @@ def _findings(budget: Budget) -> list[Finding]:
     if rest and not warned:  # its cost holds the short waits for input
         found = [finding for finding in found if finding.code != "input-bound"]
     return [*host, *slow, *found, *filter(None, (reads, rest))]
+
+
+def _behind_the_loader(budget: Budget, found: list[Finding]) -> list[Finding]:
+    """A loader that works in the background and cannot keep up sets the pace."""
+    pipeline = budget.run.pipelines.get("train")
+    starved = (f for f in found if f.code == "input-bound" and f.cause != "batch-transfer")
+    if not pipeline or all(finding.severity == "info" for finding in starved):
+        return found
+    # On TensorFlow, Keras adds a prefetch to whatever is not a tf.data pipeline already.
+    added = budget.run.start.engine == "tensorflow" and pipeline.kind != "tf.data"
+    fetches = (p for p in budget.phases if (p.kind, p.mode) == ("input", "train"))
+    always = any(phase.waits * (pipeline.workers or 1) > budget.steps / 2 for phase in fetches)
+    if not (always and (pipeline.workers or pipeline.prefetch or added)):
+        return found
+    too = " Fix the input too, or the time saved goes to waiting for it."
+    return [
+        replace(f, advice=f.advice + too) if f.advice and f.code in _BESIDE_INPUT else f
+        for f in found
+    ]
 
 
 def _beside(sync: Finding, exposed: Sequence[Finding], budget: Budget) -> Finding:

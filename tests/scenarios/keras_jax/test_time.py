@@ -2,11 +2,18 @@
 
 import keras
 import numpy as np
+import pytest
 
 from tests.scenarios.kit import find, warnings
 from tests.scenarios.kit_keras import Batches, fit, model
 from tests.scenarios.kit_time import blamed, needs_two_cores, silent
 from tests.scenarios.kit_time_keras import Plots
+
+
+@pytest.fixture(autouse=True)
+def no_card(nvml):
+    """With one, `gpu-not-used` would be the only finding."""
+    nvml.put("count", 0)
 
 
 @needs_two_cores

@@ -72,23 +72,24 @@ def test_running_eagerly_takes_the_place_of_small_steps():
     assert "run_eagerly=True" in blamed(report, "slow-path/eager").message
 
 
-@pytest.mark.parametrize("dropout", [0.2, 0])
-def test_recurrent_dropout_on_long_sequences(dropout):
-    """The simulator has no cuDNN, so the twin shows only that the setting is what is named."""
-    layer = keras.layers.GRU(8, recurrent_dropout=dropout, name="memory")
-    net = keras.Sequential([keras.Input((200, 4)), layer, keras.layers.Dense(4)])
-    net.compile("sgd", "mse", jit_compile=False)
-    data = tf.data.Dataset.from_tensors((np.ones((2, 200, 4), "f"), np.ones((2, 4), "f")))
-    report = fit(net, data.repeat(25 if dropout else 5))
-    if dropout:
-        assert warnings(report) == ["slow-path/no-cudnn-rnn"]
-        finding = find(report, "slow-path")
-        assert finding.layer == "memory"
-        assert "recurrent_dropout=0.2" in finding.message
-        assert "changes the model" in finding.advice
-        assert "cpu" not in said(finding)
-    else:
-        assert not [finding for finding in report.findings if finding.code == "slow-path"]
+def test_recurrent_dropout_on_long_sequences():
+    """The simulator has no cuDNN, so the twin is a layer that turns it down by name."""
+
+    def train(steps, **options):
+        layer = keras.layers.GRU(8, recurrent_dropout=0.2, name="memory", **options)
+        net = keras.Sequential([keras.Input((200, 4)), layer, keras.layers.Dense(4)])
+        net.compile("sgd", "mse", jit_compile=False)
+        data = tf.data.Dataset.from_tensors((np.ones((2, 200, 4), "f"), np.ones((2, 4), "f")))
+        return fit(net, data.repeat(steps))
+
+    report = train(25)
+    assert warnings(report) == ["slow-path/no-cudnn-rnn"]
+    finding = find(report, "slow-path")
+    assert finding.layer == "memory"
+    assert "recurrent_dropout=0.2" in finding.message
+    assert "changes the model" in finding.advice
+    assert "cpu" not in said(finding)
+    assert all(finding.code != "slow-path" for finding in train(4, use_cudnn=False).findings)
 
 
 def sequences():
@@ -156,8 +157,8 @@ def test_a_full_card_that_idles_between_reading_and_saving(tmp_path):
         from tests.scenarios.kit_keras import Batches, fit, model
         from tests.scenarios.kit_time_keras import SlowCheckpoint
 
-        saves = SlowCheckpoint(pathlib.Path("."), 0.12, save_freq=1)
-        report = fit(model(0.005), Batches(9, 0.3), callbacks=[saves])
+        saves = SlowCheckpoint(pathlib.Path("."), 0.05, save_freq=1)
+        report = fit(model(0.005), Batches(9, 0.35), callbacks=[saves])
         pathlib.Path("report.json").write_text(json.dumps(report.to_dict()))
     """
     ran = run_script(tmp_path, script)
@@ -169,6 +170,7 @@ def test_a_full_card_that_idles_between_reading_and_saving(tmp_path):
         ("loop-overhead", "checkpoint", "warning"),
         ("memory-preallocated", None, "info"),
     ]
+    assert "Fix the input too" in report["findings"][1]["advice"]
     assert report["epochs"][0]["metrics"]["gpu/idle_pct"] > 40
     assert report["verdict"]["ran_on"] == "gpu"
     assert "CPU" not in report["verdict"]["summary"]
