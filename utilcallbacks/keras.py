@@ -6,13 +6,15 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .adapters.extras import installed
-from .adapters.keras_loop import KerasLoop, engine_for
 from .lifecycle.monitor import Monitor
 from .lifecycle.options import OptionArguments
 
 if TYPE_CHECKING:
     from keras.callbacks import Callback as _Callback
     from typing_extensions import Unpack
+
+    from .probes.engine import Engine
+    from .probes.sites import Sources
 else:
     _keras = sys.modules.get("keras") or sys.modules.get("tf_keras")
     _Callback = (_keras or installed(("keras",), "keras", "tensorflow")[0]).callbacks.Callback
@@ -57,7 +59,9 @@ class GPUMonitor(Monitor, _Callback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         model = self._trained and self._trained()
-        if fit := self._begin("keras", [model], partial(engine_for, model)):
+        if fit := self._begin("keras", [model], partial(_engine, model)):
+            from .adapters.keras_loop import KerasLoop
+
             self._loop = KerasLoop(fit, model)
             fit.guard.run("loop timing", self._loop.attach, self)
             fit.start()
@@ -95,3 +99,9 @@ class GPUMonitor(Monitor, _Callback):
         return False
 
     _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks
+
+
+def _engine(model: Any, sources: "Sources") -> "Engine":
+    from .adapters.keras_loop import engine_for
+
+    return engine_for(model, sources)

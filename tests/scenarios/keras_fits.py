@@ -109,6 +109,14 @@ def test_a_dataset_that_raises():
     assert whole(monitor.report).outcome == "failed"
 
 
+def test_an_error_that_passes_no_wrapper_still_ends_the_fit(monkeypatch):
+    net, monitor = model(0), GPUMonitor()
+    monkeypatch.setattr(type(net), "_get_metrics_result_or_logs", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        fit(net, monitor=monitor)
+    assert whole(monitor.report).outcome == "failed"
+
+
 def test_fail_on():
     monitor = GPUMonitor(fail_on="input-bound")
     with pytest.raises(utilcallbacks.FindingError, match="input-bound"):

@@ -16,7 +16,7 @@ from ..probes.engine import Engine
 from ..probes.patches import Patches
 from ..probes.sites import Sources
 from ..records.base import Mode
-from .keras_frames import FitCall, find_fit, validation_iterator
+from .keras_frames import FitCall, find_fit, has_ended, validation_iterator
 from .keras_siblings import watch_siblings
 
 # Keras calls the first, and `next` in a step function of the user's calls the second.
@@ -107,7 +107,7 @@ class KerasLoop:
         self._fit.say_epoch()
 
     def _finish_if_gone(self) -> None:
-        if not self._fit.stacks.runs(id(self._call.frame)):
+        if has_ended(self._call, self._fit.clock.thread):
             self._fit.finish(Exception())
 
     def _watch_input(self, mode: Mode, source: object, iterator: Any) -> None:

@@ -1,4 +1,4 @@
-"""Keras on TensorFlow, with the simulated GPU. Compile models with `jit_compile=False`."""
+"""Keras on TensorFlow, with the simulated GPU."""
 
 import os
 
