@@ -81,11 +81,11 @@ class Journal:
 
     def own_findings(self) -> list[Finding]:
         """Those of this process. Call with the lock held."""
-        return self._guard.run("the rules", diagnose, self.run, self._guard.run) or [
-            finding
-            for finding in degraded_findings(self.run)
-            if finding.code not in self._options.ignore
-        ]
+        run = self._guard.run
+        if found := run("the rules", diagnose, self.run, run):
+            return found
+        failures = run("failure reports", degraded_findings, self.run) or []
+        return [finding for finding in failures if finding.code not in self._options.ignore]
 
     def _conclude(self) -> RunReport:
         path = self._writer.path if self._writer else None
@@ -99,7 +99,8 @@ class Journal:
         announcer = self.announcer
         if not announcer.opened:
             self.say(announcer.tell, [f for f in findings if f.severity == "info"])
-            self.say(lambda: announcer.open(text.first_line(self.run)))
+            line = self._guard.run("the first line", text.first_line, self.run)
+            self.say(announcer.open, line or "training has started")
         self.say(announcer.tell, findings)
         self.failing = self.failing or [finding for finding in findings if self._fails(finding)]
 
@@ -142,4 +143,4 @@ class Journal:
                 self._write(failure)
             self.run.add(failure)
             if "monitor-degraded" not in self._options.ignore and not self.announcer.quiet:
-                self.say(self.announcer.tell, degraded_findings(self.run))
+                self.announcer.tell(degraded_findings(self.run))

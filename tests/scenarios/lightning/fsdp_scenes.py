@@ -10,15 +10,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from tests.scenarios.device import DEVICE, gpu
 from tests.scenarios.kit_job import RANK
 from tests.scenarios.kit_lightning import loader
-from tests.simgpu import nvml
 from utilcallbacks.torch import GPUMonitor
 
 HERE = torch.device(DEVICE, RANK)
 
 gpu.trainer_kwargs(devices=2)["accelerator"].setup_device(HERE)
 gpu.set_busy_collectives(True)
-if RANK:
-    nvml.put("0.nproc", 0)
 # FSDP asks for streams of its own, and the simulated device has one.
 torch.sim.Stream = lambda *_, **__: torch.accelerator.current_stream()
 torch.sim.stream = lambda stream: contextlib.nullcontext()

@@ -1,6 +1,7 @@
 """What each of two ranks does on the simulated GPU. `kit_job` plays these, and they fill `seen`."""
 
 import contextlib
+import datetime
 import logging
 import os
 import signal
@@ -22,8 +23,6 @@ from tests.simgpu import nvml
 from utilcallbacks.lightning import GPUMonitor
 
 warnings.simplefilter("ignore")
-if RANK:
-    nvml.put("0.nproc", 0)  # it is installed on the first card, and then moves to its own
 METHODS = {cls: dict(vars(cls)) for cls in (dist.ProcessGroup, dist.Work)}
 
 
@@ -267,19 +266,21 @@ def harmless_compiled(seen):
 
 
 def subclassed_work(seen):
-    """C++ calls `wait` on these, and the base class's method has to be found past our wrapper."""
+    """Through our wrapper, its call to the base class must not come back to itself."""
 
     class Counted(dist.Work):
         calls = 0
 
         def wait(self, timeout=None):
             self.calls += 1
-            return True
+            return super().wait(datetime.timedelta(milliseconds=10))
 
     with utilcallbacks.torch.GPUMonitor(torch.nn.Linear(1, 1)) as seen.monitor:
         for _ in seen.monitor.epoch(range(1)):
             work = Counted()
-            seen.results = dist.Work.wait(work), work.calls
+            with contextlib.suppress(RuntimeError):  # it times out
+                work.wait()
+            seen.calls = work.calls
 
 
 def keras_on_torch(seen):

@@ -204,7 +204,7 @@ def test_the_weights_are_the_same_without_the_monitor(job):
     for seen in job["harmless"]:
         assert whole(seen.report).run.waits.held["step"] > 0
         assert seen.results[0] == seen.results[1]
-    assert job["subclassed_work"][0].results == (True, 1)
+    assert job["subclassed_work"][0].calls == 1
 
 
 def test_rank_0_tells_what_another_rank_died_of(job):
