@@ -118,10 +118,11 @@ def test_an_error_that_passes_no_wrapper_still_ends_the_fit(monkeypatch):
 
 
 def test_fail_on():
-    monitor = GPUMonitor(fail_on="input-bound")
-    with pytest.raises(utilcallbacks.FindingError, match="input-bound"):
-        fit(model(0.005), Batches(500, 0.05), monitor)
-    assert warnings(monitor.report)[0].startswith("input-bound")
+    code = "input-bound" if RAN_ON == "gpu" else "gpu-not-used"
+    monitor = GPUMonitor(fail_on=code)
+    with pytest.raises(utilcallbacks.FindingError, match=code):
+        fit(model(0.005), Batches(100, 0.05), monitor)
+    assert warnings(monitor.report)[0].startswith(code)
 
 
 def test_an_unbuilt_model():
