@@ -58,6 +58,19 @@ def test_a_shuffle_buffer_after_a_slow_map():
     silent(fit(model(GPU_S), batches(10).map(slow).cache().shuffle(10).prefetch(2), epochs=3))
 
 
+@pytest.mark.slow  # it imports torch into this bed
+@needs_two_cores
+def test_a_dataloader_gets_a_dataloaders_advice():
+    torch = pytest.importorskip("torch")
+
+    def collate(indices):
+        time.sleep(0.12)
+        return [torch.from_numpy(part) for part in arrays(1)]
+
+    loader = torch.utils.data.DataLoader(range(16), collate_fn=collate)
+    assert "num_workers=" in blamed(fit(model(0.02), loader), "input-bound/no-workers").advice
+
+
 def test_input_inside_the_graph_is_inferred_from_idle_time():
     data = batches(40).map(through(time.sleep, 0.06)).prefetch(2)
     report = fit(model(0.02, steps_per_execution=4), data)

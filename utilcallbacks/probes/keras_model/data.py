@@ -1,7 +1,6 @@
 """The sources of batches that Keras reads."""
 
 import inspect
-import sys
 from typing import Any
 
 from ...records.base import Mode
@@ -14,11 +13,11 @@ from .tree import is_a
 def pipeline(mode: Mode, source: Any, sources: Sources) -> Pipeline | None:
     """Describe a source of a kind that Keras takes; None for anything else."""
     # Each backend takes the others' loaders too. Whoever made one has imported its framework.
-    if is_a(source, "DatasetV2"):
+    if _is_from("tensorflow", "DatasetV2", source):
         from ..tensorflow.pipeline import describe as describe_dataset
 
         return describe_dataset(mode, source, sources)
-    if is_a(source, "DataLoader") and "torch" in sys.modules:
+    if _is_from("torch", "DataLoader", source):
         from ..torch.loaders import describe as describe_loader
 
         return describe_loader(mode, source, sources)
@@ -38,6 +37,11 @@ def pipeline(mode: Mode, source: Any, sources: Sources) -> Pipeline | None:
         site = sources.site(code.co_filename, code.co_firstlineno, code.co_name) if own else None
         return Pipeline(mode, "generator", workers=0, site=site)
     return Pipeline(mode, "arrays") if _all_arrays(source) else None
+
+
+def _is_from(package: str, name: str, source: object) -> bool:
+    classes = type(source).__mro__
+    return any((c.__module__.partition(".")[0], c.__name__) == (package, name) for c in classes)
 
 
 def _batches(dataset: Any) -> int | None:
