@@ -15,6 +15,7 @@ _NEEDS = (
     ("test_a_copy_to_numpy[through_scipy", "tensorflow", "2.22", "may hide the copy back"),
     ("keras_jax/test_ops.py::test_a_callback", "keras", "3.12", "may not name layers to JAX"),
     ("keras_jax/test_ops.py::test_a_first_fit", "keras", "3.12", "may not name layers to JAX"),
+    ("keras_torch/test_ops.py::test_a_layer_built_on", "keras", "3.12", "may not run it at all"),
     ("test_xla_compiles_for_each_new_length", "jax", "0.6", "does not announce compiles"),
 )
 

@@ -1,6 +1,9 @@
 """What differs between versions and builds of torch. `tox -e oldest` runs this on the oldest."""
 
 import contextlib
+import gc
+import itertools
+import sys
 
 import pytest
 import torch
@@ -9,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.scenarios.device import DEVICE
 from tests.scenarios.kit import whole
 from tests.scenarios.lightning.ops_kit import Head, Net, fit, only, ops_on_gpu
+from utilcallbacks.lightning import GPUMonitor
 from utilcallbacks.probes.torch.devices import Cards
 
 HAS_COMPILE_HOOK = hasattr(TorchDispatchMode, "ignore_compile_internals")
@@ -87,3 +91,31 @@ def test_a_plugged_in_allocator_costs_only_its_own_figures(monkeypatch):
     figures = whole(fit(Net(), steps=80)).epochs[0].metrics
     assert figures["gpu/mem_peak_mib"] is None
     assert figures["gpu/mem_device_mib"] > 0
+
+
+@pytest.mark.parametrize("failing_call", [14, None])
+def test_no_event_outlives_the_fit(monkeypatch, failing_call):
+    """On CUDA, a forked worker that collects an event of its parent's aborts."""
+    module, events, calls = torch.get_device_module(DEVICE), [], itertools.count()
+    make = module.Event
+
+    def event(**options):
+        events.append(make(**options))
+        return events[-1]
+
+    def step(_, h):
+        if next(calls) == failing_call:
+            raise ValueError
+        return h
+
+    monkeypatch.setattr(module, "Event", event)
+    monitor = GPUMonitor()
+    gc.disable()
+    try:
+        with contextlib.suppress(ValueError):
+            fit(Net(Head(step)), steps=20, monitor=monitor)
+        events.append(make())
+        *ours, unheld = map(sys.getrefcount, events)
+    finally:
+        gc.enable()
+    assert set(ours) == {unheld}
