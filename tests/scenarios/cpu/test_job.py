@@ -88,3 +88,30 @@ def test_two_torchrun_nodes_give_one_verdict(tmp_path):
     report = utilcallbacks.load(tmp_path / "records")
     assert [row.outcome for row in report.ranks] == ["finished", "finished"]
     assert report.ranks[0].wait_pct > 50 > report.ranks[1].wait_pct
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_four_ranks_that_met_through_a_file(tmp_path):
+    source = """
+        import time, torch, torch.distributed as dist
+        from utilcallbacks.torch import GPUMonitor
+
+        def train(rank):
+            dist.init_process_group("gloo", f"file://{__file__}.store", rank=rank, world_size=4)
+            net = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+            with GPUMonitor(net, output_dir="records") as monitor:
+                for _ in range(2):
+                    for batch in monitor.epoch(torch.ones(10, 2, 4)):
+                        time.sleep(0.12 if rank == 3 else 0.02)
+                        net(batch).sum().backward()
+            dist.barrier()
+            dist.destroy_process_group()
+
+        torch.multiprocessing.start_processes(train, nprocs=4, start_method="fork")
+    """
+    done = run_script(tmp_path, source, timeout=60, GLOO_SOCKET_IFNAME="lo")
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("| 4 ranks |") == 2, done.stderr
+    assert done.stderr.count("3 ranks wait") == done.stderr.count("verdict:") == 1
+    assert find(utilcallbacks.load(tmp_path / "records"), "straggler").ranks == [3]
