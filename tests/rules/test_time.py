@@ -96,6 +96,12 @@ def test_one_long_step_is_not_small_steps():
     assert list(warned(run_of(window(1, phase("step", 4, longest=0.05))))) == ["small-steps"]
 
 
+def test_steps_of_many_batches_are_not_lone_long_steps():
+    executions = [window(0.2, phase("step", 1, longest=0.5), input_seen=False)] * 2
+    run = run_of(*executions, adapter="keras", engine="tensorflow")
+    assert warned(run) == {"input-bound": 0.7}
+
+
 @pytest.mark.parametrize(("longest", "warns"), [(0.75, True), (2.9, False)])
 def test_one_late_epoch_is_not_a_stall_at_each_start(longest, warns):
     starts = phase("epoch-start", 3, 4, longest=longest)

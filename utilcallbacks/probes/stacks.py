@@ -113,4 +113,5 @@ def _chore(filename: str, function: str) -> Activity | None:
 
 def _is_custom_backward(frame: FrameType) -> bool:
     *_, outermost = frames_from(frame)
-    return outermost.f_code.co_filename.replace("\\", "/").endswith("torch/autograd/function.py")
+    filename: str = outermost.f_code.co_filename
+    return filename.replace("\\", "/").endswith("torch/autograd/function.py")

@@ -21,6 +21,8 @@ class Thresholds:
     least_steady_s: float = 0.8
     least_steady_steps: int = 4
     least_measured_s: float = 0.4
+    # With less than half of one reading inside the fit, that reading is of the time before it.
+    least_reading_s: float = 0.1
     # A cost is printed mid-fit once noise cannot take it back under `warn_cost`: when it is well
     # above that after a short time, or above it after a long time.
     certain_cost: float = 0.20
@@ -77,6 +79,8 @@ class Thresholds:
     # Less is a list of losses, which will never fill the card.
     growth_bytes: int = 2 << 20
     growth_steps_left: int = 2_000_000
+    # Metrics rightly keep a validation's predictions, which take less than this share of a card.
+    validation_growth: float = 0.01
     # A longer batch or a workspace takes about a twentieth of a card.
     full_info: float = 0.90
     full_warning: float = 0.95

@@ -41,6 +41,7 @@ class Totals:
     loader: LoaderLoad | None = None
     compiles: dict[str, Compile] = field(default_factory=dict)
     phases: dict[object, PhaseTime] = field(default_factory=dict)
+    next_longest_s: dict[object, float] = field(default_factory=dict)  # by phase, in other windows
     stacks: dict[object, StackTime] = field(default_factory=dict)
 
     def add(self, window: Window) -> None:
@@ -81,6 +82,8 @@ class Totals:
     def _add_phase(self, new: PhaseTime) -> None:
         key = (new.kind, new.mode, new.name)
         if old := self.phases.get(key):
+            shorter = min(old.longest_wait_s, new.longest_wait_s)
+            self.next_longest_s[key] = max(self.next_longest_s.get(key, 0), shorter)
             new = replace(
                 new,
                 seconds=old.seconds + new.seconds,

@@ -140,8 +140,10 @@ class Budget:
     def _lone_steps_s(self) -> float:
         """The excess of one step far above the others, such as a compile that nothing reported."""
         excess_s = 0.0
-        for phase in self.steady.phases.values():
+        for key, phase in self.steady.phases.items():
             others_s = (phase.seconds - phase.longest_wait_s) / max(self.steps - 1, 1)
+            # One step may hold several batches, so it is set beside other windows' longest too.
+            others_s = max(others_s, self.steady.next_longest_s.get(key, 0))
             if phase.kind == "step" and phase.longest_wait_s > LIMITS.one_off_factor * others_s:
                 excess_s += phase.longest_wait_s - others_s
         return excess_s

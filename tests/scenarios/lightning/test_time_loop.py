@@ -86,6 +86,19 @@ def test_a_slow_logger(every):
         silent(report)
 
 
+@pytest.mark.slow  # importing TensorBoard takes long
+def test_histograms_that_the_step_writes_itself(tmp_path):
+    tensorboard = pytest.importorskip("torch.utils.tensorboard")
+    writer, values = tensorboard.SummaryWriter(tmp_path), torch.rand(3_000_000).numpy()
+
+    def log(net, loss):
+        writer.add_histogram("values", values, net.global_step)
+
+    finding = blamed(fit(Net(0.005, log), 60), "loop-overhead/logging")
+    assert "add_histogram" in finding.source
+    writer.close()
+
+
 class Plots(pl.Callback):
     def __init__(self, reads):
         self.reads = reads
