@@ -56,6 +56,7 @@ class GPUMonitor(Monitor, _Callback):
         """The model is held weakly, so that a monitor kept for its report does not keep it."""
         self._trained = weakref.ref(model)
         super().set_model(weakref.proxy(model))
+        self._prepare("adapters.keras_loop", f"probes.{_backend(model)}.engine")
 
     def on_train_begin(self, logs: Any = None) -> None:
         model = self._trained and self._trained()
@@ -101,7 +102,22 @@ class GPUMonitor(Monitor, _Callback):
     _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks
 
 
-def _engine(model: Any, sources: "Sources") -> "Engine":
-    from .adapters.keras_loop import engine_for
+def _backend(model: Any) -> str:
+    keras_2 = hasattr(model, "_steps_per_execution") or "keras" not in sys.modules
+    return "tensorflow" if keras_2 else str(sys.modules["keras"].backend.backend())
 
-    return engine_for(model, sources)
+
+def _engine(model: Any, sources: "Sources") -> "Engine":
+    """Only the engine that trains is imported."""
+    backend = _backend(model)
+    if backend == "torch":
+        from .probes.torch.engine import KerasTorchEngine
+
+        return KerasTorchEngine(model, sources)
+    if backend == "jax":
+        from .probes.jax.engine import JaxEngine
+
+        return JaxEngine(model, sources)
+    from .probes.tensorflow.engine import TensorFlowEngine
+
+    return TensorFlowEngine(model, sources)

@@ -44,7 +44,7 @@ class GPUMonitor(Monitor, Callback):
 
     def __init__(self, **options: "Unpack[OptionArguments]") -> None:
         self._set_up(options)
-        self._awaits_start = self._spawned = False
+        self._awaits_start = self._is_placed = self._spawned = False
         self._handover = Handover()
 
     @property
@@ -56,9 +56,14 @@ class GPUMonitor(Monitor, Callback):
     def __getstate__(self) -> dict[str, Any]:
         return without_trainer(super().__getstate__())
 
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "fit":
+            self._handover.receive()  # an earlier fit's, if nobody asked for it
+            self._awaits_start, self._is_placed, self._report = True, False, None
+            self._prepare("adapters.lightning_loop", "probes.torch.engine")
+
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self._awaits_start = True
-        self._handover.receive()  # an earlier fit's, if nobody asked for it
+        self._is_placed = True
         self._spawned = self._handover.is_needed(trainer)
 
     def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
@@ -71,7 +76,7 @@ class GPUMonitor(Monitor, Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._awaits_start = False
-        engine = partial(_engine, pl_module, trainer.optimizers, trainer.world_size == 1)
+        engine = partial(_engine, [pl_module], trainer.optimizers, trainer.world_size == 1)
         if fit := self._begin("lightning", [pl_module], engine):
             from .adapters.lightning_loop import LightningLoop
 
@@ -123,10 +128,11 @@ class GPUMonitor(Monitor, Callback):
             self._fit.finish()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        if self._awaits_start:  # the sanity check failed, perhaps for lack of memory
+        if self._awaits_start:  # the set-up or the sanity check failed, perhaps for lack of memory
             self.on_sanity_check_end(trainer, pl_module)
             self._awaits_start = False
-            self._begin("lightning", [pl_module], partial(_engine, pl_module, (), True))
+            placed = [pl_module] if self._is_placed else []
+            self._begin("lightning", [pl_module], partial(_engine, placed, (), True))
         if self._fit:
             self._fit.finish(exception)
         self._forget_trainer()
@@ -149,7 +155,7 @@ def _listen_early(module: Any, listening: bool) -> None:
     (early.listen if listening else early.stop)(module)
 
 
-def _engine(module: Any, optimizers: Any, alone: bool, sources: "Sources") -> "Engine":
+def _engine(modules: list[Any], optimizers: Any, alone: bool, sources: "Sources") -> "Engine":
     from .probes.torch.engine import TorchEngine
 
-    return TorchEngine([module], optimizers, sources, alone=alone)
+    return TorchEngine(modules, optimizers, sources, alone=alone)

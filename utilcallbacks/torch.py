@@ -66,6 +66,7 @@ class GPUMonitor(Monitor):
     def __enter__(self) -> "Self":
         if self._entered_by:
             raise RuntimeError("This GPUMonitor is already in a `with` block.")
+        self._prepare("adapters.hand_loop", "probes.torch.engine")
         self._entered_by, self._awaits_start, self._report = _caller(), True, None
         return self
 

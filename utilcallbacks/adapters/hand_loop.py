@@ -172,6 +172,8 @@ class HandLoop:
             self._leading.pop("train", None)
             if whole:
                 self._end_epoch()
+            else:
+                self._fit.steps_are_over()
 
     def _end_validation(self) -> None:
         if self._leading.pop("validation", None):

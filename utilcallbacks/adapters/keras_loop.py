@@ -5,16 +5,13 @@ A hook at the end of a batch would turn async dispatch off for every callback, s
 
 import inspect
 import math
-import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
 from ..lifecycle.fit import Fit
-from ..probes.engine import Engine
 from ..probes.patches import Patches
-from ..probes.sites import Sources
 from ..records.base import Mode
 from .keras_frames import FitCall, find_fit, has_ended, validation_iterator
 from .keras_siblings import watch_siblings
@@ -23,21 +20,8 @@ from .keras_siblings import watch_siblings
 _FETCHES = ("get_next_as_optional", "_next_internal")
 
 
-def engine_for(model: Any, sources: Sources) -> Engine:
-    """Only the engine that trains is imported."""
-    keras_2 = hasattr(model, "_steps_per_execution")
-    backend = "tensorflow" if keras_2 else sys.modules["keras"].backend.backend()
-    if backend == "torch":
-        from ..probes.torch.engine import KerasTorchEngine
-
-        return KerasTorchEngine(model, sources)
-    if backend == "jax":
-        from ..probes.jax.engine import JaxEngine
-
-        return JaxEngine(model, sources)
-    from ..probes.tensorflow.engine import TensorFlowEngine
-
-    return TensorFlowEngine(model, sources)
+def _is_end_of_data(error: BaseException) -> bool:
+    return isinstance(error, StopIteration) or type(error).__name__ == "OutOfRangeError"
 
 
 def _gives_batches(iterator: Any) -> bool:
@@ -66,12 +50,18 @@ class KerasLoop:
         if call.callback_list is not None:
             watch_siblings(fit, call.callback_list.callbacks)
             fit.patches.wrap(call.callback_list, "on_epoch_end", self._on_epoch_end)
+            for hook in ("on_epoch_begin", "on_epoch_end"):
+                fit.patches.wrap(call.callback_list, hook, self.ending)
             self.closes_epochs = True
         for name in ("save", "save_weights"):
             fit.patches.wrap(model, name, fit.timed("checkpoint", name=f"model.{name}").around)
         if call.frame is not None:
             fit.watcher.on_check = self._finish_if_gone
             self.marks_steps = True
+            fit.patches.wrap(model, "evaluate", self._evaluate)
+            fit.patches.wrap(model, "reset_metrics", self.ending)
+            if self._engine != "torch" and hasattr(call.epoch_iterator, "catch_stop_iteration"):
+                fit.patches.wrap(call.epoch_iterator, "catch_stop_iteration", self._around_steps)
         self._count = int(getattr(model, "steps_per_execution", None) or 1)
         in_graph = self._engine == "tensorflow" and self._count > 1
         fit.windows.input_seen = _gives_batches(call.epoch_iterator) and not in_graph
@@ -126,17 +116,23 @@ class KerasLoop:
 
     def _step(self, mode: Mode, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         fit, data = self._fit, args[-1] if args else None
-        self._batch = data if self._engine == "torch" else None
-        fit.step_begin(mode, self._batch)
         # A stand-in for TensorFlow's iterator would take another path through Keras.
         timed = fit.windows.input_seen and hasattr(data, "get_next_as_optional")
         fetches = [name for name in _FETCHES if hasattr(data, name)] if timed else ()
         try:
+            self._batch = data if self._engine == "torch" else None
+            fit.step_begin(mode, self._batch)
             for name in fetches:
                 vars(data)[name] = partial(self.fetch, getattr(data, name))
             result = function(*args, **kwargs)
+            if self._saw and not fit.finished:
+                self._saw(result)
+            batch, self._batch = self._batch, None
+            if fetches and batch is None and mode == "train":  # older Keras: in the graph
+                fit.windows.input_seen = False
+            fit.step_end(batch, len(data) if isinstance(data, list) else self._count)
         except BaseException as error:
-            if isinstance(error, StopIteration) or type(error).__name__ == "OutOfRangeError":
+            if _is_end_of_data(error):
                 fit.step_abandon()
             else:
                 fit.finish(error)
@@ -144,27 +140,36 @@ class KerasLoop:
         finally:
             for name in fetches:
                 vars(data).pop(name, None)
-        if self._saw and not fit.finished:
-            self._saw(result)
-        batch, self._batch = self._batch, None
-        if fetches and batch is None and mode == "train":  # an older Keras reads it in the graph
-            fit.windows.input_seen = False
-        fit.step_end(batch, len(data) if isinstance(data, list) else self._count)
         return result
 
     def fetch(self, get: Callable[[], Any]) -> Any:
         with self._fit.fetching:
-            self._batch = batch = self.contain(get)
+            self._batch = batch = self.ending(get)
         return batch
 
-    def contain(self, get: Callable[[], Any]) -> Any:
+    def ending(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call it, and end the fit if it fails."""
         try:
-            return get()
-        except StopIteration:
-            raise
+            return function(*args, **kwargs)
         except BaseException as error:
-            if self._engine == "torch":  # the other engines fetch inside the step
+            if not _is_end_of_data(error):
                 self._fit.finish(error)
+            raise
+
+    def _evaluate(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A callback that calls `evaluate` itself may catch what that raises."""
+        if kwargs.get("_use_cached_eval_dataset"):
+            return self.ending(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    @contextmanager
+    def _around_steps(self, original: Callable[[], Any]) -> Iterator[None]:
+        """On TensorFlow and JAX an epoch's steps run in this context, so Ctrl-C passes it."""
+        try:
+            with original():
+                yield
+        except BaseException as error:
+            self._fit.finish(error)
             raise
 
     @property
@@ -182,7 +187,7 @@ class _Source:
 
     def __iter__(self) -> Iterator[Any]:
         with self._starting:
-            batches: Iterator[Any] = self._loop.contain(lambda: iter(self._get()))
+            batches: Iterator[Any] = self._loop.ending(lambda: iter(self._get()))
         return batches if self._loop.fetches_in_step_function else _Batches(self._loop, batches)
 
 

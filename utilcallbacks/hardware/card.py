@@ -56,7 +56,7 @@ class CardReader:
         self._history_at = self._processes_at = -math.inf
         self._history_stamp = 0
         self._neighbours: Neighbours | None = None
-        self._nonzero_seen = False
+        self._nonzero_seen = self._polled = False
         self.card = Card(device) if self._handle is None else self._describe(device, guessed)
         known = self._handle is not None
         self._activity = ChipActivity(nvml, self._handle) if detailed and known else None
@@ -140,11 +140,13 @@ class CardReader:
             self._note("utilization", False)  # Jetson answers 0% under load
             return
         if pct is not None:
+            self._polled = True
             self.utilization.add_poll(now, pct, in_step)
         if now - self._history_at >= _HISTORY_EVERY_S and not self.card.mig:
             self._history_at = now
             self._read_history()
-        self._note("utilization", self.utilization.known_until > now - 2 * _HISTORY_EVERY_S)
+        from_history = self.utilization.known_until > now - 2 * _HISTORY_EVERY_S
+        self._note("utilization", pct is not None if self._polled else from_history)
 
     def _read_history(self) -> None:
         result = self._get("Samples", pynvml.NVML_GPU_UTILIZATION_SAMPLES, self._history_stamp)

@@ -5,6 +5,7 @@ from time import perf_counter
 
 from ..outputs.metrics import Metrics
 from ..records.base import Mode
+from ..records.placement import ValidationMemory
 from ..records.thresholds import LIMITS
 from ..records.timing import Window
 from .clock import TIMING
@@ -29,7 +30,8 @@ class Checks:
     def __init__(self, options: Options, journal: Journal, kit: Instruments, guard: Guard) -> None:
         self.news = False  # there is evidence that the rules have not seen
         self.epoch: int | None = None  # the one under way
-        self.tick_at = self.memory_step = 0.0
+        self.tick_at = 0.0
+        self.memory_step: dict[Mode, float] = {"train": 0, "validation": math.inf}
         self._options, self._journal, self._kit, self._guard = options, journal, kit, guard
         self._steps, self._windows, self._tracing = kit.steps, kit.windows, kit.tracing
         self._evidence, self._stopwatch = kit.evidence, journal.team.stopwatch
@@ -37,6 +39,9 @@ class Checks:
         self._started = self._reviewed_at = kit.started
         self._epoch_first_step = 0
         self._reviews_epoch = False
+        self._read_at_step: int | None = None
+        self._in_validation: list[tuple[int, int]] = []
+        self._validation_first_step = 0
 
     def read_first(self) -> None:
         self._read_model(urgent=True)
@@ -48,8 +53,23 @@ class Checks:
 
     def epoch_begin(self, epoch: int) -> None:
         self.epoch, done = epoch, self._steps.done["train"]
-        self._epoch_first_step = self.memory_step = done
+        self._epoch_first_step = self.memory_step["train"] = done
         self._tracing.schedule.epoch_begin(done)
+
+    def validation_begin(self) -> None:
+        self._validation_first_step = done = self._steps.done["validation"]
+        closely = len(self._journal.run.epochs) < _CLOSELY_WATCHED_EPOCHS
+        self.memory_step["validation"] = done if closely else math.inf
+
+    def validation_end(self) -> None:
+        points, self._in_validation = self._in_validation, []
+        if len(points) >= LIMITS.growth_points:
+            self._journal.add(ValidationMemory(tuple(points)))
+
+    def read_for_the_epoch(self) -> None:
+        """This reading stands for the epoch, unless more training steps follow."""
+        self._read_model(urgent=len(self._journal.run.epochs) < 2)
+        self._read_at_step = self._steps.done["train"]
 
     def tick(self, mode: Mode, now: float) -> None:
         """The work that follows some steps only."""
@@ -63,19 +83,23 @@ class Checks:
             self._kit.profile.resume(False)
             if self._stopwatch:
                 self._stopwatch.warmed_up()
-        if mode == "train" and self.epoch is not None and done >= self.memory_step:
+        if mode == "train" and self.epoch is not None and done >= self.memory_step[mode]:
             self._note_memory(done)
+        if mode == "validation" and self._steps.done[mode] >= self.memory_step[mode]:
+            self._note_validation_memory()
         if now >= self.tick_at:
             self._on_the_clock(mode, now, done)
         if self.news or not self._journal.announcer.opened:
             self._review()
 
     def close_epoch(self, epoch: int) -> Metrics:
-        self._read_model(urgent=len(self._journal.run.epochs) < 2)
+        if self._read_at_step != self._steps.done["train"]:
+            self.read_for_the_epoch()
         self.news |= self._evidence.hardware() | self._tracing.announced()
         if not self._windows.warm_up and self._steps.done["train"] - self._epoch_first_step < 2:
             self._note_memory(self._steps.done["train"])
         self._close_window()
+        self._windows.epoch.device_is_behind = self._steps.device_is_behind
         self._reviews_epoch = self._review_is_due()
         if self._reviews_epoch and self._stopwatch:  # its findings go with its figures
             self._review(opening=True)
@@ -95,6 +119,7 @@ class Checks:
             self._kit.sampler.surveyed.wait(_LAST_ANSWER_S)  # it says why no GPU was used
         self._evidence.hardware(overdue=True)
         self._tracing.announced()
+        self.validation_end()
         self._add_window()
 
     def _read_model(self, urgent: bool = False) -> None:
@@ -130,14 +155,21 @@ class Checks:
             self._guard.run("memory readings", self._kit.memory.after_step, done)
         gap = max((done - self._epoch_first_step) // 6, 1)
         closely = len(self._journal.run.epochs) < _CLOSELY_WATCHED_EPOCHS
-        self.memory_step = done + gap if closely else math.inf  # then the clock asks for them
+        self.memory_step["train"] = done + gap if closely else math.inf  # then the clock asks
+
+    def _note_validation_memory(self) -> None:
+        done = self._steps.done["validation"]
+        step = done - self._validation_first_step
+        if now := self._guard.run("memory readings", self._kit.memory.sample):
+            self._in_validation.append((step, now.in_use_bytes))
+        self.memory_step["validation"] = done + max(step // 6, 1)
 
     def _on_the_clock(self, mode: Mode, now: float, done: int) -> None:
         self.tick_at = now + min(_TICK_S, self._options.report_interval)
         self.news |= self._evidence.hardware() | self._tracing.announced()
         interim = self._epochs.interim_is_due(now)
         if interim or self._check_is_due(self._windows.closed_at):
-            self.memory_step = done
+            self.memory_step["train"] = done
             self._close_window()
             self.news = True
         if interim and self.epoch is not None:

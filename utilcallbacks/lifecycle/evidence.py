@@ -59,7 +59,7 @@ class Evidence:
             new = True
         cards = tuple(reader.card for reader in sampler.readers)
         if not cards and (overdue or sampler.failed):
-            cards = tuple(Card(device) for device in self.devices)
+            cards = tuple(Card(device, unanswered=not sampler.failed) for device in self.devices)
         if cards and cards != run.cards:
             self._journal.add(Cards(cards))
             new = True

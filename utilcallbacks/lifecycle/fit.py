@@ -66,7 +66,7 @@ class Fit:
         self._checks = Checks(options, self.journal, kit, guard)
         self._mode: Mode | None = None  # of the step that is open
         self._traced = False
-        self._finishing = threading.Lock()
+        self._finishing = threading.RLock()
 
     def start(self) -> None:
         """Call when the weights are where they will train. May raise `FindingError`."""
@@ -132,7 +132,7 @@ class Fit:
             if self._team.must_stop():
                 self._raise_if_failing()
         checks = self._checks
-        if now >= checks.tick_at or self.steps.done["train"] >= checks.memory_step or traced:
+        if now >= checks.tick_at or self.steps.done[mode] >= checks.memory_step[mode] or traced:
             self.guard.run("periodic checks", checks.tick, mode, now)
             self._raise_if_failing()
 
@@ -149,11 +149,17 @@ class Fit:
         pipeline = self.journal.run.pipelines.get("validation")
         done, batches = self.steps.done["validation"], pipeline.batches if pipeline else None
         self._tracing.schedule.validation_begin(done, batches)
+        self._checks.validation_begin()
         self.guard.run(TIMING, self.steps.validation_begin)
 
     def validation_end(self) -> None:
         self.step_end()
         self.guard.run(TIMING, self.steps.validation_end)
+        self._checks.validation_end()
+
+    def steps_are_over(self) -> None:
+        """The epoch is closed only later, by when the user may have moved the model away."""
+        self.guard.run("periodic checks", self._checks.read_for_the_epoch)
 
     @property
     def in_epoch(self) -> bool:
@@ -181,7 +187,9 @@ class Fit:
 
     def finish(self, error: BaseException | None = None) -> None:
         """End the fit, from any thread. Without an `error`, it may raise `FindingError`."""
-        if self.finished or os.getpid() != self._pid:
+        # The training thread waits for another that is ending the fit, so that it has the report.
+        waits = threading.get_ident() == self.clock.thread
+        if os.getpid() != self._pid or (self.finished and not waits):
             return
         with self._finishing:
             if self.finished:

@@ -67,6 +67,8 @@ class Journal:
         with self.lock:
             failures = len(self.run.degraded)
             report = self._conclude()
+            if self.run.end is None:  # later it would be of more evidence than the verdict
+                self._guard.run("the time split", getattr, report, "time")
             return report if failures == len(self.run.degraded) else self._conclude()
 
     def close(self) -> RunReport:

@@ -8,6 +8,7 @@ from ..hardware.sampler import Sampler
 from ..hardware.utilization import mean
 from ..outputs.metrics import CardFigures
 from ..records.cards import CardUse
+from ..records.thresholds import LIMITS
 from ..records.timing import Moment
 from ..records.totals import highest
 from ..records.units import MIB
@@ -71,6 +72,9 @@ class Meter:
         for reader in self._sampler.readers:
             figures = self._epoch[reader.card.device.label]
             tail = reader.utilization.unreported(self._epoch_from, now, self._started)
+            if reader.utilization.known_until < self._started + LIMITS.least_reading_s:
+                figures.seconds_at.clear()
+                tail = None
             if tail:
                 figures.guessed = (tail.end - tail.start, tail.pct)
             if not figures.readings and reader.latest and now - reader.latest.at < _FRESH_S:

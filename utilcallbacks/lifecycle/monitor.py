@@ -1,11 +1,12 @@
 """What the three `GPUMonitor` classes share.
 
-The rest of the package is imported when a fit begins: a script's loader workers import it again,
-and have no use for it.
+The rest of the package is imported just before a fit: a script's loader workers import the
+monitor again, and have no use for the rest.
 """
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -34,11 +35,19 @@ class Monitor:
         """The latest fit's report, also during it or after it failed. None before the first."""
         if fit := self._fit:
             fit.guard.run("the watchdog", fit.watcher.on_check)
-        return fit.report() if fit and not fit.finished else self._report
+        return fit.report() if fit and self._report is None else self._report
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as a spawned worker gets, has no part in a fit that is under way."""
         return {**vars(self), "_fit": None, "_loop": None}
+
+    def _prepare(self, *modules: str) -> None:
+        """Import now what a fit needs, or the GPU would idle for it in the first epoch.
+
+        A failure is left for `_begin` to meet and report.
+        """
+        for module in ("lifecycle.fit", "lifecycle.launcher", *modules):
+            Guard().run("the monitor", importlib.import_module, f"...{module}", __name__)
 
     def _begin(
         self, adapter: str, models: Sequence[object], make: Callable[[Sources], Engine]

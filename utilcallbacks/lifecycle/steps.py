@@ -134,6 +134,11 @@ class Steps:
             self._pending.append((self._validation, last, 0, self._validation_aside_s))
             self._validation = None
 
+    @property
+    def device_is_behind(self) -> bool:
+        """Whether it had yet to finish some timed steps at the last `take`."""
+        return any(steps for _, _, steps, _ in self._pending)
+
     def take(self, forget_pending: bool = False) -> Counts:
         """The counts since the last call."""
         self._resolve()

@@ -6,7 +6,7 @@ from ..hardware.sampler import Sampler
 from ..probes.stacks import Stacks
 from ..records.events import Stall
 from ..records.thresholds import LIMITS
-from .clock import Clock
+from .clock import Clock, Phase
 from .steps import Steps
 
 
@@ -26,9 +26,7 @@ class Watchdog:
         progress_at = steps.progress_at
         if progress_at == self._reported:
             return None
-        limit = self._limit()
-        # A first step compiles, in training and in validation alike.
-        patient = phase.kind == "checkpoint" or not steps.done[steps.mode]
+        limit, patient = self._limit(phase), self._is_rightly_slow(phase)
         if not patient and now - progress_at < limit / 2:
             return None
         site, inside, busy_elsewhere = (
@@ -45,10 +43,20 @@ class Watchdog:
         util = self._sampler.recent_util_pct(min(limit / 2, 5))
         return Stall(round(now - progress_at, 1), steps.done["train"], name, site, inside, util)
 
-    def _limit(self) -> float:
+    def _is_rightly_slow(self, phase: Phase) -> bool:
+        steps, fetching = self._steps, phase.kind in ("input", "epoch-start")
+        if fetching and self._timeout is not None:
+            return False
+        sums_up = steps.mode == "validation" and not fetching and phase.kind != "step"
+        # A first step compiles, in training and in validation alike.
+        return phase.kind == "checkpoint" or sums_up or not steps.done[steps.mode]
+
+    def _limit(self, phase: Phase) -> float:
         steps = self._steps
         if self._timeout is None:
-            return max(LIMITS.stall_least_s, LIMITS.stall_factor * max(steps.longest_s.values()))
+            usual = max(LIMITS.stall_least_s, LIMITS.stall_factor * max(steps.longest_s.values()))
+            # A callback may sample from the model or upload it, which no step's length foretells.
+            return usual * (LIMITS.stall_factor if phase.kind in ("callback", "logging") else 1)
         # Validation steps may always have been longer than the user allowed for training.
         usual = 2 * steps.longest_s["validation"] if steps.mode == "validation" else 0
         return max(self._timeout, usual)

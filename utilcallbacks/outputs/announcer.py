@@ -21,6 +21,7 @@ class Announcer:
         self.quiet = False  # another rank gives the job's regular lines
         self._console, self._verbose = console, verbose
         self._told: set[object] = set()
+        self._warned: dict[str, None] = {}  # the codes, in order
         self._clauses: list[str] = []
         self._epochs, self._epoch_at = 0, 0.0
         self._skipped: str | None = None
@@ -32,6 +33,7 @@ class Announcer:
                 continue
             self._told.add(key)
             if finding.severity == "warning":
+                self._warned[finding.code] = None
                 self._console.say(text.warning(finding), logging.WARNING)
             elif finding.code == "monitor-degraded":
                 self._console.say(text.clause(finding))
@@ -58,6 +60,9 @@ class Announcer:
 
     def close(self, verdict: Verdict, findings: Sequence[Finding]) -> None:
         clauses, self._clauses = self._clauses, []
+        standing = {finding.code for finding in findings if finding.severity == "warning"}
+        gone = (code for code in self._warned if code not in standing)
+        clauses += [f"the {code} warning above did not hold over the whole run" for code in gone]
         if self._skipped:
             self.line(self._skipped)
         if self._verbose and not self.quiet:

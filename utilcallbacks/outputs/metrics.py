@@ -51,6 +51,7 @@ class Stretch:
     steady: Totals = field(default_factory=Totals)
     peak_bytes: int | None = None
     reserved_bytes: int | None = None
+    device_is_behind: bool = False  # so the host's time in a step says nothing of its length
 
     def add(self, window: Window) -> None:
         (self.warm_up if window.warm_up else self.steady).add(window)
@@ -74,7 +75,7 @@ def core_metrics(run: Run, stretch: Stretch, cards: Mapping[str, CardFigures]) -
     seconds_at, timed, trace = _pooled(cards.values()), stretch.timed, run.traces.get("train")
     idle = sum(seconds for pct, seconds in seconds_at.items() if pct < IDLE_BELOW_PCT)
     step_s = timed.step_s or run.steady.step_s
-    if step_s is None and timed.steps:  # the device has not finished two steps yet
+    if step_s is None and timed.steps and not stretch.device_is_behind:  # too few steps to time
         in_steps = (p for p in timed.phases.values() if p.mode == "train" and p.kind == "step")
         step_s = sum(phase.seconds for phase in in_steps) / timed.steps
     waiting = timed.host_s("input", "epoch-start")

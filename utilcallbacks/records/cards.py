@@ -13,6 +13,7 @@ class Card(Part, frozen=True):
     total_bytes: int | None = None
     capability: tuple[int, int] | None = None
     max_clock_mhz: int | None = None
+    unanswered: bool = False  # the driver has said nothing yet
     guessed: bool = False  # matched through CUDA_VISIBLE_DEVICES rather than by identity
     wddm: bool = False
     mig: bool = False

@@ -66,3 +66,9 @@ class Allocator(Part, frozen=True):
     retries: int | None = None  # times it had to free its cache to serve a request
     device_frees: int | None = None  # segments given back to the driver
     preallocates: bool = False  # it takes its pool up front, whatever the model needs
+
+
+class ValidationMemory(Entry, frozen=True, tag="validation-memory"):
+    """Memory in use through one validation pass."""
+
+    after_steps: tuple[tuple[int, int], ...]  # (step, bytes in use when it had ended)

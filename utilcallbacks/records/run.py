@@ -12,15 +12,17 @@ from .environment import Build, Machine
 from .events import Degraded, End, Epoch, Stall, Start
 from .job import Hang, Waits
 from .ops import HostWork, Trace
-from .placement import Allocator, Placement
+from .placement import Allocator, Placement, ValidationMemory
 from .series import Chart, EpochTable, Thinned
 from .setup import Pipeline, Settings
+from .thresholds import LIMITS
 from .timing import Window
 from .totals import Latest, Totals, add_uses, highest
 
 AnyEntry = (
     Start | Machine | Build | Cards | Placement | Pipeline | Settings
     | Trace | Window | Epoch | Stall | Degraded | End | OtherCards | Waits | Hang
+    | ValidationMemory
 )  # fmt: skip
 
 _MOST_KEPT = 200  # pieces of work, stalls or failures; more would only repeat them
@@ -71,6 +73,7 @@ class Run:
         # Memory in use after steps: through each of the latest epochs, and at each epoch's end.
         self.in_epochs: deque[Thinned[tuple[int, int]]] = deque([Thinned(_MOST_POINTS)], maxlen=4)
         self.across_epochs: Thinned[tuple[int, int]] = Thinned(_MOST_POINTS)
+        self.in_validation: tuple[tuple[int, int], ...] = ()  # through the latest pass
         self.chart = Chart()
         self.epochs = EpochTable()
         self.leads = False  # its epochs are the job's
@@ -99,6 +102,8 @@ class Run:
                 self._add_trace(entry)
             case Placement():
                 self._add_placement(entry)
+            case ValidationMemory():
+                self.in_validation = entry.after_steps
             case Machine():
                 self.machine = entry
             case Build():
@@ -139,7 +144,9 @@ class Run:
         if self.steady.measured_s >= 1:
             return 100 * self.steady.busy_s / self.steady.measured_s
         measured = sum(use.measured_s for use in self.uses.values())
-        return 100 * sum(use.busy_s for use in self.uses.values()) / measured if measured else None
+        if measured < LIMITS.least_reading_s * max(len(self.uses), 1):
+            return None
+        return 100 * sum(use.busy_s for use in self.uses.values()) / measured
 
     def work(self) -> list[SeenWork]:
         """The host work in the traced steps."""

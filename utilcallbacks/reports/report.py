@@ -1,6 +1,7 @@
 """What `monitor.report` and `utilcallbacks.load` give."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -35,11 +36,13 @@ class RunReport:
         self.findings = list(findings)
         self.outcome: str = run.end.outcome if run.end else "unfinished"
         self.path = path
+        self._epoch_count = len(run.epochs)  # a fit that is under way goes on adding to `run`
         self.ranks: list[RankReport] = []
 
     @functools.cached_property
     def epochs(self) -> list[EpochReport]:
-        return [EpochReport(epoch.epoch, epoch.metrics) for epoch in self.run.epochs]
+        epochs = itertools.islice(self.run.epochs, self._epoch_count)
+        return [EpochReport(epoch.epoch, epoch.metrics) for epoch in epochs]
 
     @functools.cached_property
     def time(self) -> TimeSplit:

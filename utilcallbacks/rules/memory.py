@@ -1,16 +1,12 @@
 """What the memory figures mean, and when they are a problem."""
 
-import itertools
-from collections.abc import Sequence
-
 from ..records.events import OutOfMemory
 from ..records.findings import Finding, Severity, at
 from ..records.placement import Allocator
 from ..records.run import Run
 from ..records.thresholds import LIMITS
 from ..records.units import size
-
-Points = Sequence[tuple[int, int]]  # (step, bytes in use)
+from .growth import memory_growth
 
 _SMALLER = (
     "Use a smaller batch with gradient accumulation, mixed precision, or activation checkpointing."
@@ -24,10 +20,10 @@ _ON_DEMAND = {
 
 def memory_findings(run: Run) -> list[Finding]:
     """At most one finding about pressure: the most specific."""
-    if not run.on_gpu:
-        return []
     failure = run.end.out_of_memory if run.end else None
-    growth = _growth(run)
+    if not run.on_gpu:  # the weights themselves may not have fitted
+        return [_out_of_memory(run, failure, None)] if failure else []
+    growth = memory_growth(run, _limit(run))
     pressure = _spill(run) or _second_framework(run) or _fragmentation(run, failure)
     if not (pressure or failure or growth):
         pressure = _nearly_full(run)
@@ -71,63 +67,6 @@ def _preallocated(run: Run) -> Finding | None:
         advice=f"Nothing is wrong. To leave room for other programs, set {setting}."
         if setting
         else None,
-    )
-
-
-def _growth(run: Run) -> Finding | None:
-    across = run.across_epochs.items()
-    series = [(across, LIMITS.growth_epochs)]
-    series += [(epoch.items(), LIMITS.growth_points) for epoch in reversed(run.in_epochs)]
-    # An epoch that grew while the later ones stayed level has only filled a cache.
-    complete = [points for points, least in series[1:] if len(points) >= least][:2]
-    for points in [across, *complete]:
-        least = LIMITS.growth_epochs if points is across else LIMITS.growth_points
-        if len(points) < least or not _rises_throughout(points):
-            continue
-        if points is not across and points is not complete[0] and _stays_level(complete[0], points):
-            continue
-        (first_step, first), (last_step, last) = points[0], points[-1]
-        per_step, limit = (last - first) / (last_step - first_step), _limit(run)
-        headroom = None if limit is None else max(limit - max(run.peak_bytes or 0, last), 0)
-        left = None if headroom is None else int(headroom / per_step)
-        if last - first >= LIMITS.growth_bytes and (left or 0) <= LIMITS.growth_steps_left:
-            freed = (
-                points is not across
-                and len(across) > 1
-                and across[-1][1] < across[0][1] + (last - first) / 2
-            )
-            return _growth_finding(per_step, last, left, freed)
-    return None
-
-
-def _stays_level(latest: Points, earlier: Points) -> bool:
-    return min(used for _, used in latest) >= earlier[-1][1]
-
-
-def _rises_throughout(points: Points) -> bool:
-    """Each third of the steps must have its share of the growth, and it must never fall far."""
-    (first_step, first), (last_step, last) = points[0], points[-1]
-    grown = last - first
-    if grown <= 0 or last_step <= first_step:
-        return False
-    thirds = [first_step + (last_step - first_step) * n / 3 for n in range(4)]
-    levels = [min(points, key=lambda point: abs(point[0] - step))[1] for step in thirds]
-    falls = sum(max(a[1] - b[1], 0) for a, b in itertools.pairwise(points))
-    return all(b - a >= grown / 8 for a, b in itertools.pairwise(levels)) and falls <= grown / 4
-
-
-def _growth_finding(per_step: float, in_use: int, left: int | None, freed: bool) -> Finding:
-    message = f"Memory in use grows by {size(per_step)} a step, and has reached {size(in_use)}."
-    if left is not None:
-        message += f" At that rate the card is full in about {left:,} steps."
-    if freed:
-        message += " It is freed at the end of each epoch, so a longer epoch would fail."
-    return Finding(
-        code="memory-growth",
-        severity="warning",
-        message=message,
-        advice="Something keeps each step's tensors, such as a list of outputs or a running sum of "
-        "losses. Detach what you keep, and keep totals rather than tensors.",
     )
 
 

@@ -35,7 +35,7 @@ _TEXTS = {
 
 def reading_findings(run: Run) -> list[Finding]:
     """One finding for each reason that a reading is missing."""
-    if not run.on_gpu or not run.cards:
+    if not run.on_gpu or all(card.unanswered for card in run.cards):
         return []
     cards, machine = run.cards, run.machine
     wddm, mig = any(card.wddm for card in cards), any(card.mig for card in cards)

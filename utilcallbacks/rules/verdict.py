@@ -31,8 +31,9 @@ def verdict(run: Run, findings: Sequence[Finding], job: Sequence[Summary] = ()) 
         parts.append(f"{plural(len(warnings), 'warning')}.")
     elif run.on_gpu and not Budget(run).judged:
         parts.append("Too short to judge its speed.")
-    if run.unseen:
-        parts.append(f"Not seen: {'; '.join(run.unseen[:3]).rstrip('.')}.")
+    silent = any(card.unanswered for card in run.cards)
+    if unseen := run.unseen[:3] + ["the card's readings, as its driver had not answered"] * silent:
+        parts.append(f"Not seen: {'; '.join(unseen).rstrip('.')}.")
     if job and (absent := missing(job, run.start.world_size)):
         parts.append(f"Missing: {ranks(absent)}.")
     if run.end:

@@ -49,7 +49,7 @@ def test_utilization(busy_s, idle_s, steps, epochs, within):
 
 
 def test_the_log_of_a_healthy_run(caplog):
-    report = fit(Net(0.03), 30, epochs=2)
+    report = fit(Net(0.06), loader(12, 0.035), epochs=2)
     first, *epochs, verdict = [r.message for r in caplog.records if r.name == "utilcallbacks"]
     assert f"training on {DEVICE}:0" in first
     assert "100% of 289 weights" in first
@@ -58,7 +58,12 @@ def test_the_log_of_a_healthy_run(caplog):
     assert verdict.startswith("utilcallbacks: verdict: ran on the GPU (100% of weights")
     assert (report.verdict.ran_on, report.verdict.bottleneck, warnings(report)) == ("gpu", None, [])
     assert set(report.epochs[1].metrics) == CORE_METRICS
-    assert report.epochs[1].metrics["gpu/step_ms"] == pytest.approx(30, rel=0.2)
+    assert report.epochs[1].metrics["gpu/step_ms"] == pytest.approx(60, rel=0.2)
+
+
+def test_a_host_that_is_a_whole_epoch_ahead_gives_no_step_time_of_its_own():
+    step_ms = fit(Net(0.1), 12).epochs[0].metrics["gpu/step_ms"]
+    assert step_ms is None or step_ms == pytest.approx(100, rel=0.2)
 
 
 def test_a_long_epoch_has_interim_lines(caplog):

@@ -41,6 +41,14 @@ def test_each_fit_has_its_own_report_and_record(tmp_path):
     assert json.loads(json.dumps(first.to_dict(), allow_nan=False))["findings"][0]["line"]
 
 
+def test_a_report_taken_mid_fit_stays_as_it_was():
+    monitor, taken = GPUMonitor(), []
+    net = Net(0, lambda module, loss: module.global_step == 15 and taken.append(monitor.report))
+    fit(net, monitor=monitor, epochs=3)
+    assert (numbers(taken[0]), taken[0].outcome) == ([0], "unfinished")
+    assert taken[0].time.steady_s < monitor.report.time.steady_s
+
+
 def test_no_file_is_written_by_default(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert fit().path is None
@@ -79,6 +87,21 @@ def test_a_failed_sanity_check_leaves_a_report():
     with pytest.raises(ZeroDivisionError):
         fit(net, 5, 5, monitor, num_sanity_val_steps=1)
     assert (whole(monitor.report).outcome, monitor.report.verdict.ran_on) == ("failed", "gpu")
+    assert not monitor.report.findings
+
+
+def test_a_fit_that_fails_in_its_set_up_does_not_keep_the_last_report():
+    def too_big():
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 9.00 GiB.")
+
+    net, monitor = Net(), GPUMonitor()
+    fit(monitor=monitor)
+    net.configure_optimizers = too_big
+    with pytest.raises(torch.OutOfMemoryError):
+        fit(net, monitor=monitor)
+    report = monitor.report
+    assert (report.outcome, report.verdict.ran_on, numbers(report)) == ("failed", "unknown", [])
+    assert [finding.code for finding in report.findings] == ["out-of-memory"]
 
 
 def test_an_epoch_that_a_hook_cuts_short():

@@ -299,3 +299,14 @@ def test_a_compiled_function_that_takes_the_batch_compiles_once(first):
         for index, batch in enumerate(monitor.epoch([torch.ones(1 << 15, 16)] * 9)):
             job.step(prepare(batch) if index >= first else batch[:8])
     assert 1 <= len(graphs) <= 1 + bool(first) and whole(monitor.report)
+
+
+def test_moving_the_model_away_after_break_does_not_change_the_epoch():
+    model = torch.nn.Linear(4, 1, device=DEVICE)
+    with GPUMonitor(model) as monitor:
+        for step, batch in enumerate(monitor.epoch(torch.zeros(20, 4))):
+            model(batch.to(DEVICE)).sum().backward()
+            if step == 6:
+                break
+        model.cpu()
+    assert monitor.report.epochs[0].metrics["gpu/weights_on_gpu_pct"] == 100

@@ -8,7 +8,7 @@ import torch
 
 from tests.scenarios.device import DEVICE, gpu
 from tests.scenarios.kit import find, warnings, whole
-from tests.scenarios.kit_lightning import Net, fit
+from tests.scenarios.kit_lightning import Net, fit, loader
 from utilcallbacks.lightning import GPUMonitor
 
 MIB = 1 << 20
@@ -70,6 +70,26 @@ def test_growth_by_the_epoch():
 )
 def test_memory_that_levels_off_is_not_growth(keep):
     assert not warnings(fit(keeping(4, keep), 20, epochs=3))
+
+
+def test_a_warning_that_does_not_hold_is_taken_back(caplog):
+    net = keeping(4, lambda kept, module: len(kept) > 19 and kept.pop(0))
+    assert "memory-growth" not in warnings(fit(net, loader(20, 0.018), epochs=4))
+    assert "WARNING [memory-growth]" in caplog.text
+    assert "the memory-growth warning above did not hold" in caplog.messages[-1]
+
+
+def test_growth_over_a_few_short_epochs():
+    assert warnings(fit(keeping(8), 5, epochs=3)) == ["memory-growth"]
+
+
+@pytest.mark.parametrize(("mib", "expected"), [(0.2, []), (8, ["memory-growth"])])
+def test_growth_in_validation(mib, expected):
+    gpu.set_memory_limit(2048 * MIB)
+    net, kept = Net(0.02), []
+    net.on_validation_batch_end = lambda *_: kept.append(block(mib))
+    net.on_validation_end = kept.clear
+    assert warnings(fit(net, 40, 20)) == expected
 
 
 def test_a_list_of_losses_is_not_growth():

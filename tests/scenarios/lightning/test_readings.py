@@ -64,7 +64,7 @@ def test_without_nvml_the_time_split_still_finds_the_loader(nvml):
     assert report.time.host["input"] > 0.5
 
 
-def test_a_card_lost_mid_fit(nvml):
+def test_a_card_lost_mid_fit(nvml, caplog):
     def lose(module, loss):
         paced(module, loss)
         if module.global_step == 20:
@@ -76,6 +76,7 @@ def test_a_card_lost_mid_fit(nvml):
     assert report.epochs[-1].metrics["gpu/util_pct"] is None
     assert report.epochs[-1].metrics["gpu/mem_device_mib"] is None
     assert [finding.code for finding in report.findings] == ["readings-limited"]
+    assert "utilization or memory" in caplog.text
 
 
 @pytest.mark.parametrize(("reasons", "expected"), [(0x4, []), (0x20, ["throttled"])])
@@ -112,10 +113,10 @@ def test_a_driver_that_blocks_for_a_minute_holds_nothing_up(tmp_path):
     nvml.put("delay.nvmlDeviceGetUtilizationRates", 60_000_000)
     report = fit(Net(0.01), 20, epochs=2)
     print(report.epochs[-1].metrics["gpu/util_pct"], nvml.get("calls.nvmlShutdown"))
-    print(*[finding.code for finding in report.findings])
+    assert not report.findings and "its driver had not answered" in report.verdict.summary
     """
     done = run_script(tmp_path, SCRIPT + source, timeout=55)
-    assert (done.returncode, done.stdout.split()) == (0, ["None", "0", "readings-limited"])
+    assert (done.returncode, done.stdout.split()) == (0, ["None", "0"])
 
 
 @pytest.mark.simulated

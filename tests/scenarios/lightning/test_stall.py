@@ -35,6 +35,18 @@ def test_a_hang_in_the_loader(caplog):
     assert "waits for a batch" in find(stalls(Net(0), batches), "stalled").message
 
 
+def test_a_hang_on_the_very_first_batch(caplog):
+    calls = iter(range(99))
+    batches = loader(5, 1, lambda _: next(calls) == 0 and hang_until_told(caplog))
+    assert "waits for a batch" in find(stalls(Net(0), batches), "stalled").message
+
+
+def test_summing_a_validation_up_is_no_stall():
+    net = Net(0)
+    net.on_validation_epoch_end = lambda: time.sleep(1.5)
+    assert not stalls(net, 10, 3)
+
+
 def test_a_slow_first_step_is_no_stall():
     assert not stalls(Net(0, lambda module, loss: module.global_step or time.sleep(1.5)))
 
