@@ -1,5 +1,6 @@
 """`stalled`: steps have stopped finishing."""
 
+from ..records.events import Stall
 from ..records.findings import Finding, at
 from ..records.run import Run
 from ..records.units import duration
@@ -22,18 +23,17 @@ _PHASES = {
 
 def stall_findings(run: Run) -> list[Finding]:
     """One finding for each line that the run has hung on."""
-    found = []
-    for stall in {stall.site: stall for stall in reversed(run.stalls)}.values():
-        where, advice = _PHASES.get(stall.phase, ("It is between steps", _DUMP))
-        inside = f", in {stall.inside}" if stall.inside else ""
-        busy = "" if stall.util_pct is None else f" The GPU reads {stall.util_pct:.0f}% busy."
-        message = (
-            f"No step has finished for {duration(stall.seconds)}, after {stall.step:,} did. "
-            f"{where}{inside}.{busy}"
-        )
-        found.append(
-            Finding(
-                code="stalled", severity="warning", message=message, advice=advice, **at(stall.site)
-            )
-        )
-    return found
+    return [stall_finding(s) for s in {s.site: s for s in reversed(run.stalls)}.values()]
+
+
+def stall_finding(stall: Stall) -> Finding:
+    where, advice = _PHASES.get(stall.phase, ("It is between steps", _DUMP))
+    inside = f", in {stall.inside}" if stall.inside else ""
+    busy = "" if stall.util_pct is None else f" The GPU reads {stall.util_pct:.0f}% busy."
+    message = (
+        f"No step has finished for {duration(stall.seconds)}, after {stall.step:,} did. "
+        f"{where}{inside}.{busy}"
+    )
+    return Finding(
+        code="stalled", severity="warning", message=message, advice=advice, **at(stall.site)
+    )

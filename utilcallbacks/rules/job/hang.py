@@ -1,13 +1,11 @@
 """`stalled` in a job: when one rank hangs they all stop, so the finding is about that one."""
 
-import copy
 from collections.abc import Mapping, Sequence
 
 from ...records.findings import Finding, at
 from ...records.job import IN_A_COLLECTIVE, Hang, Whereabouts
-from ...records.run import Run
 from ...records.units import duration, ranks
-from ..stall import stall_findings
+from ..stall import stall_finding
 
 _GONE = {
     "silent": (
@@ -61,11 +59,9 @@ def blame(
     return Hang("excused" if excused else "together", tuple(sorted(answers)), stall)
 
 
-def hang_finding(run: Run, hang: Hang) -> Finding:
+def hang_finding(hang: Hang) -> Finding:
     stall, who = hang.stall, ranks(hang.ranks)
-    theirs = copy.copy(run)
-    theirs.stalls = [stall]
-    (own,) = stall_findings(theirs)
+    own = stall_finding(stall)
     message, advice, site = own.message, own.advice, stall.site
     if hang.state in _GONE:
         what, advice = _GONE[hang.state]

@@ -23,7 +23,7 @@ def job_findings(run: Run, summaries: Sequence[Summary]) -> list[Finding]:
         found = _with_straggler(found, lag)
     found += filter(None, [communication(summaries, missing(summaries, world_size))])
     firsts = {(h.ranks, h.state in ("behind", "together") and h.stall.site): h for h in hangs[::-1]}
-    found += (hang_finding(run, hang) for hang in firsts.values() if hang.state != "excused")
+    found += (hang_finding(hang) for hang in firsts.values() if hang.state != "excused")
     return ranked(finding for finding in found if finding.code not in ignore)
 
 
