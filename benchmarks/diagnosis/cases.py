@@ -50,7 +50,7 @@ def _lightning() -> Iterator[Case]:
     yield case("no workers, mild", loader(25))
     yield case("no workers, severe", loader(60))
     yield case(
-        "no workers, loss read", fault("input-bound/no-workers", load=150), sync="item", gpu=50
+        "no workers, loss read", fault("input-bound/no-workers", load=200), sync="item", gpu=100
     )
     yield case("no workers, short epochs", fault("input-bound/no-workers", load=40), steps=8)
     few = fault("input-bound/too-few-workers", WORKERS, workers=1)
@@ -89,7 +89,7 @@ def _lightning() -> Iterator[Case]:
     yield case("tolist() exposes launches", sync("scalar-read", "tolist"), layers=60)
     yield case("boolean masks", sync("data-dependent-shape", "mask"), host=12)
     yield case("synchronize()", sync("explicit", "synchronize"), host=12)
-    yield case("progress bar exposes the loader", loader(12), sync="bar", gpu=30)
+    yield case("progress bar exposes the loader", loader(40), sync="bar", gpu=80)
     yield case("progress bar exposes launches", sync("scalar-read", "bar"), layers=200)
 
     yield case("SVD on a copy", fault("cpu-op/cpu-inputs", placed="svd", size=300))
@@ -134,7 +134,7 @@ def _lightning() -> Iterator[Case]:
     yield case("hidden callback", chore="callback", chore_ms=12, chore_in="batch")
     yield case("hidden loader, short epochs", load=12, steps=10, validation=3)
     yield case("item() before backward", sync="item", backward=0.7, load=8)
-    yield case("item() alone", sync="item", gpu=40)
+    yield case("item() alone", sync="item", gpu=100)
     yield case("progress bar alone", sync="bar", gpu=40)
     yield case("quick checkpoint", chore="checkpoint", steps=30, validation=5)
 

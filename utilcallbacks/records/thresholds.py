@@ -62,6 +62,8 @@ class Thresholds:
     # sooner. A hiccup of a file system or a neighbour is over by then.
     new_fault_s: float = 120.0
 
+    # Taking a ready batch from another process can take this long, and no loader is quicker.
+    hand_over_s: float = 0.005
     # Workers that use this share of the cores they could are short of cores.
     cpu_bound: float = 0.60
     # Workers that are blocked on the disk this often wait for storage.

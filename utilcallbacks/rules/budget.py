@@ -71,9 +71,9 @@ class Budget:
         # Even a step that is one graph takes a while to launch.
         self.avoidable_step_idle_s = self.usual_step_idle_s - LIMITS.least_wait_s / 2 * self.steps
         # With no sync in the step, shortening any of its host work helps, wherever it stands.
-        self._overlaps = (
-            run.start.adapter != "keras" and "train" in run.traces and not self.steady.syncs_seen
-        )
+        logs = any(p.kind == "logging" and self.in_each_step(p) for p in self.phases)
+        syncs = run.start.adapter == "keras" or self.steady.syncs_seen or logs
+        self._overlaps = "train" in run.traces and not syncs
 
     def share(self, seconds: float) -> float:
         return round(min(max(seconds, 0) / self.wall_s, 1), 4) if self.wall_s > 0 else 0

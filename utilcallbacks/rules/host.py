@@ -47,12 +47,14 @@ def logged_reads(budget: Budget, explained: float) -> Finding | None:
     cost = budget.share(budget.blocked_s(reads))
     if cost < LIMITS.warn_cost or not any(s.stack.visits > budget.steps / 10 for s in reads):
         return None
-    cost = round(max(min(cost, budget.share(budget.cycle_idle_s) - explained), 0), 4)
+    unexplained = budget.share(budget.cycle_idle_s) - explained
+    cost = round(max(min(cost, unexplained), 0), 4)
+    least = LIMITS.warn_cost if unexplained >= LIMITS.small_steps_idle else LIMITS.certain_cost
     bar = "ProgressBar" in max(reads, key=lambda sample: sample.hidden_s).stack.owner
     return Finding(
         code="host-sync",
         cause="scalar-read",
-        severity="warning" if cost >= LIMITS.certain_cost else "info",
+        severity="warning" if cost >= least else "info",
         message=f"Logged values are read from the GPU for the {'progress bar' if bar else 'logger'}"
         ", so the host waits.",
         advice="Log them without prog_bar=True, or with on_step=False and on_epoch=True."

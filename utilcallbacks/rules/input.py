@@ -71,6 +71,10 @@ def _input_bound(budget: Budget, mode: Mode, waited_s: float) -> Finding | None:
     phase = next(p for p in budget.phases if p.kind == "input" and p.mode == mode)
     batches = budget.steps - budget.steady.epoch_starts if mode == "train" else phase.waits
     each = phase.seconds / max(batches, 1)
+    load = budget.steady.loader
+    resting = load is not None and load.cpu_s < LIMITS.cpu_bound / 2 * load.seconds
+    if pipeline.processes and resting and each < LIMITS.hand_over_s:
+        return None  # the workers keep up
     cause, why, advice = input_advice.explain(budget, pipeline, each)
     who = "The GPU waits for input" if budget.run.on_gpu else "Training waits for input"
     batch = "a batch" if mode == "train" else "a validation batch"
