@@ -38,11 +38,11 @@ class Callback(_Either):
         """Lightning passes over a hook that is not callable, which saves most of its cost."""
         for hook in _IN_EACH_STEP:
             if getattr(type(self), hook) is getattr(unless_overridden_from, hook):
-                vars(self).setdefault(hook, None)
+                self.__dict__.setdefault(hook, None)
 
     def _forget_trainer(self) -> None:
-        own = without_trainer(vars(self))
-        for name in vars(self).keys() - own.keys():
+        own = without_trainer(self.__dict__)
+        for name in self.__dict__.keys() - own.keys():
             delattr(self, name)
 
 

@@ -22,7 +22,7 @@ class Nvml:
         self.error: int | None = None  # NVML's code for the latest call; None if it worked
         self._absent: set[str] = set()
         self.call("nvmlInit")
-        self.init_error = self.error
+        self.init_error: int | None = self.error
 
     def call(self, function: str, *args: Any, **kwargs: Any) -> Any:
         """Call `pynvml.<function>`."""

@@ -31,7 +31,7 @@ class Wrapper(partial[Any]):
     def undo(self) -> None:
         """Put the original back. Under someone else's wrapper, stay and pass calls through."""
         self._undone = True
-        self.__setstate__((self.__wrapped__, (), {}, vars(self)))  # type: ignore[attr-defined]
+        self.__setstate__((self.__wrapped__, (), {}, vars(self)))
         attributes = vars(self._owner)
         top = attributes.get(self._name)
         while isinstance(top, Wrapper) and top._undone:

@@ -37,9 +37,8 @@ def _limit(run: Run) -> int | None:
     if room and run.device_bytes and run.reserved_bytes:
         room = max(room - max(run.device_bytes - run.reserved_bytes, 0), run.peak_bytes or 0)
     told = sum(card.device.total_bytes or 0 for card in run.cards)
-    return min(
-        filter(None, (room, told, run.allocator and run.allocator.limit_bytes)), default=None
-    )
+    cap = run.allocator.limit_bytes if run.allocator else None
+    return min(filter(None, (room, told, cap)), default=None)
 
 
 def _pressure(cause: str, message: str, advice: str, level: Severity = "warning") -> Finding:

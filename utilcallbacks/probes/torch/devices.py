@@ -53,13 +53,15 @@ def _describe(device: Any) -> Device:
         total = getattr(module, "recommended_max_memory", lambda: None)()
         return Device(str(device), total_bytes=total, nvidia=nvidia)
     about = module.get_device_properties(device)
-    bus = [getattr(about, f"pci_{part}_id", None) for part in ("domain", "bus", "device")]
+    bus: list[Any] = [
+        getattr(about, f"pci_{part}_id", None) for part in ("domain", "bus", "device")
+    ]
     return Device(
         str(device),
         getattr(about, "name", None),
         getattr(about, "total_memory", None),
         str(about.uuid) if hasattr(about, "uuid") else None,
-        None if None in bus else "{:08X}:{:02X}:{:02X}.0".format(*bus),
+        None if any(part is None for part in bus) else "{:08X}:{:02X}:{:02X}.0".format(*bus),
         device.index,
         nvidia,
     )

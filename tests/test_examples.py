@@ -1,0 +1,48 @@
+"""The examples, through their launcher. Where there is a GPU they run on it."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.scenarios.kit import ROOT
+
+
+def launch(*arguments, **variables):
+    done = subprocess.run(
+        [sys.executable, "examples/launch.py", *arguments], cwd=ROOT, env=os.environ | variables,
+        stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False,
+    )  # fmt: skip
+    assert done.returncode == 0, done.stdout
+    assert "monitor-degraded" not in done.stdout
+    return done.stdout
+
+
+def test_the_tour_trains_on_a_gpu():
+    log = launch()
+    assert log.count("verdict: ran on the GPU (100% of weights and 100% of ops there)") == 2
+    assert [float(pct) > 80 for pct in re.findall(r"accuracy: ([\d.]+)%", log)] == [True, True]
+
+
+@pytest.mark.slow
+def test_without_a_compiler_it_runs_on_the_cpu(tmp_path):
+    log = launch("examples/digits_lightning.py", HOME=str(tmp_path), XDG_CACHE_HOME="", PATH="")
+    assert "and no simulated one" in log
+    assert "verdict: ran on the CPU" in log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("script", "code"),
+    [
+        ("cpu_op_lightning", "cpu-op"),
+        ("cpu_op_keras", "cpu-op"),
+        ("slow_run", "host-code"),
+        ("two_ranks", "straggler"),
+    ],
+)
+def test_a_planted_fault_is_named_and_is_silent_once_fixed(script, code):
+    assert f"WARNING [{code}] {script}.py:" in launch(f"examples/{script}.py")
+    assert "WARNING [" not in launch(f"examples/{script}.py", "--fixed")
