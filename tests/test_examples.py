@@ -28,7 +28,7 @@ def test_the_tour_trains_on_a_gpu():
 
 @pytest.mark.slow
 def test_without_a_compiler_it_runs_on_the_cpu(tmp_path):
-    log = launch("examples/digits_lightning.py", HOME=str(tmp_path), XDG_CACHE_HOME="", PATH="")
+    log = launch("examples/digits_lightning.py", XDG_CACHE_HOME=str(tmp_path), PATH="")
     assert "and no simulated one" in log
     assert "verdict: ran on the CPU" in log
 
