@@ -34,7 +34,7 @@ class Plots(keras.callbacks.Callback):
 
 @needs_two_cores
 def test_a_pydataset_with_no_workers(caplog):
-    finding = blamed(fit(model(GPU_S), Batches(20, 0.1)), "input-bound/no-workers")
+    finding = blamed(fit(model(GPU_S), Batches(32, 0.1)), "input-bound/no-workers")
     assert "workers=" in finding.advice
     assert 0.35 < finding.cost < 0.75  # on TensorFlow, Keras makes a batch during the step
     assert printed(caplog) == ["input-bound", "epoch", "verdict"]
