@@ -109,6 +109,14 @@ def test_one_late_epoch_is_not_a_stall_at_each_start(longest, warns):
     assert list(warned(run)) == ["epoch-start-stall/few-batches"] * warns
 
 
+@pytest.mark.parametrize(("start_s", "warns"), [(0.19, False), (0.6, True)])
+def test_the_pause_in_which_keras_stops_its_threads_is_no_stall(start_s, warns):
+    threads = Pipeline("train", "pydataset", batches=25, workers=4, processes=False)
+    starts = phase("epoch-start", 3 * start_s, 3)
+    epochs = window(3, phase("step", 3), starts, epoch_starts=3, timed_s=3)
+    assert list(warned(run_of(threads, epochs, adapter="keras"))) == ["epoch-start-stall"] * warns
+
+
 @pytest.mark.parametrize(("engine", "warns"), [("jax", True), ("torch", False)])
 def test_a_batch_end_hook_that_turns_async_dispatch_off(engine, warns):
     hook = phase("callback", 0.01, name="Plots.on_train_batch_end", site=LINE)

@@ -34,6 +34,8 @@ class Thresholds:
     least_cpu_wait_s: float = 0.010
     # Keras builds its iterator twice for each epoch, which takes up to this long on TensorFlow.
     least_start_s: float = 0.060
+    # Keras waits this long whenever it stops a dataset's threads, and no setting shortens it.
+    stop_threads_s: float = 0.11
     # One wait this many times the others is a one-off, such as a logger's first write.
     one_off_factor: float = 3.0
     # Fewer stack samples than this cannot place a share within a tenth.

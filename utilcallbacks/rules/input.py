@@ -120,8 +120,11 @@ def _transfer(budget: Budget) -> Finding | None:
 
 
 def _epoch_start(budget: Budget, pipeline: Pipeline, stall_s: float, epochs: int) -> Finding | None:
-    cost = budget.share(stall_s)
     least_s = LIMITS.least_cpu_wait_s if pipeline.kind == "dataloader" else LIMITS.least_start_s
+    if pipeline.kind in ("pydataset", "sequence") and pipeline.workers and not pipeline.processes:
+        stall_s -= LIMITS.stop_threads_s * epochs
+        least_s += LIMITS.least_start_s  # the threads start anew too
+    cost = budget.share(stall_s)
     if not (level := severity(cost)) or stall_s / epochs < least_s:
         return None
     own = [
