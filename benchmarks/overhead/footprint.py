@@ -96,21 +96,19 @@ def tensors() -> None:
         placement([model], [])
         return time.perf_counter() - started
 
-    def epochs(batches: object) -> float:
+    def epochs(subject: torch.nn.Module) -> float:
         stamps = []
-        for _ in range(12):
-            for _ in batches():
-                time.sleep(0.01)
-            stamps.append(time.perf_counter())
+        with GPUMonitor(subject) as monitor:
+            for _ in range(12):
+                for _ in monitor.epoch(range(20)):
+                    time.sleep(0.01)
+                stamps.append(time.perf_counter())
         return stamps[-1] - stamps[2]
 
-    def monitored() -> float:
-        with GPUMonitor(model) as monitor:
-            return epochs(lambda: monitor.epoch(range(20)))
-
     row("One placement check of 10,000 tensors", f"{1e3 * min(check() for _ in range(5)):.0f} ms")
-    times = interleave({"none": lambda: epochs(lambda: range(20)), "ours": monitored}, 3, False)
-    row("Epochs of 0.2 s with that model, from the fourth", worded(times["none"], times["ours"]))
+    times = interleave({"few": lambda: epochs(model[0]), "many": lambda: epochs(model)}, 5, False)
+    title = "Epochs of 0.2 s with 10,000 tensors against 2, from the fourth"
+    row(title, worded(times["few"], times["many"]), "cheap")
 
 
 if __name__ == "__main__":

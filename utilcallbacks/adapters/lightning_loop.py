@@ -50,6 +50,7 @@ class LightningLoop:
         self._fit, self._trainer = fit, trainer
         self._actions = _Actions(self._learn)
         self._batch: object = None
+        self._began = False
 
     def attach(self) -> None:
         trainer, wrap = self._trainer, self._fit.patches.wrap
@@ -76,19 +77,30 @@ class LightningLoop:
         if self._fit.in_epoch:
             publish(self._trainer, self._fit.epoch_end(), self._fit.guard)
 
-    def step_begin(self, batch: object) -> None:
+    def step_begin(self, batch: object, counted: bool = True) -> None:
+        """Until Lightning has `counted` the batch, it cannot say whether the optimizer steps."""
         fit, trainer = self._fit, self._trainer
         mode = fit.steps.mode
         if not fit.in_epoch:  # a fit that resumes within an epoch has no start of it
             fit.epoch_begin(trainer.current_epoch)
-        accumulates = mode == "train" and trainer.accumulate_grad_batches > 1
+        accumulates = counted and mode == "train" and trainer.accumulate_grad_batches > 1
         waits = accumulates and getattr(trainer.fit_loop, "_should_accumulate", bool)()
         fit.step_begin(mode, batch, not waits)
 
     def _on_batch_start(self, original: Any, batch: Any, *args: Any, **kwargs: Any) -> None:
         original(batch, *args, **kwargs)
+        began, self._began, self._batch = self._began, False, batch
+        if not began:
+            self.step_begin(batch)
+
+    def _note_batch(self, original: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
         self._batch = batch
-        self.step_begin(batch)
+        return original(batch, *args, **kwargs)
+
+    def _begin_early(self) -> None:
+        if self.marks_steps and not self._began:
+            self._began = True
+            self.step_begin(self._batch, counted=False)
 
     def _on_batch_end(self, original: Any) -> None:
         original()
@@ -128,8 +140,9 @@ class LightningLoop:
         function = getattr(owner, hook, None)
         if function is None or getattr(function, "__qualname__", "").startswith(_BASES):
             return None
-        if hook == "on_after_batch_transfer":  # augmentation on the device
-            return fit.timed("step", None)
+        if hook == "on_after_batch_transfer":  # augmentation on the device: the step begins here
+            fit.patches.wrap(self._trainer.strategy, "batch_to_device", self._note_batch)
+            return _After(self._begin_early, fit.timed("step", None))
         if hook in _STEP_HOOKS and not _is_a(owner, "Callback"):
             return None
         kind: PhaseKind = "checkpoint" if _is_a(owner, "Checkpoint") else "callback"

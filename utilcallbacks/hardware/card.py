@@ -22,6 +22,7 @@ ABNORMAL_CLOCK_REASONS = 0x8 | 0x20 | 0x40 | 0x80
 # These calls are slow, and hold up the training thread's allocations while they run.
 _HISTORY_EVERY_S = 1.0
 _PROCESSES_EVERY_S = 2.0
+_EARLY_LOOKS = 6
 _FAILURES_TO_REPORT = 3  # in a row; NVML's "unknown error" may pass
 _MOST_READINGS = 3000
 
@@ -54,7 +55,7 @@ class CardReader:
             self._handle, guessed = identity.find(nvml, device)
         self._failures = {"utilization": _FAILURES_TO_REPORT, "memory": _FAILURES_TO_REPORT}
         self._history_at = self._processes_at = -math.inf
-        self._history_stamp = 0
+        self._history_stamp = self._looks = 0
         self._neighbours: Neighbours | None = None
         self._nonzero_seen = self._polled = False
         self.card = Card(device) if self._handle is None else self._describe(device, guessed)
@@ -79,8 +80,10 @@ class CardReader:
         if self._detailed:
             power = _plausible(self._get("PowerUsage"), 10_000_000)
         now = time.perf_counter()
-        if now - self._processes_at >= _PROCESSES_EVERY_S:
-            self._processes_at = now
+        # A first look at a shared card may come before the driver has sampled any process.
+        early = self._neighbours and self._neighbours.strangers and self._looks < _EARLY_LOOKS
+        if now - self._processes_at >= _PROCESSES_EVERY_S / (_EARLY_LOOKS if early else 1):
+            self._processes_at, self._looks = now, self._looks + 1
             self._neighbours = read_neighbours(self._nvml, self._handle)
             if self._neighbours and not self.card.listed:
                 self.card = replace(self.card, listed=self._neighbours.listed)

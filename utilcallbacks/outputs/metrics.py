@@ -78,7 +78,9 @@ def core_metrics(run: Run, stretch: Stretch, cards: Mapping[str, CardFigures]) -
     if step_s is None and timed.steps and not stretch.device_is_behind:  # too few steps to time
         in_steps = (p for p in timed.phases.values() if p.mode == "train" and p.kind == "step")
         step_s = sum(phase.seconds for phase in in_steps) / timed.steps
-    waiting = timed.host_s("input", "epoch-start")
+    # Arrays need no starting: that time is TensorFlow's own, which at times pauses between epochs.
+    arrays = (pipeline := run.pipelines.get("train")) and pipeline.kind == "arrays"
+    waiting = timed.host_s("input") + (0 if arrays else timed.host_s("epoch-start"))
     input_known = timed.input_seen and timed.steps and timed.seconds > 0
     return _rounded({
         "gpu/util_pct": _mean(card.util_pct for card in cards.values()),

@@ -128,3 +128,15 @@ def test_few_steps_are_traced_and_ever_fewer():
         epochs = [epoch for epoch, mode in traced if mode == training]
         assert set(range(10)) <= set(epochs)
         assert 3 <= sum(epoch >= 10 for epoch in epochs) <= 10
+
+
+@pytest.mark.parametrize("accumulate", [1, 3])
+@pytest.mark.parametrize("on_the_cpu", [True, False])
+def test_augmentation_after_the_batch_transfer(on_the_cpu, accumulate):
+    class Augmenting(Net):
+        def on_after_batch_transfer(self, batch, index):
+            x = batch[0].cpu() if on_the_cpu else batch[0]
+            return (x.flip(1) * 2).to(batch[0].device), batch[1]
+
+    found = op_findings(fit(Augmenting(), 15, validation=3, accumulate_grad_batches=accumulate))
+    assert [(f.code, f.severity) for f in found] == [("cpu-op", "warning")] * on_the_cpu

@@ -13,3 +13,11 @@ def compiled_graphs() -> int:
 def local_shard(tensor: Any) -> Any:
     """This rank's part of a distributed tensor. The public `to_local` is an autograd op."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def own_tensors(module: Any) -> tuple[Any, Any]:
+    """A module's own named parameters and buffers. The public calls take several times as long."""
+    own = vars(module)
+    if type(own.get("_parameters")) is dict and type(own.get("_buffers")) is dict:
+        return own["_parameters"].items(), own["_buffers"].items()
+    return module.named_parameters(recurse=False), module.named_buffers(recurse=False)

@@ -26,8 +26,9 @@ def placement(models: Sequence[Any], optimizers: Sequence[Any]) -> Placement | N
         for name, kind, tensor in _own_tensors(module):
             if id(tensor) in owners or not _has_data(tensor):
                 continue
-            target = (offloads_to or _mesh_device(tensor)) if tensor.device.type == "cpu" else None
-            computes_on.update(filter(None, [target]))
+            target = (offloads_to or _mesh_device(tensor)) if tensor.is_cpu else None
+            if target:
+                computes_on.add(target)
             owners[id(tensor)] = _held(path or (name,), kind, tensor, target is not None)
     for optimizer in optimizers:
         for weight, state in list(getattr(optimizer, "state", {}).items()):
@@ -64,17 +65,18 @@ def _modules(models: Sequence[Any]) -> Iterator[tuple[Path, Any, str | None]]:
 
 
 def _own_tensors(module: Any) -> Iterator[tuple[str, TensorKind, Any]]:
-    yield from ((name, "weight", t) for name, t in module.named_parameters(recurse=False))
+    weights, buffers = private.own_tensors(module)
+    yield from ((name, "weight", t) for name, t in weights if t is not None)
     is_metric = hasattr(type(module), "metric_state")
     kind: TensorKind = "metric-state" if is_metric else "buffer"
-    yield from ((name, kind, t) for name, t in module.named_buffers(recurse=False))
+    yield from ((name, kind, t) for name, t in buffers if t is not None)
     if is_metric:  # lists are left out: `compute_on_cpu` keeps them on the CPU on purpose
         states = module.metric_state.items()
         yield from ((name, kind, t) for name, t in states if isinstance(t, torch.Tensor))
 
 
 def _has_data(tensor: Any) -> bool:
-    return not torch.nn.parameter.is_lazy(tensor) and tensor.device.type != "meta"
+    return not torch.nn.parameter.is_lazy(tensor) and not tensor.is_meta
 
 
 def _mesh_device(tensor: Any) -> str | None:
@@ -84,6 +86,6 @@ def _mesh_device(tensor: Any) -> str | None:
 
 def _held(path: Path, kind: TensorKind, tensor: Any, offloaded: bool) -> Held:
     local = private.local_shard(tensor)
-    device = None if local.device.type == "cpu" else str(local.device)
+    device = None if local.is_cpu else str(local.device)
     size = local.numel() * local.element_size()
     return Held(path, kind, device, size, tensor.numel(), tensor.dtype == torch.float64, offloaded)

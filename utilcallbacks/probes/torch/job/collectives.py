@@ -84,6 +84,8 @@ def _wrap_all() -> None:
     methods = [(group, name) for name in vars(group) if name.lstrip("_").startswith(_VERBS)]
     for owner, name in [*methods, *private.buffer_broadcast(), (work, "wait")]:
         wrapper = _timed(getattr(owner, name), name, new=owner is not work)
+        if owner is torch.distributed:  # a compiled DDP module would try to trace into it
+            wrapper = torch.compiler.disable(wrapper)
         _wrapped.append((owner, name, vars(owner)[name], wrapper))
         setattr(owner, name, wrapper)
 
