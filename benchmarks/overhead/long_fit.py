@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 
-from tests.scenarios.device import DEVICE, gpu
+from tests.scenarios.device import DEVICE
 from tests.scenarios.kit import spin
 from tests.scenarios.kit_lightning import Net, loader, trainer
+from utilcallbacks.hardware.sampler import Sampler
 from utilcallbacks.lifecycle.fit import Fit
 from utilcallbacks.lifecycle.timed import Timed
+from utilcallbacks.lifecycle.watcher import Watcher
 from utilcallbacks.lightning import GPUMonitor
 
 from .pairs import interleave, quiet, row, worded
@@ -64,9 +66,6 @@ def own_share(busy: bool) -> tuple[float, float, float]:
 
         return timed
 
-    from utilcallbacks.hardware.sampler import Sampler
-    from utilcallbacks.lifecycle.watcher import Watcher
-
     threads: list[float] = []
     entries = [(Fit, name) for name in vars(Fit) if name[0] != "_" and callable(vars(Fit)[name])]
     for owner, name in (*entries, (Fit, "__init__"), (Timed, "__enter__"), (Timed, "__exit__")):
@@ -81,15 +80,14 @@ def own_share(busy: bool) -> tuple[float, float, float]:
 def main(kind: str) -> None:
     quiet()
     busy = kind == "busy"
-    gpu.launch(0)
-    fit_seconds(busy, epochs=1)
+    fit_seconds(busy, GPUMonitor(), epochs=1)  # imports happen once a process
     runs = {"none": lambda: fit_seconds(busy), "ours": lambda: fit_seconds(busy, GPUMonitor())}
     times = interleave(runs, 3, warm_up=False)
     title = f"Fit of {statistics.median(times['none']):.0f} s, GPU {kind}"
     row(f"{title}, {len(times['none'])} pairs", worded(times["none"], times["ours"], 2), "0.5%")
     shares = own_share(busy)
     parts = "{:.2%} in the loop, {:.2%} tracing, {:.2%} in our threads".format(*shares)
-    row(f"{title}, our own time", f"{sum(shares):.2%}: {parts}", "" if busy else "0.5%")
+    row(f"{title}, our own time", f"{sum(shares):.2%}: {parts}", "0.5%")
 
 
 if __name__ == "__main__":

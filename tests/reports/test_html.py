@@ -138,6 +138,7 @@ def test_a_week_of_100_000_epochs_on_many_ranks_stays_under_10_mb(tmp_path):
         if epoch % 10 == 0:
             spike = 30720 if epoch == 54_320 else noise
             report.run.chart.add(Moment(end_s, noise, spike, spike))
+    report = RunReport(report.run, report.findings, report.verdict)
     report.ranks = [RankReport(rank=n, host=f"node-{n}", util_pct=9) for n in range(20_000)]
     whole = page(report)
     assert len(whole.encode()) < 10_000_000
