@@ -37,7 +37,7 @@ class Checks:
         self._evidence, self._stopwatch = kit.evidence, journal.team.stopwatch
         self._epochs = Epochs(options, journal, kit.windows, kit.meter, guard)
         self._started = self._reviewed_at = kit.started
-        self._epoch_first_step = 0
+        self._epoch_first_step = self._last_epoch_steps = 0
         self._reviews_epoch = False
         self._read_at_step: int | None = None
         self._in_validation: list[tuple[int, int]] = []
@@ -53,6 +53,7 @@ class Checks:
 
     def epoch_begin(self, epoch: int) -> None:
         self.epoch, done = epoch, self._steps.done["train"]
+        self._last_epoch_steps = done - self._epoch_first_step
         self._epoch_first_step = self.memory_step["train"] = done
         self._tracing.schedule.epoch_begin(done)
 
@@ -153,7 +154,7 @@ class Checks:
     def _note_memory(self, done: int) -> None:
         if not self._windows.warm_up:
             self._guard.run("memory readings", self._kit.memory.after_step, done)
-        gap = max((done - self._epoch_first_step) // 6, 1)
+        gap = max((done - self._epoch_first_step) // 6, self._last_epoch_steps // 9, 1)
         closely = len(self._journal.run.epochs) < _CLOSELY_WATCHED_EPOCHS
         self.memory_step["train"] = done + gap if closely else math.inf  # then the clock asks
 

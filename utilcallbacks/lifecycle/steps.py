@@ -11,11 +11,11 @@ from ..records.setup import Compile
 from ..records.totals import add_compile
 from .clock import Clock
 
-_SLOW_STEP_S = 0.010  # no compile is quicker, and asking about one costs little beside this
+_SHORTEST_COMPILE_S = 0.010  # so only a step that is this much longer than usual may hold one
 _FIRST_STEPS = 3
 # A mark costs microseconds. The gap between two grows with the steps timed since the last pause,
 # up to this, so that a short epoch is timed too.
-_MARK_EVERY_S = 0.1
+_MARK_EVERY_S = 0.25
 _PENDING_TO_RESOLVE = 8
 _MOST_PENDING = 4096
 
@@ -81,7 +81,7 @@ class Steps:
         spent = self._in_step[mode].seconds - self._step_s_before
         self.done[mode] = done = self.done[mode] + 1
         compiled = None
-        if spent > _SLOW_STEP_S or done <= _FIRST_STEPS:
+        if spent > self._typical_s.get(mode, 0) + _SHORTEST_COMPILE_S or done <= _FIRST_STEPS:
             compiled = self._compiled(mode, batch)
         if traced or compiled:
             self._set_aside(mode, spent, now, compiled)

@@ -17,6 +17,8 @@ from .profile import Profile
 from .watchdog import Watchdog
 
 _CHECK_EVERY_S = 0.2
+# The allocator is read at each interval at first, and then at every fifth: it holds the GIL.
+_CLOSELY_FOR_S, _LATER_GAPS = 10.0, 4.9
 _FIRST_WORKERS_GAP_S, _LONGEST_WORKERS_GAP_S = 0.15, 20.0
 
 
@@ -61,6 +63,7 @@ class Watcher:
     def _run(self) -> None:
         run, profile = self._guard.run, self._profile
         checked_at = memory_at = 0.0
+        closely_until = perf_counter() + _CLOSELY_FOR_S
         idle = True
         while not self._stop.is_set():
             if self.on_gpu and idle and "stack sampling" not in self._guard.off:
@@ -69,7 +72,7 @@ class Watcher:
                 self._stop.wait(min(self._interval, _CHECK_EVERY_S))
                 run("stack sampling", profile.skip)
             now = perf_counter()
-            if now - memory_at >= self._interval * 0.9:
+            if now - memory_at >= self._interval * (0.9 if now < closely_until else _LATER_GAPS):
                 memory_at = now
                 run("memory readings", self._memory.sample)
             if now - checked_at >= _CHECK_EVERY_S * 0.9:
