@@ -45,7 +45,8 @@ def launch(script: Path, arguments: list[str]) -> int:
         where = "on a SIMULATED GPU, as this machine has none"
         environment[SCRIPT_VARIABLE], program = str(script.resolve()), Path(__file__)
     print(f"\n== {' '.join([script.name, *arguments])}, {where}", flush=True)
-    return subprocess.call([sys.executable, program, *arguments], env=environment)
+    command = [sys.executable, "-u", program, *arguments]
+    return subprocess.call(command, env=environment, stderr=subprocess.STDOUT)
 
 
 def has_gpu() -> bool:

@@ -183,3 +183,20 @@ def test_the_split_tells_host_time_from_the_gpus_wait():
     split = time_split(run_of(STARVED))
     assert (split.host["input"], split.gpu_wait["input"]) == (0.9, 0.8)
     assert time_split(run_of(replace(STARVED, measured_s=0))).gpu_wait["input"] is None
+
+
+@pytest.mark.parametrize(
+    ("stage", "step_s", "input_s", "expected"),
+    [
+        ("py_function", 7, 0, ["input-bound/python-in-pipeline"]),
+        ("py_function", 7, 3, ["input-bound/python-in-pipeline"]),
+        ("py_function", 1, 0, ["small-steps"]),
+        (None, 7, 0, ["small-steps"]),
+    ],
+)
+def test_python_in_a_pipeline_that_holds_the_step_up(stage, step_s, input_s, expected):
+    pipeline = Pipeline("train", "tf.data", prefetch=True, python_stage=stage)
+    phases = phase("step", step_s), phase("input", input_s, waits=100 if input_s else 0)
+    run = run_of(pipeline, window(0.2 * step_s, *phases), adapter="keras", engine="tensorflow")
+    assert list(warned(run)) == expected
+    assert warned(run)[expected[0]] > 0.7

@@ -76,6 +76,7 @@ def test_a_checkpoint_after_each_short_epoch(tmp_path):
 
 def test_a_collection_after_each_short_epoch():
     collect = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_, **__: gc.collect())
+    gc.collect()  # earlier tests' graphs take seconds to free
     report = fit(model(GPU_S), 4, epochs=5, callbacks=[collect])
     assert warnings(report)[0] == "loop-overhead/garbage-collection"
     assert "loop-overhead/callback" not in warnings(report)

@@ -36,7 +36,7 @@ class Checks:
         self._steps, self._windows, self._tracing = kit.steps, kit.windows, kit.tracing
         self._evidence, self._stopwatch = kit.evidence, journal.team.stopwatch
         self._epochs = Epochs(options, journal, kit.windows, kit.meter, guard)
-        self._started = self._reviewed_at = kit.started
+        self._started = self._steady_from = self._reviewed_at = kit.started
         self._epoch_first_step = self._last_epoch_steps = 0
         self._reviews_epoch = False
         self._read_at_step: int | None = None
@@ -81,6 +81,7 @@ class Checks:
             self._read_model(urgent=True)
         if self._windows.warm_up and done >= LIMITS.warm_up_steps:
             self._journal.add(self._windows.close(ends_warm_up=True))
+            self._steady_from = now
             self._kit.profile.resume(False)
             if self._stopwatch:
                 self._stopwatch.warmed_up()
@@ -149,7 +150,9 @@ class Checks:
 
     def _check_is_due(self, last: float) -> bool:
         now = perf_counter()
-        return now - last >= min(max((now - self._started) / 4, _FIRST_CHECK_S), _LONGEST_CHECK_S)
+        return now - last >= min(
+            max((now - self._steady_from) / 4, _FIRST_CHECK_S), _LONGEST_CHECK_S
+        )
 
     def _note_memory(self, done: int) -> None:
         if not self._windows.warm_up:

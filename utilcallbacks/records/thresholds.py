@@ -48,6 +48,8 @@ class Thresholds:
     host_only: float = 0.10
     # Healthy models launch kernels for a part of each step, so only this much idle time counts.
     small_steps_idle: float = 0.40
+    # A graph is launched in a few milliseconds, and each wait for the GIL takes five.
+    contended_step_s: float = 0.015
     # A healthy fit compiles for training and validation, and again for each short last batch.
     healthy_compiles: int = 4
     # Inputs that are bucketed, as advised, seldom have more shapes than this.

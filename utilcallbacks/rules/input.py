@@ -46,12 +46,21 @@ def unseen_input(budget: Budget) -> Finding | None:
     least_s = LIMITS.least_cpu_wait_s
     if cost >= LIMITS.small_steps_idle:
         least_s = 1.5 * LIMITS.least_wait_s
-    if not hidden or per_batch < least_s or not (level := severity(cost)):
+    # Python in the pipeline also holds the step's own Python up, so the fetch may not wait.
+    contends = (
+        pipeline.python_stage
+        and budget.run.start.engine != "torch"
+        and cost >= LIMITS.small_steps_idle
+    )
+    if not hidden and contends:
+        least_s = LIMITS.contended_step_s
+    if not (hidden or contends) or per_batch < least_s or not (level := severity(cost)):
         return None
     cause, why, advice = input_advice.explain(budget, pipeline, per_batch)
+    beside = "where batches are read too" if hidden else "while the pipeline is at work"
     message = (
-        f"The GPU is idle for {duration(per_batch)} a batch inside the step, where batches are "
-        f"read too, so the wait is inferred and not timed. {why}"
+        f"The GPU is idle for {duration(per_batch)} a batch inside the step, {beside}, so the wait "
+        f"is inferred and not timed. {why}"
     )
     return Finding(
         code="input-bound", cause=cause, severity=level, message=message.strip(), advice=advice,

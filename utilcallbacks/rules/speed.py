@@ -74,6 +74,8 @@ def _findings(budget: Budget) -> list[Finding]:
         explained += reads.cost or 0
     warned = _cost(f for f in found if f.code == "input-bound" and f.severity == "warning")
     rest = None if explained >= LIMITS.mention_cost else unseen_input(budget)
+    if rest and warned and budget.steady.input_seen:  # the timed wait and this are one cause
+        return [*host, *slow, *(_with(f, rest) for f in found), *filter(None, [reads])]
     rest = rest or steps.small_steps(budget, explained, warned)
     if rest and not warned:  # its cost holds the short waits for input
         found = [finding for finding in found if finding.code != "input-bound"]
@@ -113,6 +115,11 @@ def _behind_a_sync(waiting: Finding, host: Sequence[Finding]) -> Finding:
     freed = _cost(f for f in host if f.code == "host-sync" and f.severity == "warning")
     hidden = waiting.cause != "batch-transfer" and (waiting.cost or 0) <= LIMITS.sync_hides * freed
     return replace(waiting, severity="info") if hidden else waiting
+
+
+def _with(finding: Finding, inferred: Finding) -> Finding:
+    same = (finding.code, finding.cause) == (inferred.code, inferred.cause)
+    return replace(finding, cost=round(min(_cost([finding, inferred]), 1), 4)) if same else finding
 
 
 def _cost(findings: Iterable[Finding]) -> float:
