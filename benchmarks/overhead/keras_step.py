@@ -8,9 +8,9 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
-from .pairs import interleave, quiet, row, worded
+from .pairs import interleave, quiet, row, undisturbed, worded
 
-STEPS, SKIPPED, BATCH, STEP_S = 500, 20, 64, 0.003
+STEPS, SKIPPED, BLOCK, BATCH, STEP_S = 500, 60, 20, 64, 0.003
 
 
 def choose_device(backend: str) -> Callable[[float], None] | None:
@@ -39,12 +39,12 @@ def main(backend: str) -> None:
     from utilcallbacks.keras import GPUMonitor
 
     class Stamps(keras.callbacks.Callback):
-        def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-            if batch == SKIPPED:
-                self.started = time.perf_counter()
+        def on_train_begin(self, logs: Any = None) -> None:
+            self.times: list[float] = []
 
-        def on_epoch_end(self, epoch: int, logs: Any = None) -> None:  # the device has caught up
-            self.seconds = (time.perf_counter() - self.started) / (STEPS - SKIPPED)
+        def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+            if batch >= SKIPPED and not batch % BLOCK:  # by then the device's queue is full
+                self.times.append(time.perf_counter())
 
     def build(width: int) -> Any:
         widths = (4,) if set_gpu_time else (width, width, 4)
@@ -55,7 +55,7 @@ def main(backend: str) -> None:
     def step_seconds(model: Any, *callbacks: Any) -> float:
         stamps, data = Stamps(), (np.zeros((STEPS * BATCH, n), "float32") for n in (16, 4))
         model.fit(*data, BATCH, verbose=0, callbacks=[stamps, *callbacks])
-        return stamps.seconds
+        return undisturbed(stamps.times, BLOCK)
 
     quiet()
     width = 256

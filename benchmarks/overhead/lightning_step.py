@@ -14,9 +14,9 @@ import torch
 from tests.scenarios.kit_lightning import trainer
 from utilcallbacks.lightning import GPUMonitor
 
-from .pairs import added, interleave, quiet, row, worded
+from .pairs import added, interleave, quiet, row, undisturbed, worded
 
-STEPS, SKIPPED = 3000, 100
+STEPS, BLOCK = 2000, 100
 
 
 class NearlyEmpty(pl.LightningModule):
@@ -28,7 +28,7 @@ class NearlyEmpty(pl.LightningModule):
         self.stamps: list[float] = []
 
     def training_step(self, batch: object, index: int) -> None:
-        if index in (SKIPPED, STEPS - 1):
+        if index and not index % BLOCK:
             self.stamps.append(time.perf_counter())
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -45,7 +45,7 @@ def step_seconds(callback: Callable[[], Any] | None) -> float:
     model, logger = NearlyEmpty(), pl.loggers.logger.DummyLogger()
     with contextlib.redirect_stderr(io.StringIO()):
         trainer([callback()] if callback else [], logger=logger).fit(model, range(STEPS))
-    return (model.stamps[1] - model.stamps[0]) / (STEPS - 1 - SKIPPED)
+    return undisturbed(model.stamps, BLOCK)
 
 
 def main() -> None:

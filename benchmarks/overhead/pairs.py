@@ -1,5 +1,6 @@
 """Interleaves runs, and turns them into ratios with an interval."""
 
+import itertools
 import logging
 import os
 import random
@@ -31,6 +32,12 @@ def interleave(
         for name in order:
             times[name].append(runs[name]())
     return times
+
+
+def undisturbed(stamps: Sequence[float], steps: int) -> float:
+    """A step's time in the lower quartile of blocks of `steps`: noise only ever adds time."""
+    blocks = [(last - first) / steps for first, last in itertools.pairwise(stamps)]
+    return statistics.quantiles(blocks, n=4)[0]
 
 
 def added(base: Sequence[float], other: Sequence[float]) -> tuple[float, float, float]:
