@@ -129,6 +129,8 @@ def _transfer(budget: Budget) -> Finding | None:
 
 
 def _epoch_start(budget: Budget, pipeline: Pipeline, stall_s: float, epochs: int) -> Finding | None:
+    if pipeline.kind == "arrays":  # they need no starting, so the pause is the framework's own
+        return None
     least_s = LIMITS.least_cpu_wait_s if pipeline.kind == "dataloader" else LIMITS.least_start_s
     if pipeline.kind in ("pydataset", "sequence") and pipeline.workers and not pipeline.processes:
         stall_s -= LIMITS.stop_threads_s * epochs

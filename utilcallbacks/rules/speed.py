@@ -59,7 +59,7 @@ def _findings(budget: Budget) -> list[Finding]:
     exposed = [one.finding for one in loop if one.in_each_step]
     exposed += [f for f in host + found if f.code in ("input-bound", "host-code")]
     host = [_beside(f, exposed, budget) if f.code == "host-sync" else f for f in host]
-    found = [_behind_a_sync(f, host) if f.code == "input-bound" else f for f in found]
+    found = [_behind_a_sync(f, host, budget) if f.code == "input-bound" else f for f in found]
     if any(finding.severity == "warning" for finding in slow):
         return host + slow + found
     if looped := steps.per_sample_loop(budget):
@@ -110,10 +110,12 @@ def _beside(sync: Finding, exposed: Sequence[Finding], budget: Budget) -> Findin
     return replace(sync, cost=left, severity=severity(left) or "info")
 
 
-def _behind_a_sync(waiting: Finding, host: Sequence[Finding]) -> Finding:
-    """A loader that the queued work would hide wholly is only a symptom of the sync."""
-    freed = _cost(f for f in host if f.code == "host-sync" and f.severity == "warning")
-    hidden = waiting.cause != "batch-transfer" and (waiting.cost or 0) <= LIMITS.sync_hides * freed
+def _behind_a_sync(waiting: Finding, host: Sequence[Finding], budget: Budget) -> Finding:
+    """A loader that would fit in the time blocked in a sync is only a symptom of that sync."""
+    cost = waiting.cost or 0
+    syncs = _cost(f for f in host if f.code == "host-sync" and f.severity == "warning")
+    blocked = budget.share(sum(sample.hidden_s for sample in budget.sampled if sample.waits))
+    hidden = waiting.cause != "batch-transfer" and cost <= min(syncs, LIMITS.sync_hides * blocked)
     return replace(waiting, severity="info") if hidden else waiting
 
 

@@ -201,8 +201,3 @@ def test_a_cpu_op_gets_its_cost_and_no_second_warning():
             return loss + 0 * torch.linalg.svd(noise.cpu())[1][0].to(self.device)
 
     assert blamed(fit(Spectral(0.01), 35), "cpu-op/cpu-inputs").cost > 0.4
-
-
-def test_a_loader_that_only_a_sync_exposes_is_one_warning():
-    report = fit(Net(0.06, lambda module, loss: loss.item()), loader(35, 0.015))
-    assert warnings(report) in (["host-sync/scalar-read"], ["input-bound/no-workers"])
