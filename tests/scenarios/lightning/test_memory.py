@@ -2,6 +2,8 @@
 
 import gc
 import re
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -141,3 +143,18 @@ def test_a_spill_into_system_memory(nvml):
     report = fit(Net(0.02, lambda module, loss: kept), 20)
     assert warnings(report) == ["memory-pressure/spill"]
     assert "1 warning" in report.verdict.summary
+
+
+@pytest.mark.parametrize(
+    ("backend", "held_mib", "warns"),
+    [("cuda", 6000, True), ("cuda", 700, False), ("cpu", 6000, False)],
+)
+def test_a_second_framework_that_holds_the_card(nvml, monkeypatch, backend, held_mib, warns):
+    """JAX has no simulated device, so its table of started backends is a stand-in."""
+    bridge = SimpleNamespace(_backends={backend: None})
+    monkeypatch.setitem(sys.modules, "jax._src.xla_bridge", bridge)
+    nvml.put("procmem", held_mib * MIB)
+    report = fit(Net(0.02), 20)
+    assert warnings(report) == ["memory-pressure/second-framework"] * warns
+    if warns:
+        assert "XLA_PYTHON_CLIENT_PREALLOCATE" in find(report, "memory-pressure").advice
