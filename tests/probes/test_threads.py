@@ -1,17 +1,18 @@
 """Reading another thread's frames harms neither the process nor that thread's objects."""
 
 import gc
+import sys
 import threading
 import weakref
 
 from tests.scenarios.kit import run_script
-from utilcallbacks.probes.threads import frames_from, top_frames
+from utilcallbacks.probes.threads import frames_of, is_in, other_threads
 
 
 def test_collections_in_the_middle_of_a_read_do_not_crash(tmp_path):
     script = """
         import gc, sys, threading, time
-        from utilcallbacks.probes.threads import frames_from, top_frames
+        from utilcallbacks.probes.threads import frames_of
 
         gc.callbacks.append(lambda *_: sum(number for number in range(2000)))
         gc.set_threshold(20)
@@ -23,7 +24,7 @@ def test_collections_in_the_middle_of_a_read_do_not_crash(tmp_path):
 
         def watch():
             while time.monotonic() < end:
-                depths.add(len(frames_from(top_frames()[main], "f_code", "f_lasti")))
+                depths.add(len(frames_of(main, "f_code", "f_lasti")))
 
         watcher = threading.Thread(target=watch)
         watcher.start()
@@ -36,7 +37,7 @@ def test_collections_in_the_middle_of_a_read_do_not_crash(tmp_path):
 
 
 def test_a_thread_that_has_ended_has_no_frames():
-    assert frames_from(top_frames().get(-1), "f_code") == []
+    assert frames_of(-1, "f_code") == []
 
 
 def test_the_other_threads_locals_are_freed_at_once():
@@ -44,11 +45,12 @@ def test_the_other_threads_locals_are_freed_at_once():
         pass
 
     def look(thread):
-        threads = top_frames()
-        names.extend(code.co_name for code in frames_from(threads[thread], "f_code"))
+        assert thread in other_threads()
+        names.extend(code.co_name for code in frames_of(thread, "f_code"))
 
     def step():
         batch = Batch()
+        assert is_in(threading.get_ident(), sys._getframe())
         watcher = threading.Thread(target=look, args=(threading.get_ident(),))
         watcher.start()
         watcher.join()

@@ -41,4 +41,7 @@ def functions(library: ctypes.CDLL, index_of: Callable[[Any], int]) -> dict[str,
         "reset_peak_memory_stats": lambda device=None: library.sim_reset_peak_stats(),
         "reset_accumulated_memory_stats": lambda device=None: library.sim_reset_accumulated_stats(),
     }
-    return {name: getattr(torch.accelerator, name, ours) for name, ours in stand_ins.items()}
+    found = {name: getattr(torch.accelerator, name, ours) for name, ours in stand_ins.items()}
+    if nested := getattr(torch._C, "_accelerator_getDeviceStats", None):  # as `torch.cuda` has
+        found["memory_stats_as_nested_dict"] = lambda device=None: nested(index_of(device))
+    return found

@@ -24,8 +24,8 @@ class Transfers:
 
     def watch(self, batch: object, first: bool) -> None:
         """Not during warm-up, which shows what is compiled."""
-        steps = self._fit.steps
-        if self._fit.journal.run.on_gpu and steps.done[steps.mode] >= LIMITS.warm_up_steps:
+        fit = self._fit
+        if fit.journal.run.on_gpu and fit.steps.done[fit.clock.mode] >= LIMITS.warm_up_steps:
             self._uploads.watch(batch, first)
 
     def release(self) -> None:
@@ -37,7 +37,7 @@ class Transfers:
         # The first also waits for the work that is queued before it.
         seconds = median(short) * len(short) * self._uploads.stride if len(short) > 2 else 0
         if seconds >= LIMITS.least_wait_s:
-            clock, mode = self._fit.clock, self._fit.steps.mode
+            clock, mode = self._fit.clock, self._fit.clock.mode
             untimed = max(seconds - sum(short), 0)
             clock.phase("step", mode).seconds -= untimed
             clock.phase("transfer", mode).seconds += untimed

@@ -1,13 +1,10 @@
 """Keras tells a callback nothing of its siblings or its data, so they are read from `fit`."""
 
-import inspect
 import sys
-import threading
 from types import FrameType
 from typing import Any, NamedTuple
 
 from ..probes.keras_model import keras_2, private
-from ..probes.threads import frames_from, top_frames
 
 _MOST_FRAMES = 16
 
@@ -41,16 +38,6 @@ def find_fit(callback: object, model: object) -> FitCall:
             callback_list = names["self"]
         frame = frame.f_back
     return FitCall(None, callback_list)
-
-
-def has_ended(call: FitCall, thread: int) -> bool:
-    """Whether `fit` is no longer on its thread's stack. It may be asked from any thread."""
-    top = sys._getframe() if threading.get_ident() == thread else top_frames().get(thread)
-    frames = frames_from(top) if top else []
-    # A generator that has yielded meanwhile has no caller, so that walk says nothing.
-    suspends = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-    cut_short = frames and (frames[-1].f_code.co_flags & suspends or frames[-1].f_back)
-    return not cut_short and call.frame not in frames
 
 
 def validation_iterator(model: object) -> Any:

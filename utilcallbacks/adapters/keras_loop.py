@@ -12,8 +12,9 @@ from typing import Any
 
 from ..lifecycle.fit import Fit
 from ..probes.patches import Patches
+from ..probes.threads import is_in
 from ..records.base import Mode
-from .keras_frames import FitCall, find_fit, has_ended, validation_iterator
+from .keras_frames import FitCall, find_fit, validation_iterator
 from .keras_siblings import watch_siblings
 
 # Keras calls the first, and `next` in a step function of the user's calls the second.
@@ -97,7 +98,7 @@ class KerasLoop:
         self._fit.say_epoch()
 
     def _finish_if_gone(self) -> None:
-        if has_ended(self._call, self._fit.clock.thread):
+        if not is_in(self._fit.clock.thread, self._call.frame):
             self._fit.finish(Exception())
 
     def _watch_input(self, mode: Mode, source: object, iterator: Any) -> None:

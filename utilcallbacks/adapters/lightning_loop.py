@@ -54,9 +54,9 @@ class LightningLoop:
 
     def attach(self) -> None:
         trainer, wrap = self._trainer, self._fit.patches.wrap
-        wrap(trainer.profiler, "start", self._start)
-        wrap(trainer.profiler, "stop", self._stop)
         profiler = trainer.profiler
+        wrap(profiler, "start", self._start)
+        wrap(profiler, "stop", self._stop)
         if type(profiler).__name__ == "PassThroughProfiler":
             if "profile" in vars(profiler):  # another monitor's, which bypasses `start` and `stop`
                 wrap(profiler, "profile", self._profile_too)
@@ -80,7 +80,7 @@ class LightningLoop:
     def step_begin(self, batch: object, counted: bool = True) -> None:
         """Until Lightning has `counted` the batch, it cannot say whether the optimizer steps."""
         fit, trainer = self._fit, self._trainer
-        mode = fit.steps.mode
+        mode = fit.clock.mode
         if not fit.in_epoch:  # a fit that resumes within an epoch has no start of it
             fit.epoch_begin(trainer.current_epoch)
         accumulates = counted and mode == "train" and trainer.accumulate_grad_batches > 1

@@ -19,6 +19,8 @@ from .utilization import Utilization
 # Hardware slowdown, software and hardware thermal slowdown, power brake. A power cap is normal.
 ABNORMAL_CLOCK_REASONS = 0x8 | 0x20 | 0x40 | 0x80
 
+# Memory is read at each interval for this long, and then at every fifth.
+CLOSELY_FOR_S, LATER_GAPS = 10.0, 5
 # These calls are slow, and hold up the training thread's allocations while they run.
 _HISTORY_EVERY_S = 1.0
 _PROCESSES_EVERY_S = 2.0
@@ -55,7 +57,10 @@ class CardReader:
             self._handle, guessed = identity.find(nvml, device)
         self._failures = {"utilization": _FAILURES_TO_REPORT, "memory": _FAILURES_TO_REPORT}
         self._history_at = self._processes_at = -math.inf
-        self._history_stamp = self._looks = 0
+        self._history_stamp = self._looks = self._reads = 0
+        self._closely_until = time.perf_counter() + CLOSELY_FOR_S
+        self._state: tuple[int | None, int] = (None, 0)
+        self._state_moved = True
         self._neighbours: Neighbours | None = None
         self._nonzero_seen = self._polled = False
         self.card = Card(device) if self._handle is None else self._describe(device, guessed)
@@ -67,12 +72,7 @@ class CardReader:
         if self._handle is None:
             return
         self._read_utilization(in_step)
-        memory = self._memory()
-        self._note("memory", memory is not None)
-        reasons = self._get("CurrentClocksEventReasons")
-        if reasons is None:
-            reasons = self._get("CurrentClocksThrottleReasons")
-        reasons = (reasons or 0) & ABNORMAL_CLOCK_REASONS
+        used, reasons = self._read_state()
         clock = temperature = power = None
         if reasons or self._detailed:
             clock = _plausible(self._get("ClockInfo", pynvml.NVML_CLOCK_SM), 20_000)
@@ -90,7 +90,7 @@ class CardReader:
         self.latest = Reading(
             now,
             now - self.latest.at if self.latest else 0,
-            min(memory.used, memory.total) if memory else None,
+            used,
             reasons,
             clock,
             temperature,
@@ -128,6 +128,25 @@ class CardReader:
             mig=mig,
             unified_memory=unified,
         )
+
+    def _read_state(self) -> tuple[int | None, int]:
+        """The bytes in use and the reasons for a slowdown.
+
+        Each call takes the GIL anew, so after a while figures that stand still are read less often.
+        """
+        self._reads += 1
+        settled = time.perf_counter() > self._closely_until and not self._state_moved
+        if settled and self._reads % LATER_GAPS:
+            return self._state
+        memory = self._memory()
+        self._note("memory", memory is not None)
+        reasons = self._get("CurrentClocksEventReasons")
+        if reasons is None:
+            reasons = self._get("CurrentClocksThrottleReasons")
+        used = min(memory.used, memory.total) if memory else None
+        state = used, (reasons or 0) & ABNORMAL_CLOCK_REASONS
+        self._state_moved, self._state = state != self._state, state
+        return state
 
     def _memory(self) -> Any:
         """Version 2 matches nvidia-smi. Version 1 counts what the driver keeps for itself, too."""

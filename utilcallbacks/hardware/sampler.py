@@ -8,6 +8,7 @@ from collections.abc import Callable
 from ..records.cards import OtherCard
 from ..records.environment import Machine
 from ..records.placement import Device
+from . import gil
 from .card import CardReader
 from .machine import survey
 from .nvml import Nvml
@@ -16,6 +17,7 @@ from .utilization import mean
 
 _AFTER_PUBLICATION_S = 0.012  # the driver's period wanders by a few milliseconds
 _STOP_PATIENCE_S = 0.25
+_STARVED_S = 0.007  # a thread that wakes this late will wait as long again after each call
 
 
 class Sampler:
@@ -49,6 +51,7 @@ class Sampler:
         self._wake.set()
         if self._thread.is_alive():
             self._thread.join(_STOP_PATIENCE_S)
+        gil.relax(self)
 
     def recent_util_pct(self, seconds: float) -> float | None:
         """The cards' mean utilization of late."""
@@ -69,6 +72,7 @@ class Sampler:
             self.failed = True
             self._on_error(error)
         finally:
+            gil.relax(self)
             self.surveyed.set()
             self.reading.set()
             for reader in self.readers:
@@ -79,10 +83,13 @@ class Sampler:
         delay: float | None = None
         due: float | None = None
         while True:
-            self._wake.wait(delay)
-            self._wake.clear()
+            slept_at = time.perf_counter()
+            if self._wake.wait(delay):
+                self._wake.clear()
             if self._stopped:
                 return
+            if delay is not None and time.perf_counter() - slept_at - delay > _STARVED_S:
+                gil.hurry(self)
             known = {reader.card.device for reader in self.readers}
             readers = self.readers + [
                 CardReader(nvml, device, self._interval, self._detailed)
@@ -100,6 +107,7 @@ class Sampler:
                 self.other_cards = others.cards
             due = self._next_publication()
             delay = self._interval if due is None else max(due - time.perf_counter(), 0)
+            gil.relax(self)
 
     def _next_publication(self) -> float | None:
         """Polling just after the driver publishes halves the time that an epoch's end lacks."""

@@ -196,4 +196,4 @@ class Checks:
         if window.timed_steps >= LIMITS.least_steady_steps and not window.warm_up:
             step_s = window.timed_s / window.timed_steps
             if self._tracing.schedule.note_step_time(step_s, self._steps.done["train"]):
-                self._kit.profile.restart()
+                self._kit.profile.pace.restart()

@@ -24,8 +24,10 @@ from .guard import Guard
 TIMING = "step timing"  # the guard's name for this part
 _LEAST_WAIT_S = LIMITS.least_wait_s
 # Marks cost microseconds, so a phase gets them only the first few times, and after a long stay.
+# Once it has had many such stays, only some are marked, and they stand for the others.
 _FIRST_MARKS = 3
 _MARKS_AFTER_LONG = 200
+_STAYS_ALL_MARKED, _THEN_ONE_IN = 200, 13  # a prime, as workers deliver in turns
 _PENDING_TO_RESOLVE = 16
 _MOST_PENDING = 4096
 
@@ -33,18 +35,27 @@ _MOST_PENDING = 4096
 class Phase:
     """A running `PhaseTime`."""
 
-    __slots__ = ("kind", "longest", "marks", "mode", "name", "seconds", "site", "wait_s", "waits")
+    __slots__ = ("covered_s", "kind", "longest", "marks", "mode", "name", "seconds", "site",
+                 "stays", "wait_s", "waits")  # fmt: skip
 
     def __init__(self, kind: PhaseKind, mode: Mode, name: str, site: Site | None) -> None:
         self.kind, self.mode, self.name, self.site = kind, mode, name, site
         self.seconds = self.wait_s = self.longest = 0.0
-        self.waits = 0
+        self.covered_s = 0.0  # for how much of a marked stay the device has lately had work
+        self.waits = self.stays = 0
         self.marks = 0 if kind == "step" else _FIRST_MARKS
 
     def add_wait(self, seconds: float) -> None:
         self.waits += 1
         self.wait_s += seconds
         self.longest = max(self.longest, seconds)
+
+    def add_marked(self, spent: float, waited: float) -> None:
+        self.add_wait(waited)
+        if waited < spent / 10:  # it may have had work for longer still
+            self.covered_s = max(self.covered_s, spent)
+        else:
+            self.covered_s += 0.3 * (spent - waited - self.covered_s)
 
     def take(self) -> PhaseTime:
         figures = (
@@ -59,18 +70,22 @@ class Phase:
 
 
 class Clock:
-    """The thread is in one phase at a time: the one pushed last, or else the base."""
+    """The thread is in one phase at a time: the top of `stack`.
 
-    def __init__(self, sources: Sources) -> None:
+    `switch` runs several times a step, so only its calls to the device go through the guard.
+    """
+
+    def __init__(self, sources: Sources, guard: Guard) -> None:
         self.queue = DeviceQueue()
+        self.mode: Mode = "train"
         self.thread = threading.get_ident()
         self.collecting_s = 0.0  # all the time spent in full garbage collections
         self.turns = 0  # rises as each step begins and ends
-        self._sources, self._pid = sources, os.getpid()
+        self._sources, self._guard, self._pid = sources, guard, os.getpid()
         self._phases: dict[object, Phase] = {}
         self.current = self.phase("loop")
         self.since = perf_counter()
-        self._stack = [self.current]
+        self.stack = [self.current]
         self._mark: Any = None
         self._pending: deque[tuple[Phase, Any, Any, float]] = deque(maxlen=_MOST_PENDING)
         self._collection: tuple[float, Any] | None = None
@@ -85,33 +100,36 @@ class Clock:
             self._phases[key] = Phase(kind, mode, name, site)
         return self._phases[key]
 
-    def push(self, phase: Phase) -> None:
-        self._stack.append(phase)
-        self._switch(phase)
-
-    def pop(self) -> None:
-        stack = self._stack
-        if len(stack) > 1:
-            stack.pop()
-            self._switch(stack[-1])
+    def switch(self, new: Phase) -> float:
+        """Call when the top of the stack has changed. Returns the time."""
+        now, old = perf_counter(), self.current
+        spent = now - self.since
+        old.seconds += spent
+        self.current, self.since = new, now
+        if spent >= _LEAST_WAIT_S and old.kind != "step":
+            self._guard.run(TIMING, self._leave_late, old, new, spent)
+        elif old.marks or new.marks:
+            old.marks -= old.marks > 0
+            self._mark = self._guard.run(TIMING, self.queue.mark) if new.marks else None
+        return now
 
     def rebase(self, phase: Phase) -> float:
         """Change the phase that the thread is in when nothing is pushed. Returns the time."""
-        stack = self._stack
+        stack = self.stack
         stack[0] = phase
         self.turns += 1
-        return self._switch(stack[-1])
+        return self.switch(stack[-1])
 
     def take(self, forget_pending: bool = False) -> tuple[PhaseTime, ...]:
         """The time since the last call."""
-        self._switch(self.current)
+        self.switch(self.current)
         self._resolve()
         if forget_pending:
             self._pending.clear()
         return tuple(p.take() for p in list(self._phases.values()) if p.seconds or p.waits)
 
-    def watch_collections(self, guard: Guard) -> None:
-        self._collection_hook = partial(guard.run, TIMING, self._on_collection)
+    def watch_collections(self) -> None:
+        self._collection_hook = partial(self._guard.run, TIMING, self._on_collection)
         gc.callbacks.append(self._collection_hook)
 
     def close(self) -> None:
@@ -120,28 +138,24 @@ class Clock:
         self.queue, self._mark = DeviceQueue(), None
         self._pending.clear()
 
-    def _switch(self, new: Phase) -> float:
-        now, old = perf_counter(), self.current
-        spent = now - self.since
-        old.seconds += spent
-        self.current, self.since = new, now
-        if spent >= _LEAST_WAIT_S and old.kind != "step":
-            old.marks = _MARKS_AFTER_LONG
-            end = self._measure_wait(old, self._mark, spent)
-            self._mark = (end or self.queue.mark()) if new.marks else None
-            if len(self._pending) > _PENDING_TO_RESOLVE:
-                self._resolve()
-        elif old.marks or new.marks:
-            old.marks -= old.marks > 0
-            self._mark = self.queue.mark() if new.marks else None
-        return now
+    def _leave_late(self, old: Phase, new: Phase, spent: float) -> None:
+        old.stays += 1
+        thinned = old.stays > _STAYS_ALL_MARKED and old.stays % _THEN_ONE_IN
+        old.marks = 0 if thinned else _MARKS_AFTER_LONG
+        end = self._measure_wait(old, self._mark, spent)
+        self._mark = (end or self.queue.mark()) if new.marks else None
+        if len(self._pending) > _PENDING_TO_RESOLVE:
+            self._resolve()
 
     def _measure_wait(self, phase: Phase, start: Any, spent: float) -> Any:
         end = None if start is None else self.queue.mark()
         if end is not None:
             self._pending.append((phase, start, end, spent))
-        else:  # an upper bound, which the rules cap with the driver's idle time
-            phase.add_wait(0 if self.queue.is_empty() is False else spent)
+        elif self.queue.is_empty() is False:
+            phase.add_wait(0)
+        else:  # at first an upper bound, which the rules cap with the driver's idle time
+            covered_s = phase.covered_s if phase.stays > _STAYS_ALL_MARKED else 0
+            phase.add_wait(max(spent - covered_s, 0))
         return end
 
     def _resolve(self) -> None:
@@ -151,7 +165,7 @@ class Clock:
             if waited is None:
                 return
             self._pending.popleft()
-            phase.add_wait(min(waited, spent))
+            phase.add_marked(spent, min(waited, spent))
 
     def _on_collection(self, event: str, info: dict[str, int]) -> None:
         """A collection can interrupt any line, these included, so it stays off the stack."""

@@ -53,7 +53,7 @@ class Fit:
             FORMAT, FORMAT_VERSION, __version__, secrets.token_hex(4), time.time(), adapter,
             engine.name, options.ignore, guard.run("the core count", usable_cores), os.cpu_count(),
         )  # fmt: skip
-        self.clock = Clock(sources)
+        self.clock = Clock(sources, guard)
         self._team = join(engine, options, self.clock, guard)
         self._stopwatch = self._team.stopwatch
         self.journal = Journal(self._team.stamp(start), options, guard, self._team)
@@ -62,7 +62,7 @@ class Fit:
         )
         self.steps, self.stacks, self.watcher = kit.steps, kit.stacks, kit.watcher
         self.windows, self._tracing, self._profile = kit.windows, kit.tracing, kit.profile
-        self.fetching = Timed(self.clock, guard, lambda: self.steps.fetch)
+        self.fetching = Timed(self.clock, self.steps.fetches)
         self._checks = Checks(options, self.journal, kit, guard)
         self._mode: Mode | None = None  # of the step that is open
         self._traced = False
@@ -82,7 +82,7 @@ class Fit:
     ) -> Timed:
         """A context for a part of the loop. With no `mode` it takes the one that the fit is in."""
         modes = {m: self.clock.phase(kind, mode or m, name, site) for m in self.steps.done}
-        return Timed(self.clock, self.guard, lambda: modes[self.steps.mode])
+        return Timed(self.clock, modes)
 
     def describe_input(self, mode: Mode, source: Callable[[], object], **known: int | None) -> None:
         """`source` gives the user's loader. `known` fills in fields that it does not tell."""
@@ -110,7 +110,7 @@ class Fit:
         if self._mode:
             self.step_end()
         self._mode, tracing = mode, self._tracing
-        self.guard.run(TIMING, self.steps.begin, mode)
+        self.steps.begin(mode)
         due = self.steps.done[mode] >= tracing.schedule.due[mode]
         if (due or mode in tracing.tracer.wanted) and traceable and not self.finished:
             self._profile.paused = True
@@ -150,10 +150,12 @@ class Fit:
         done, batches = self.steps.done["validation"], pipeline.batches if pipeline else None
         self._tracing.schedule.validation_begin(done, batches)
         self._checks.validation_begin()
+        self.clock.mode = "validation"
         self.guard.run(TIMING, self.steps.validation_begin)
 
     def validation_end(self) -> None:
         self.step_end()
+        self.clock.mode = "train"
         self.guard.run(TIMING, self.steps.validation_end)
         self._checks.validation_end()
 

@@ -63,7 +63,7 @@ class Instruments:
     def start(self) -> None:
         self._guard.run("GPU readings", self.sampler.start)
         self._guard.run("the watchdog", self.watcher.start)
-        self._guard.run(TIMING, self.clock.watch_collections, self._guard)
+        self._guard.run(TIMING, self.clock.watch_collections)
 
     def stop(self, undo_patches: Callable[[], None]) -> None:
         for stop in (self.watcher.stop, self.sampler.stop, self.clock.close, self.steps.close,

@@ -1,62 +1,28 @@
 """Samples the training thread's stack, with whether the device has anything queued."""
 
-import contextlib
-import os
 import random
-import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter
+from typing import NamedTuple
 
-from ..probes.stacks import Place, Stacks
+from ..hardware import gil
+from ..probes.stacks import Place, Snapshot, Stacks
 from ..records.timing import StackTime
 from .clock import Clock, Phase
+from .pace import Pace
 
-# The gap between samples grows with the time sampled, so a share's error stays near 0.04 while
-# the cost falls: 100 samples in the first second, and 4 a second in the end.
-_SHORTEST_GAP_S, _LONGEST_GAP_S, _GAPS = 0.010, 0.25, 100
-_LEAD_S = 0.020
-_QUICK_SWITCH_S = 2e-4
+_LEAD_S = 0.007  # longer than a thread waits for the GIL while another runs Python
 _MOST_PLACES = 40
 
 
-class _SwitchInterval:
-    """Python makes a thread wait 5 ms for the GIL, by when short host code has reached the next
-    op and the op gets the blame. So the wait is shortened, just before each sample.
-    """
-
-    def __init__(self) -> None:
-        self._users, self._usual, self._lock = 0, 0.0, threading.Lock()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._after_fork)
-
-    @contextlib.contextmanager
-    def shortened(self) -> Iterator[None]:
-        with self._lock:
-            if not self._users:
-                self._usual = sys.getswitchinterval()
-                sys.setswitchinterval(_QUICK_SWITCH_S)
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._restore()
-
-    def _restore(self) -> None:
-        if abs(sys.getswitchinterval() - _QUICK_SWITCH_S) < 2e-6:  # unless the user set it since
-            sys.setswitchinterval(self._usual + 1e-9)  # it is stored rounded down to microseconds
-
-    def _after_fork(self) -> None:
-        if self._users:
-            self._restore()
-        self._users, self._lock = 0, threading.Lock()
-
-
-_SWITCH_INTERVAL = _SwitchInterval()
+class _Sample(NamedTuple):
+    phase: Phase
+    turn: int
+    stack: Snapshot
+    empty: bool | None
+    seconds: float
 
 
 @dataclass
@@ -72,11 +38,14 @@ class Profile:
     def __init__(self, clock: Clock, stacks: Stacks) -> None:
         self.paused = True  # during warm-up and traced steps
         self.queue_seen = False
+        self.pace = Pace()
+        self.due = 0.0  # when to call `sample`
         self._clock, self._stacks = clock, stacks
         self._is_empty: Callable[[], bool | None] | None = None
         self._jitter = random.Random(0)  # a fixed period could lock on to the step's
-        self._sampled_s = self._unsampled_s = self._collecting_s = 0.0
+        self._unsampled_s = self._collecting_s = 0.0
         self._at = perf_counter()
+        self._unfiled: _Sample | None = None
         self._places: dict[tuple[Phase, Place], _Sums] = {}
         self._turn, self._in_turn = -1, set[Place]()
         self._lock = threading.Lock()
@@ -87,11 +56,8 @@ class Profile:
 
     def resume(self, stay_paused: bool) -> None:
         """The next sample stands for the time from now, not for the pause."""
-        self._at, self.paused = perf_counter(), stay_paused
-
-    def restart(self) -> None:
-        """Sample often again, because the run has changed."""
-        self._sampled_s = min(self._sampled_s, 2.0)
+        self._elapsed()
+        self.paused = stay_paused
 
     def skip(self) -> None:
         """The GPU has been busy since the last call, so nobody is to blame for that time."""
@@ -101,38 +67,34 @@ class Profile:
                 self._unsampled_s += seconds
 
     def sample(self, stop: threading.Event) -> None:
-        """Wait for the next sample and take it."""
+        """Take a sample a moment after `due`, at a time that does not depend on the GIL.
+
+        All else is done first: the GIL changes hands often in a hurry.
+        """
         if self._is_empty is None:
             self._is_empty = self._clock.queue.watcher()
-        gap = min(max(self._sampled_s / _GAPS, _SHORTEST_GAP_S), _LONGEST_GAP_S)
-        gap *= self._jitter.uniform(0.5, 1.5)
-        if gap > 2 * _LEAD_S:
-            lead = _LEAD_S * self._jitter.uniform(0.5, 1.5)
-            stop.wait(gap - lead)
-            gap = lead
-        with _SWITCH_INTERVAL.shortened():
-            if stop.wait(gap):
+        self._file()
+        gap = self.pace.gap_s * self._jitter.uniform(0.5, 1.5)
+        if self.paused:
+            self.due = perf_counter() + gap
+            return
+        wait = self.due + _LEAD_S - perf_counter()
+        try:
+            gil.hurry(self)
+            if stop.wait(wait if wait > 0 else self._jitter.uniform(0, _LEAD_S)):
                 return
             phase, turn, paused = self._clock.current, self._clock.turns, self.paused
-            stack = self._stacks.snapshot()
-            empty = self._is_empty()
-        seconds = self._elapsed()
-        if paused:
-            return
-        self._sampled_s += seconds
-        self.queue_seen |= empty is not None
-        place = self._stacks.place(stack)
-        if turn != self._turn or len(self._in_turn) > _MOST_PLACES:
-            self._turn, self._in_turn = turn, set()
-        with self._lock:
-            sums = self._places.setdefault((phase, place), _Sums())
-            sums.seconds += seconds
-            sums.idle_s += 0 if empty is False else seconds
-            sums.visits += place not in self._in_turn
-        self._in_turn.add(place)
+            sample = _Sample(
+                phase, turn, self._stacks.snapshot(), self._is_empty(), self._elapsed()
+            )
+            self._unfiled = None if paused else sample
+            self.due = self._at + gap - _LEAD_S
+        finally:
+            gil.relax(self)
 
     def take(self) -> tuple[tuple[StackTime, ...], float]:
         """The samples since the last call, and the time that was not sampled."""
+        self._file()
         with self._lock:
             places, self._places = self._places, {}
             unsampled, self._unsampled_s = self._unsampled_s, 0.0
@@ -150,6 +112,23 @@ class Profile:
             for (p, place), s in kept.items()
         )
         return stacks, unsampled
+
+    def _file(self) -> None:
+        with self._lock:
+            sample, self._unfiled = self._unfiled, None
+        if sample is None:
+            return
+        place = self._stacks.place(sample.stack)
+        with self._lock:
+            self.pace.note(sample.seconds, sample.phase, place, sample.empty)
+            self.queue_seen |= sample.empty is not None
+            if sample.turn != self._turn or len(self._in_turn) > _MOST_PLACES:
+                self._turn, self._in_turn = sample.turn, set()
+            sums = self._places.setdefault((sample.phase, place), _Sums())
+            sums.seconds += sample.seconds
+            sums.idle_s += 0 if sample.empty is False else sample.seconds
+            sums.visits += place not in self._in_turn
+            self._in_turn.add(place)
 
     def _elapsed(self) -> float:
         """A garbage collection holds a sample up, but is not the fault of the line it fell on."""

@@ -45,15 +45,14 @@ class Steps:
 
     def __init__(self, clock: Clock, compiled: Callable[[Mode, object], Compile | None]) -> None:
         self.done: dict[Mode, int] = {"train": 0, "validation": 0}
-        self.mode: Mode = "train"
         self.progress_at = perf_counter()
         self.longest_s: dict[Mode, float] = {"train": 0.0, "validation": 0.0}  # between steps' ends
         self._clock, self._compiled = clock, compiled
         self._in_step = {mode: clock.phase("step", mode) for mode in self.done}
         self._between = {mode: clock.phase("loop", mode) for mode in self.done}
-        self._fetches = {mode: clock.phase("input", mode) for mode in self.done}
-        self._epoch_start = clock.phase("epoch-start")
-        self.fetch = self._fetches["train"]  # the phase to push while a batch is fetched
+        # The phases of a batch's fetch. That of an epoch's first is the epoch's start.
+        self.fetches = {mode: clock.phase("input", mode) for mode in self.done}
+        self._input, self._epoch_start = self.fetches["train"], clock.phase("epoch-start")
         self._counts = Counts()
         self._typical_s: dict[Mode, float] = {}
         self._step_s_before = 0.0
@@ -66,7 +65,7 @@ class Steps:
 
     def epoch_begin(self) -> None:
         self._counts.epoch_starts += 1
-        self.fetch = self._epoch_start
+        self.fetches["train"] = self._epoch_start
         self._clock.rebase(self._epoch_start)
 
     def begin(self, mode: Mode) -> None:
@@ -77,7 +76,7 @@ class Steps:
     def end(self, mode: Mode, batch: object, traced: bool, count: int) -> float:
         """`count` is the number of batches in this step. Returns the time."""
         now = self._clock.rebase(self._between[mode])
-        self.fetch = self._fetches[mode]
+        self.fetches["train"] = self._input
         spent = self._in_step[mode].seconds - self._step_s_before
         self.done[mode] = done = self.done[mode] + 1
         compiled = None
@@ -117,17 +116,15 @@ class Steps:
             if last is self._stamp and self._clock.queue.is_empty():
                 self._pending[-1] = (first, _Stamp(None, perf_counter()), steps, aside)
         self._stamp = None
-        self.fetch = self._fetches[self.mode]
-        self._clock.rebase(self._between[self.mode])
+        self.fetches["train"] = self._input
+        self._clock.rebase(self._between[self._clock.mode])
 
     def validation_begin(self) -> None:
-        self.mode = "validation"
         self.pause()
         self._validation = _Stamp(self._clock.queue.mark(), perf_counter())
         self._validation_aside_s = 0.0
 
     def validation_end(self) -> None:
-        self.mode = "train"
         self.pause()
         if self._validation:
             last = _Stamp(self._clock.queue.mark(), perf_counter())

@@ -44,12 +44,13 @@ class Watchdog:
         return Stall(round(now - progress_at, 1), steps.done["train"], name, site, inside, util)
 
     def _is_rightly_slow(self, phase: Phase) -> bool:
-        steps, fetching = self._steps, phase.kind in ("input", "epoch-start")
+        steps, mode = self._steps, self._clock.mode
+        fetching = phase.kind in ("input", "epoch-start")
         if fetching and self._timeout is not None:
             return False
-        sums_up = steps.mode == "validation" and not fetching and phase.kind != "step"
+        sums_up = mode == "validation" and not fetching and phase.kind != "step"
         # A first step compiles, in training and in validation alike.
-        return phase.kind == "checkpoint" or sums_up or not steps.done[steps.mode]
+        return phase.kind == "checkpoint" or sums_up or not steps.done[mode]
 
     def _limit(self, phase: Phase) -> float:
         steps = self._steps
@@ -58,5 +59,5 @@ class Watchdog:
             # A callback may sample from the model or upload it, which no step's length foretells.
             return usual * (LIMITS.stall_factor if phase.kind in ("callback", "logging") else 1)
         # Validation steps may always have been longer than the user allowed for training.
-        usual = 2 * steps.longest_s["validation"] if steps.mode == "validation" else 0
+        usual = 2 * steps.longest_s["validation"] if self._clock.mode == "validation" else 0
         return max(self._timeout, usual)

@@ -4,6 +4,8 @@ import threading
 from collections.abc import Callable
 from time import perf_counter
 
+from ..hardware import gil
+from ..hardware.card import CLOSELY_FOR_S, LATER_GAPS
 from ..hardware.host import Workers
 from ..hardware.sampler import Sampler
 from ..records.events import Stall
@@ -16,9 +18,8 @@ from .memory import MemoryWatch
 from .profile import Profile
 from .watchdog import Watchdog
 
-_CHECK_EVERY_S = 0.2
-# The allocator is read at each interval at first, and then at every fifth: it holds the GIL.
-_CLOSELY_FOR_S, _LATER_GAPS = 10.0, 4.9
+# Each waking takes the GIL, so after `CLOSELY_FOR_S` there are fewer.
+_CHECK_EVERY_S, _LATER_CHECKS_S = 0.2, 0.75
 _FIRST_WORKERS_GAP_S, _LONGEST_WORKERS_GAP_S = 0.15, 20.0
 
 
@@ -63,24 +64,32 @@ class Watcher:
     def _run(self) -> None:
         run, profile = self._guard.run, self._profile
         checked_at = memory_at = 0.0
-        closely_until = perf_counter() + _CLOSELY_FOR_S
+        closely_until = perf_counter() + CLOSELY_FOR_S
         idle = True
-        while not self._stop.is_set():
-            if self.on_gpu and idle and "stack sampling" not in self._guard.off:
-                run("stack sampling", profile.sample, self._stop)
-            else:
-                self._stop.wait(min(self._interval, _CHECK_EVERY_S))
-                run("stack sampling", profile.skip)
+        while True:
             now = perf_counter()
-            if now - memory_at >= self._interval * (0.9 if now < closely_until else _LATER_GAPS):
+            check_s, memory_s = _CHECK_EVERY_S, self._interval
+            if now > closely_until:
+                check_s, memory_s = _LATER_CHECKS_S, self._interval * LATER_GAPS
+            if now - memory_at >= memory_s * 0.9:
                 memory_at = now
                 run("memory readings", self._memory.sample)
-            if now - checked_at >= _CHECK_EVERY_S * 0.9:
+            if now - checked_at >= check_s * 0.9:
                 checked_at = now
+                gil.relax(self._sampler)  # it may be stuck in the driver
                 idle = bool(run("stack sampling", self._gpu_has_idle_time))
                 run("the watchdog", self._check)
             if self.has_workers and now >= self._workers_at:
                 run("loader readings", self._look_at_workers, now)
+            wait_s = min(check_s, memory_s)
+            if self.on_gpu and idle and "stack sampling" not in self._guard.off:
+                if perf_counter() >= profile.due:
+                    run("stack sampling", profile.sample, self._stop)
+                wait_s = min(wait_s, profile.due - perf_counter())
+            else:
+                run("stack sampling", profile.skip)
+            if self._stop.wait(wait_s):
+                return
 
     def _gpu_has_idle_time(self) -> bool:
         util = self._sampler.recent_util_pct(2.0)

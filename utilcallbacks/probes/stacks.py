@@ -1,7 +1,7 @@
 """What a thread is doing, from its stack."""
 
 import functools
-from types import CodeType, FrameType
+from types import CodeType
 
 from msgspec.structs import replace
 
@@ -9,7 +9,7 @@ from ..records.base import Site
 from ..records.timing import Activity
 from .engine import Tracer
 from .sites import FRAMEWORKS, GENERATED, STDLIB, Position, Sources, position
-from .threads import frames_from, top_frames
+from .threads import frames_of, other_threads
 
 _MOST_SITES = 6
 _OURS = __name__.partition(".")[0]
@@ -23,6 +23,8 @@ _LOGGERS = ("/utils/tensorboard/", "/tensorboardX/", "/tensorboard/", "/wandb/",
             "/comet_ml/", "/neptune/", "/clearml/", "/aim/")  # fmt: skip
 
 Place = tuple[Activity, tuple[Site, ...], str | None]
+Snapshot = list[tuple[CodeType, int, int]]  # each frame's code, offset and line, innermost first
+_OF_A_FRAME = ("f_code", "f_lasti", "f_lineno")
 
 
 class Stacks:
@@ -36,16 +38,15 @@ class Stacks:
     def knows_of_syncs(self) -> bool:
         return bool(self._tracer.syncs)
 
-    def snapshot(self) -> list[tuple[CodeType, int, int]]:
-        """Code, bytecode offset and line of each frame, innermost first."""
-        threads = top_frames()
-        frame = threads.get(self._thread)
-        if frame is not None and frame.f_code.co_name == "_engine_run_backward":
+    def snapshot(self) -> Snapshot:
+        stack = frames_of(self._thread, *_OF_A_FRAME)
+        if stack and stack[0][0].co_name == "_engine_run_backward":
             # torch runs a device's backward, custom functions included, on a thread of its own.
-            frame = next(filter(_is_custom_backward, threads.values()), frame)
-        return frames_from(frame, "f_code", "f_lasti", "f_lineno")
+            others = (frames_of(thread, *_OF_A_FRAME) for thread in other_threads())
+            return next(filter(_is_custom_backward, others), stack)
+        return stack
 
-    def place(self, stack: list[tuple[CodeType, int, int]]) -> Place:
+    def place(self, stack: Snapshot) -> Place:
         """The activity, the user's innermost lines within the fit, and the library they called."""
         activity: Activity | None = None
         called: str | None = None
@@ -111,7 +112,6 @@ def _chore(filename: str, function: str) -> Activity | None:
     return "logging" if any(part in filename for part in _LOGGERS) else None
 
 
-def _is_custom_backward(frame: FrameType) -> bool:
-    *_, outermost = frames_from(frame)
-    filename: str = outermost.f_code.co_filename
+def _is_custom_backward(stack: Snapshot) -> bool:
+    filename = stack[-1][0].co_filename if stack else ""
     return filename.replace("\\", "/").endswith("torch/autograd/function.py")

@@ -9,32 +9,41 @@ import gc
 import operator
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import accumulate, repeat, takewhile
+from itertools import accumulate, chain, islice, repeat, starmap, takewhile
 from types import FrameType
 from typing import Any
 
 _MOST_FRAMES = 1000
 
 
-def top_frames() -> dict[int, FrameType]:
-    """The innermost frame of each other thread."""
-    frames: dict[int, FrameType] = _uninterrupted(sys._current_frames)
-    # The caller's own would make a cycle, which keeps every frame here, and its locals, alive.
-    del frames[threading.get_ident()]
-    return frames
+def other_threads() -> set[int]:
+    """Those that are running Python code, whoever started them."""
+    tops = starmap(sys._current_frames, [()])
+    threads: set[int] = _uninterrupted(partial(set, chain.from_iterable(tops)))
+    return threads - {threading.get_ident()}
 
 
-def frames_from(frame: FrameType | None, *attributes: str) -> list[Any]:
-    """`frame` and those around it, innermost first, or these attributes of each."""
-    if frame is None:
-        return []
-    outwards: Any = accumulate(repeat("f_back", _MOST_FRAMES), getattr, initial=frame)
-    frames = takewhile(bool, outwards)
+def frames_of(thread: int, *attributes: str) -> list[Any]:
+    """Another thread's frames, innermost first, or these attributes of each."""
+    frames = islice(_outwards(thread), _MOST_FRAMES)
     wanted = map(operator.attrgetter(*attributes), frames) if attributes else frames
     found: list[Any] = _uninterrupted(partial(list, wanted))
     return found
+
+
+def is_in(thread: int, frame: FrameType | None) -> bool:
+    """Whether `frame` is on that thread's stack, which may be the caller's own."""
+    matches = map(operator.is_, _outwards(thread), repeat(frame))
+    return bool(_uninterrupted(partial(any, matches)))
+
+
+def _outwards(thread: int) -> Iterator[FrameType]:
+    """It reads nothing until it is iterated, so the thread cannot move between two frames."""
+    top = map(operator.methodcaller("get", thread), starmap(sys._current_frames, [()]))
+    frames: Any = accumulate(chain(top, repeat("f_back")), getattr)
+    return takewhile(bool, frames)
 
 
 def _uninterrupted(read: Callable[[], Any]) -> Any:

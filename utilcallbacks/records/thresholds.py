@@ -40,6 +40,8 @@ class Thresholds:
     one_off_factor: float = 3.0
     # Fewer stack samples than this cannot place a share within a tenth.
     least_sampled_s: float = 0.3
+    # A call sampled in this many steps is a habit, however long the run: samples thin out.
+    habit_visits: int = 20
     # Stacks are sampled only while the GPU is less busy than this: above it nothing can warn.
     sample_below_util: float = 0.93
     # Removing a sync hides host work when the wait in it is at least this share of that work.

@@ -45,7 +45,8 @@ def logged_reads(budget: Budget, explained: float) -> Finding | None:
         and "lightning" in (sample.stack.library or "")
     ]  # fmt: skip
     cost = budget.share(budget.blocked_s(reads))
-    if cost < LIMITS.warn_cost or not any(s.stack.visits > budget.steps / 10 for s in reads):
+    often = min(budget.steps / 10, LIMITS.habit_visits)
+    if cost < LIMITS.warn_cost or not any(sample.stack.visits > often for sample in reads):
         return None
     unexplained = budget.share(budget.cycle_idle_s) - explained
     cost = round(max(min(cost, unexplained), 0), 4)

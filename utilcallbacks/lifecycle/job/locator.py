@@ -33,5 +33,5 @@ class Locator:
             Stall(round(idle_s, 1), steps.done["train"], name, site, inside, util),
             stopwatch.entered,
             waiting,
-            slow_work or phase.kind == "checkpoint" or not steps.done[steps.mode],
+            slow_work or phase.kind == "checkpoint" or not steps.done[self.clock.mode],
         )

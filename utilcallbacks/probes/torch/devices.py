@@ -29,7 +29,7 @@ class Cards:
         each = [stats for device in self.devices if (stats := _stats(device))]
 
         def total(key: str) -> int | None:
-            values = [int(stats[key]) for stats in each if key in stats]
+            values = [value for stats in each if (value := _figure(stats, key)) is not None]
             return sum(values) if values else None
 
         in_use = total("allocated_bytes.all.current")
@@ -80,11 +80,23 @@ def _limit(device: Any, described: Device) -> int | None:
     return int(fraction * described.total_bytes) if fraction < 1 and described.total_bytes else None
 
 
+def _figure(stats: dict[str, Any], key: str) -> int | None:
+    """From flat or nested figures."""
+    name, *parts = [key] if key in stats else key.split(".")
+    value: Any = stats.get(name)
+    for part in parts:
+        value = value and value.get(part)
+    return None if value is None else int(value)
+
+
 def _stats(device: Any) -> dict[str, Any] | None:
     module = module_of(device)
-    if hasattr(module, "memory_stats"):
+    # Flattening and sorting the figures is three quarters of what `memory_stats` takes.
+    for name in ("memory_stats_as_nested_dict", "memory_stats"):
+        if not hasattr(module, name):
+            continue
         try:
-            return dict(module.memory_stats(device))
+            return dict(getattr(module, name)(device))
         except RuntimeError as error:
             if "does not yet support" not in str(error):  # as a plugged-in allocator says
                 raise

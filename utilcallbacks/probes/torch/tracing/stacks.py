@@ -8,7 +8,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from ...sites import Position, Sources, position
-from ...threads import frames_from, top_frames
+from ...threads import frames_of
 from . import private
 from .callers import Callers
 from .events import Caller
@@ -80,7 +80,7 @@ class Stacks:
     def note(self, frame: FrameType | None, launches: bool, waits: bool) -> None:
         """Remember what the call at `frame` does."""
         if frame is None:  # the training thread is in `backward()` meanwhile
-            waiting = frames_from(top_frames().get(self._thread))
+            waiting = frames_of(self._thread)
             frame = next((f for f in waiting if "autograd" in f.f_code.co_filename), None)
         if frame is not None and launches:
             self._launches.add((frame.f_code, frame.f_lasti))

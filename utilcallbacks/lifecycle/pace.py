@@ -1,0 +1,42 @@
+"""How often the stack is sampled. A sample costs the training thread up to half a millisecond."""
+
+from ..probes.stacks import Place
+
+_SHORTEST_GAP_S, _LONGEST_GAP_S = 0.010, 0.5
+_GAPS, _THINNER_AFTER_S = 100, 4.0
+_CALM_FACTOR = 5
+# Two samples differ this often where a fault takes a sixth of its phase's time, or five sixths.
+_FULL_RATE_FROM = 0.28
+_NEWEST_WEIGHT = 0.1
+
+
+class Pace:
+    """Keeps the error of a share near 0.05 with as few samples as that takes.
+
+    The gap grows with the time sampled. And while samples agree there is no share to find, as the
+    clock knows each phase's time, so the gap is up to `_CALM_FACTOR` times longer.
+    """
+
+    def __init__(self) -> None:
+        self._sampled_s = 0.0
+        self._differing = 0.0  # the share of recent samples that differed from the one before
+        self._latest: dict[object, object] = {}  # by phase
+
+    def note(self, seconds: float, phase: object, place: Place, empty: bool | None) -> None:
+        activity, sites, _ = place
+        # No rule tells one launch from another.
+        seen = None if activity in ("framework", "launch") else (activity, sites[:1], empty)
+        differs, self._latest[phase] = seen != self._latest.get(phase), seen
+        self._differing += _NEWEST_WEIGHT * (differs - self._differing)
+        self._sampled_s += seconds
+
+    def restart(self) -> None:
+        """Sample often again, because the run has changed."""
+        self._sampled_s = min(self._sampled_s, 2.0)
+
+    @property
+    def gap_s(self) -> float:
+        seconds = self._sampled_s
+        gap = max(seconds / _GAPS * max(seconds / _THINNER_AFTER_S, 1), _SHORTEST_GAP_S)
+        rate = min(max(self._differing / _FULL_RATE_FROM, 1 / _CALM_FACTOR), 1)
+        return min(gap / rate, _LONGEST_GAP_S)
