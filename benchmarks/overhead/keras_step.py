@@ -1,74 +1,98 @@
 """A Keras step of about 3 ms on one backend, with and without the monitor."""
 
+import importlib
 import os
-import statistics
 import sys
 import time
-from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from .pairs import interleave, quiet, row, undisturbed, worded
+from .pairs import quiet, row, worded
+from .turns import Turns, apart, step_seconds
 
-STEPS, SKIPPED, BLOCK, BATCH, STEP_S = 500, 60, 20, 64, 0.003
-
-
-def choose_device(backend: str) -> Callable[[float], None] | None:
-    """Gives a way to set the step's GPU time, where the device is simulated."""
-    os.environ["KERAS_BACKEND"] = backend
-    if os.environ.get("TEST_DEVICE") == "cuda" or backend == "jax":
-        return None
-    if backend == "torch":
-        os.environ["KERAS_TORCH_DEVICE"] = "sim"
-        from tests.scenarios.device import gpu
-
-        return lambda seconds: gpu.set_kernel_seconds(0)  # the host alone takes that long
-    from tests.simgpu import tf_device
-
-    tf_device.install()
-    return lambda seconds: tf_device.set_matmul_seconds(seconds / 3)
+STEPS, TURN, ROUNDS, BATCH, STEP_S = 1200, 10, 9, 64, 0.003
+BACKEND = os.environ["KERAS_BACKEND"] = sys.argv[1]
+SIMULATED = os.environ.get("TEST_DEVICE") != "cuda" and BACKEND != "jax"
 
 
-def main(backend: str) -> None:
-    if not find_spec(backend):
-        return row(f"Keras on {backend}", "not measured: it is not installed")
-    set_gpu_time = choose_device(backend)
+def build(size: float) -> Any:
+    """`size` scales the step's work. On simulated torch the host alone takes long enough."""
+    if SIMULATED and BACKEND == "torch":
+        importlib.import_module("tests.scenarios.device")
+    elif SIMULATED:
+        from tests.simgpu import tf_device
+
+        tf_device.set_matmul_seconds(size * STEP_S / 20)
     import keras
+
+    widths = (4,) if SIMULATED else (int(200 * size**0.5),) * 2 + (4,)
+    model = keras.Sequential([keras.Input((16,)), *map(keras.layers.Dense, widths)])
+    model.compile("sgd", "mse", jit_compile=False if SIMULATED else "auto")
+    fit(model, 10)
+    return model
+
+
+def fit(model: Any, steps: int, *callbacks: Any) -> float:
     import numpy as np
+
+    data = [np.zeros((steps * BATCH, width), "float32") for width in (16, 4)]
+    started = time.perf_counter()
+    model.fit(*data, BATCH, verbose=0, callbacks=list(callbacks))
+    return time.perf_counter() - started
+
+
+def start_device() -> None:
+    if SIMULATED and BACKEND == "tensorflow":
+        importlib.import_module("tests.simgpu.tf_device").install()
+
+
+def right_size() -> float:
+    start_device()
+    size = 1.0
+    while not (SIMULATED and BACKEND == "torch"):
+        model = build(size)
+        if min(fit(model, 100) - fit(model, 20) for _ in range(2)) > 80 * 0.85 * STEP_S:
+            break
+        size *= 1.25
+    return size
+
+
+def play(size: float, monitored: bool, turns: Turns) -> None:
+    import keras
 
     from utilcallbacks.keras import GPUMonitor
 
-    class Stamps(keras.callbacks.Callback):
-        def on_train_begin(self, logs: Any = None) -> None:
-            self.times: list[float] = []
+    start_device()
+    model = build(size)
+    fit(model, 10, GPUMonitor())  # imports happen once a process
+    step, count = model.train_function, 0
 
-        def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-            if batch >= SKIPPED and not batch % BLOCK:  # by then the device's queue is full
-                self.times.append(time.perf_counter())
+    def step_in_turns(*args: Any) -> Any:
+        nonlocal count
+        result, count = step(*args), count + 1
+        if not count % TURN:  # the device must not work on in the other's turn
+            keras.ops.convert_to_numpy((result[0] if BACKEND == "jax" else result)["loss"])
+            turns.hand_over()
+        return result
 
-    def build(width: int) -> Any:
-        widths = (4,) if set_gpu_time else (width, width, 4)
-        model = keras.Sequential([keras.Input((16,)), *map(keras.layers.Dense, widths)])
-        model.compile("sgd", "mse", jit_compile=False if set_gpu_time else "auto")
-        return model
+    model.train_function = step_in_turns
+    with turns:
+        fit(model, STEPS, *[GPUMonitor()] * monitored)
 
-    def step_seconds(model: Any, *callbacks: Any) -> float:
-        stamps, data = Stamps(), (np.zeros((STEPS * BATCH, n), "float32") for n in (16, 4))
-        model.fit(*data, BATCH, verbose=0, callbacks=[stamps, *callbacks])
-        return undisturbed(stamps.times, BLOCK)
 
+def main() -> None:
+    if not find_spec(BACKEND):
+        return row(f"Keras on {BACKEND}", "not measured: it is not installed")
     quiet()
-    width = 256
-    model = build(width)
-    if set_gpu_time:
-        set_gpu_time(STEP_S)
-    while not set_gpu_time and step_seconds(model) < 0.8 * STEP_S:
-        model = build(width := int(width * 1.25))
-    runs = {"none": lambda: step_seconds(model), "ours": lambda: step_seconds(model, GPUMonitor())}
-    times = interleave(runs, 21)
-    step = f"Keras step of {1e3 * statistics.median(times['none']):.1f} ms on {backend}"
-    return row(step, worded(times["none"], times["ours"]), "2%")
+    if SIMULATED:
+        os.environ["KERAS_TORCH_DEVICE"] = "sim"
+    importlib.import_module("utilcallbacks.keras")
+    size = apart(right_size)
+    base, ours = step_seconds(partial(play, size, False), partial(play, size, True), TURN, ROUNDS)
+    step = f"Keras step of {1e3 * sum(base) / len(base):.1f} ms on {BACKEND}"
+    return row(step, worded(base, ours), "2%")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main()

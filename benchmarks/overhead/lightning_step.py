@@ -3,7 +3,6 @@
 import contextlib
 import io
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,25 +10,25 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 
-from tests.scenarios.kit_lightning import trainer
 from utilcallbacks.lightning import GPUMonitor
 
-from .pairs import added, interleave, quiet, row, undisturbed, worded
+from .pairs import added, quiet, row, worded
+from .turns import Turns, step_seconds
 
-STEPS, BLOCK = 2000, 100
+STEPS, TURN, ROUNDS = 5000, 50, 7
 
 
 class NearlyEmpty(pl.LightningModule):
     """The step launches nothing, so the loop and its callbacks are all of its time."""
 
-    def __init__(self) -> None:
+    def __init__(self, hand_over: Callable[[], None] = lambda: None) -> None:
         super().__init__()
         self.weight = torch.nn.Parameter(torch.zeros(1))
-        self.stamps: list[float] = []
+        self.hand_over = hand_over
 
     def training_step(self, batch: object, index: int) -> None:
-        if index and not index % BLOCK:
-            self.stamps.append(time.perf_counter())
+        if not (index + 1) % TURN:
+            self.hand_over()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters())
@@ -41,17 +40,21 @@ class Empty(pl.Callback):
     def on_train_batch_end(self, *_: object) -> None: ...
 
 
-def step_seconds(callback: Callable[[], Any] | None) -> float:
-    model, logger = NearlyEmpty(), pl.loggers.logger.DummyLogger()
-    with contextlib.redirect_stderr(io.StringIO()):
-        trainer([callback()] if callback else [], logger=logger).fit(model, range(STEPS))
-    return undisturbed(model.stamps, BLOCK)
+def play(callback: Callable[[], Any] | None, turns: Turns) -> None:
+    from tests.scenarios.kit_lightning import trainer
+
+    def fit(model: NearlyEmpty, steps: int) -> None:
+        logger = pl.loggers.logger.DummyLogger()
+        with contextlib.redirect_stderr(io.StringIO()):
+            trainer([callback()] if callback else [], logger=logger).fit(model, range(steps))
+
+    fit(NearlyEmpty(), 10)  # imports happen once a process
+    with turns:
+        fit(NearlyEmpty(turns.hand_over), STEPS)
 
 
 def main() -> None:
-    quiet()
     callbacks: dict[str, Any] = {
-        "none": None,
         "an empty callback": Empty,
         "GPUMonitor": GPUMonitor,
         "DeviceStatsMonitor": pl.callbacks.DeviceStatsMonitor,
@@ -63,15 +66,16 @@ def main() -> None:
         callbacks["TraceML's callback"] = TraceMLCallback
     except ImportError:
         row("TraceML", "not measured: pip install traceml-ai")
-    times = interleave({name: partial(step_seconds, c) for name, c in callbacks.items()}, 21)
-    base = times.pop("none")
-    step_us = 1e6 * statistics.median(base)
-    for name, other in times.items():
-        result = f"{worded(base, other)}, {added(base, other)[0] * step_us:.0f} µs"
-        target = "12%" if name == "GPUMonitor" else ""
+    quiet()
+    shares = {}
+    for name, callback in callbacks.items():
+        base, other = step_seconds(partial(play, None), partial(play, callback), TURN, ROUNDS)
+        step_us, shares[name] = 1e6 * statistics.median(base), added(base, other)[0]
+        result = f"{worded(base, other)}, {shares[name] * step_us:.0f} µs"
+        target = "12%" if callback is GPUMonitor else ""
         row(f"Lightning step of {step_us:.0f} µs, with {name}", result, target)
-    if theirs := times.get("TraceML's callback"):
-        share = added(base, times["GPUMonitor"])[0] / added(base, theirs)[0]
+    if theirs := shares.get("TraceML's callback"):
+        share = shares["GPUMonitor"] / theirs
         row("What we add, over what TraceML's callback adds", f"{share:.2f}", "0.20")
 
 

@@ -1,6 +1,5 @@
 """Interleaves runs, and turns them into ratios with an interval."""
 
-import itertools
 import logging
 import os
 import random
@@ -15,8 +14,13 @@ def quiet() -> None:
     logger = logging.getLogger("utilcallbacks")
     logger.addHandler(logging.FileHandler(os.devnull))
     logger.propagate = False
-    for name in ("lightning.pytorch", "lightning.pytorch.utilities.rank_zero"):
+    for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):
         logging.getLogger(name).setLevel(logging.ERROR)
+
+
+def how_many(rounds: int) -> int:
+    """`rounds`, unless the command line gave another number."""
+    return int(os.environ.get("ROUNDS") or rounds)
 
 
 def interleave(
@@ -27,17 +31,11 @@ def interleave(
     times: dict[str, list[float]] = {name: [] for name in runs}
     for name in order if warm_up else ():
         runs[name]()
-    for _ in range(int(os.environ.get("ROUNDS") or rounds)):
+    for _ in range(how_many(rounds)):
         shuffler.shuffle(order)
         for name in order:
             times[name].append(runs[name]())
     return times
-
-
-def undisturbed(stamps: Sequence[float], steps: int) -> float:
-    """A step's time in the lower quartile of blocks of `steps`: noise only ever adds time."""
-    blocks = [(last - first) / steps for first, last in itertools.pairwise(stamps)]
-    return statistics.quantiles(blocks, n=4)[0]
 
 
 def added(base: Sequence[float], other: Sequence[float]) -> tuple[float, float, float]:

@@ -23,10 +23,11 @@ from .guard import Guard
 
 TIMING = "step timing"  # the guard's name for this part
 _LEAST_WAIT_S = LIMITS.least_wait_s
-# Marks cost microseconds, so a phase gets them only the first few times, and after a long stay.
-# Once it has had many such stays, only some are marked, and they stand for the others.
+# Marks cost microseconds, so a phase gets them only the first few times, and after a long stay:
+# the longer, the more, as it could then recur more seldom and still matter. Once it has had many
+# such stays, only some are marked, and they stand for the others.
 _FIRST_MARKS = 3
-_MARKS_AFTER_LONG = 200
+_STAY_S_A_MARK, _MOST_MARKS = 0.0005, 200
 _STAYS_ALL_MARKED, _THEN_ONE_IN = 200, 13  # a prime, as workers deliver in turns
 _PENDING_TO_RESOLVE = 16
 _MOST_PENDING = 4096
@@ -141,7 +142,7 @@ class Clock:
     def _leave_late(self, old: Phase, new: Phase, spent: float) -> None:
         old.stays += 1
         thinned = old.stays > _STAYS_ALL_MARKED and old.stays % _THEN_ONE_IN
-        old.marks = 0 if thinned else _MARKS_AFTER_LONG
+        old.marks = 0 if thinned else min(int(spent / _STAY_S_A_MARK), _MOST_MARKS)
         end = self._measure_wait(old, self._mark, spent)
         self._mark = (end or self.queue.mark()) if new.marks else None
         if len(self._pending) > _PENDING_TO_RESOLVE:

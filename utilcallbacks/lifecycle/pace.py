@@ -2,7 +2,7 @@
 
 from ..probes.stacks import Place
 
-_SHORTEST_GAP_S, _LONGEST_GAP_S = 0.010, 0.5
+_SHORTEST_GAP_S, _LONGEST_GAP_S = 0.010, 0.33
 _GAPS, _THINNER_AFTER_S = 100, 4.0
 _CALM_FACTOR = 5
 # Two samples differ this often where a fault takes a sixth of its phase's time, or five sixths.
@@ -24,8 +24,9 @@ class Pace:
 
     def note(self, seconds: float, phase: object, place: Place, empty: bool | None) -> None:
         activity, sites, _ = place
-        # No rule tells one launch from another.
-        seen = None if activity in ("framework", "launch") else (activity, sites[:1], empty)
+        # No rule tells one launch from another, or names code that the user did not call.
+        plain = activity in ("framework", "launch") or (activity == "code" and not sites)
+        seen = None if plain else (activity, sites[:1], empty)
         differs, self._latest[phase] = seen != self._latest.get(phase), seen
         self._differing += _NEWEST_WEIGHT * (differs - self._differing)
         self._sampled_s += seconds
@@ -39,4 +40,4 @@ class Pace:
         seconds = self._sampled_s
         gap = max(seconds / _GAPS * max(seconds / _THINNER_AFTER_S, 1), _SHORTEST_GAP_S)
         rate = min(max(self._differing / _FULL_RATE_FROM, 1 / _CALM_FACTOR), 1)
-        return min(gap / rate, _LONGEST_GAP_S)
+        return min(gap, _LONGEST_GAP_S) / rate

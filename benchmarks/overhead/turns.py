@@ -1,0 +1,106 @@
+"""Two runs that take turns on one core, so that the machine's changes of speed fall on both alike.
+
+Each has a process of its own, as a monitor's threads must hold up no run but its own. They are
+forked, to have one memory layout, so the caller must not have started a device.
+"""
+
+import multiprocessing
+import os
+import statistics
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.connection import Connection, wait
+from time import perf_counter
+from typing import Any, TypeVar
+
+import torch
+
+from .pairs import how_many
+
+_FORK = multiprocessing.get_context("fork")
+_Result = TypeVar("_Result")
+
+
+class Turns:
+    """One run's side. Time counts inside `with`, except while the other run has its turn."""
+
+    def __init__(self, inbox: Connection, outbox: Connection, ready: Any) -> None:
+        self.seconds: list[float] = []
+        self._outbox, self._ready, self._began = outbox, ready, 0.0
+        # Under a frame of torch's, a monitor does not take the wait for host code.
+        self._wait = torch.no_grad()(inbox.recv)
+        self._cores = sorted(os.sched_getaffinity(0))
+
+    def __enter__(self) -> None:
+        os.sched_setaffinity(0, self._cores[1:] or self._cores)  # for the threads that it starts
+        self._ready.wait()
+        self._begin()
+
+    def __exit__(self, *error: object) -> None:
+        self._end()
+
+    def hand_over(self) -> None:
+        """Call at the same points of both runs."""
+        self._end()
+        os.sched_setaffinity(0, self._cores[:1])
+        self._begin()
+
+    def _begin(self) -> None:
+        self._wait()
+        self._began = perf_counter()
+
+    def _end(self) -> None:
+        self.seconds.append(perf_counter() - self._began)
+        self._outbox.send(None)
+
+
+Run = Callable[[Turns], None]
+
+
+def rounds(base: Run, other: Run, count: int) -> Iterator[list[list[float]]]:
+    """For each round, the length of each turn of both. They go first in turn."""
+    for number in range(how_many(count)):
+        order = -1 if number % 2 else 1
+        yield _play([base, other][::order])[::order]
+
+
+def step_seconds(base: Run, other: Run, steps: int, count: int) -> list[list[float]]:
+    """The mean step of both in each round, less the turns that start and end the fit."""
+    means = [
+        [statistics.fmean(turns[1:-1]) / steps for turns in both]
+        for both in rounds(base, other, count)
+    ]
+    return [list(each) for each in zip(*means, strict=True)]
+
+
+def apart(function: Callable[[], _Result]) -> _Result:
+    """Call it in a process of its own, where it may start a device."""
+    with ProcessPoolExecutor(1, _FORK) as pool:
+        return pool.submit(function).result()
+
+
+def _play(runs: list[Run]) -> list[list[float]]:
+    batons, ready = [_FORK.Pipe(duplex=False) for _ in runs], _FORK.Barrier(2)
+
+    def play(index: int, result: Connection) -> None:
+        turns = Turns(batons[index][0], batons[1 - index][1], ready)
+        runs[index](turns)
+        result.send(turns.seconds)
+
+    batons[0][1].send(None)
+    results, players = [], []
+    try:
+        for index in range(2):
+            result, sender = _FORK.Pipe(duplex=False)
+            player = _FORK.Process(target=play, args=(index, sender))
+            player.start()
+            sender.close()
+            players.append(player)
+            results.append(result)
+        first: Any = wait(results)[0]  # a run that fails closes its pipe, and `recv` raises
+        turns = first.recv()
+        return [turns if result is first else result.recv() for result in results]
+    finally:
+        for player in players:
+            player.kill()
+            player.join()
