@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from .adapters.extras import installed
 from .lifecycle.monitor import Monitor
 from .lifecycle.options import OptionArguments
+from .probes.keras_backend import backend_of
 
 if TYPE_CHECKING:
     from keras.callbacks import Callback as _Callback
@@ -56,7 +57,7 @@ class GPUMonitor(Monitor, _Callback):
         """The model is held weakly, so that a monitor kept for its report does not keep it."""
         self._trained = weakref.ref(model)
         super().set_model(weakref.proxy(model))
-        self._prepare("adapters.keras_loop", f"probes.{_backend(model)}.engine")
+        self._prepare("adapters.keras_loop", f"probes.{backend_of(model)}.engine")
 
     def on_train_begin(self, logs: Any = None) -> None:
         model = self._trained and self._trained()
@@ -102,14 +103,9 @@ class GPUMonitor(Monitor, _Callback):
     _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks
 
 
-def _backend(model: Any) -> str:
-    keras_2 = hasattr(model, "_steps_per_execution") or "keras" not in sys.modules
-    return "tensorflow" if keras_2 else str(sys.modules["keras"].backend.backend())
-
-
 def _engine(model: Any, sources: "Sources") -> "Engine":
     """Only the engine that trains is imported."""
-    backend = _backend(model)
+    backend = backend_of(model)
     if backend == "torch":
         from .probes.torch.engine import KerasTorchEngine
 

@@ -4,91 +4,102 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from functools import wraps
+from functools import partial
 from typing import Any
 
+import lightning.pytorch as pl
 import torch
 
-from tests.scenarios.device import DEVICE
-from tests.scenarios.kit import spin
-from tests.scenarios.kit_lightning import Net, loader, trainer
-from utilcallbacks.hardware.sampler import Sampler
-from utilcallbacks.lifecycle.fit import Fit
-from utilcallbacks.lifecycle.timed import Timed
-from utilcallbacks.lifecycle.watcher import Watcher
 from utilcallbacks.lightning import GPUMonitor
 
+from .lightning_step import Empty
 from .pairs import interleave, quiet, row, worded
+from .turns import Turns, apart, rounds
 
-STEP_S, STEPS, EPOCHS = 0.010, 600, 10
-HOST_S = 0.008  # with the loop's own 2 ms
-
-
-class Model(Net):
-    def __init__(self, busy: bool) -> None:
-        super().__init__(STEP_S if busy else 0)
-        self.busy = busy
-
-    def on_train_batch_end(self, *_: object) -> None:
-        if not self.busy:
-            spin(HOST_S)
+STEP_S, STEPS, EPOCHS, TURN, ROUNDS = 0.010, 600, 10, 10, 5
+_LONGEST_TICK_S = 5e-6  # between two readings of the clock, when nothing comes between them
 
 
-def fit_seconds(busy: bool, *callbacks: Any, epochs: int = EPOCHS) -> float:
-    runner, model, batches = trainer(callbacks, epochs), Model(busy), loader(STEPS)
+class Model(pl.LightningModule):
+    """`work` is the step's time, beside that of two small layers and the loop."""
+
+    def __init__(self, work: Callable[[], None], hand_over: Callable[[], None] | None) -> None:
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Linear(16, 1))
+        self.work, self.hand_over = work, hand_over
+
+    def training_step(self, batch: torch.Tensor, index: int) -> torch.Tensor:
+        loss = self.layers(batch).square().mean()
+        self.work()
+        if self.hand_over and not (index + 1) % TURN:
+            self.hand_over()
+        return loss
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+
+def compute(seconds: float) -> None:
+    """Run Python for this long, not counting any time for which the thread is held up."""
+    last = time.perf_counter()
+    while seconds > 0:
+        now = time.perf_counter()
+        seconds -= now - last if now - last < _LONGEST_TICK_S else 0
+        last = now
+
+
+def fit(model: Model, callbacks: list[Any], epochs: int, steps: int = STEPS) -> float:
+    from tests.scenarios.device import DEVICE
+    from tests.scenarios.kit_lightning import loader, trainer
+
+    runner, batches = trainer(callbacks, epochs), loader(steps)
     started = time.perf_counter()
     runner.fit(model, batches)
     torch.get_device_module(DEVICE).synchronize()
     return time.perf_counter() - started
 
 
-def own_share(busy: bool) -> tuple[float, float, float]:
-    """Shares of one fit: our calls on the training thread, tracing, and our threads' CPU time."""
-    spent, depth = 0.0, 0
+def busy() -> None:
+    """The GPU sets the pace, so whole fits can be set side by side."""
+    from tests.scenarios.device import gpu
 
-    def counted(function: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(function)
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            nonlocal spent, depth
-            depth, started = depth + 1, time.perf_counter()
-            try:
-                return function(*args, **kwargs)
-            finally:
-                depth -= 1
-                spent += 0 if depth else time.perf_counter() - started
+    def run(*callbacks: Any, epochs: int = EPOCHS) -> float:
+        return fit(Model(partial(gpu.launch, STEP_S), None), list(callbacks), epochs)
 
-        return timed
-
-    def with_cpu_time(run: Callable[..., None]) -> Callable[..., None]:
-        def timed(*args: Any) -> None:
-            run(*args)
-            threads.append(time.thread_time())
-
-        return timed
-
-    threads: list[float] = []
-    entries = [(Fit, name) for name in vars(Fit) if name[0] != "_" and callable(vars(Fit)[name])]
-    for owner, name in (*entries, (Fit, "__init__"), (Timed, "__enter__"), (Timed, "__exit__")):
-        setattr(owner, name, counted(getattr(owner, name)))
-    for thread in (Sampler, Watcher):
-        thread._run = with_cpu_time(thread._run)
-    monitor = GPUMonitor()
-    seconds = fit_seconds(busy, monitor)
-    return spent / seconds, monitor.report.time.traced_s / seconds, sum(threads) / seconds
+    run(GPUMonitor(), epochs=1)  # imports happen once a process
+    times = interleave({"none": run, "ours": lambda: run(GPUMonitor())}, 3, warm_up=False)
+    title = f"Fit of {statistics.median(times['none']):.0f} s, GPU busy"
+    row(title, worded(times["none"], times["ours"], 2), "0.5%")
 
 
-def main(kind: str) -> None:
-    quiet()
-    busy = kind == "busy"
-    fit_seconds(busy, GPUMonitor(), epochs=1)  # imports happen once a process
-    runs = {"none": lambda: fit_seconds(busy), "ours": lambda: fit_seconds(busy, GPUMonitor())}
-    times = interleave(runs, 3, warm_up=False)
-    title = f"Fit of {statistics.median(times['none']):.0f} s, GPU {kind}"
-    row(f"{title}, {len(times['none'])} pairs", worded(times["none"], times["ours"], 2), "0.5%")
-    shares = own_share(busy)
-    parts = "{:.2%} in the loop, {:.2%} tracing, {:.2%} in our threads".format(*shares)
-    row(f"{title}, our own time", f"{sum(shares):.2%}: {parts}", "0.5%")
+def play(work: Callable[[], None], callback: Callable[[], Any] | None, turns: Turns) -> None:
+    fit(Model(work, None), [GPUMonitor()], 1, 10)  # imports happen once a process
+    with turns:  # the two halves make 60 s
+        fit(Model(work, turns.hand_over), [callback()] if callback else [], EPOCHS // 2)
+
+
+def loop_seconds() -> float:
+    """What a step takes beside its `work`."""
+    model = partial(Model, partial(compute, STEP_S), None)
+    fit(model(), [], 1, 10)
+    return fit(model(), [], 1, 200) / 200 - STEP_S
+
+
+def idle() -> None:
+    rest_s = max(STEP_S - apart(loop_seconds), 0)
+    waiting, computing = partial(time.sleep, rest_s), partial(compute, rest_s)
+    for how, work, name, callback in (
+        ("waits", waiting, "GPUMonitor", GPUMonitor),
+        ("computes", computing, "GPUMonitor", GPUMonitor),
+        ("computes", computing, "an empty callback", Empty),
+    ):
+        played = rounds(partial(play, work, None), partial(play, work, callback), ROUNDS)
+        base, other = zip(*([sum(turns) for turns in both] for both in played), strict=True)
+        title = f"Fit of {2 * statistics.median(base):.0f} s, GPU idle while the host {how}"
+        target = "0.5%" if callback is GPUMonitor else ""
+        row(f"{title}, with {name}", worded(base, other, 2), target)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    quiet()
+    {"busy": busy, "idle": idle}[sys.argv[1]]()

@@ -6,11 +6,12 @@ A hook at the end of a batch would turn async dispatch off for every callback, s
 import inspect
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
-from ..lifecycle.fit import Fit
+from ..lifecycle.fit import Fit, is_end_of_data
+from ..lifecycle.timed import Timed
 from ..probes.patches import Patches
 from ..probes.threads import is_in
 from ..records.base import Mode
@@ -21,8 +22,10 @@ from .keras_siblings import watch_siblings
 _FETCHES = ("get_next_as_optional", "_next_internal")
 
 
-def _is_end_of_data(error: BaseException) -> bool:
-    return isinstance(error, StopIteration) or type(error).__name__ == "OutOfRangeError"
+@cache
+def _fetches_of(kind: Any) -> tuple[str, ...]:
+    names = tuple(name for name in _FETCHES if hasattr(kind, name))
+    return names if _FETCHES[0] in names else ()
 
 
 def _gives_batches(iterator: Any) -> bool:
@@ -52,7 +55,7 @@ class KerasLoop:
             watch_siblings(fit, call.callback_list.callbacks)
             fit.patches.wrap(call.callback_list, "on_epoch_end", self._on_epoch_end)
             for hook in ("on_epoch_begin", "on_epoch_end"):
-                fit.patches.wrap(call.callback_list, hook, self.ending)
+                fit.patches.wrap(call.callback_list, hook, fit.ending)
             self.closes_epochs = True
         for name in ("save", "save_weights"):
             fit.patches.wrap(model, name, fit.timed("checkpoint", name=f"model.{name}").around)
@@ -60,7 +63,7 @@ class KerasLoop:
             fit.watcher.on_check = self._finish_if_gone
             self.marks_steps = True
             fit.patches.wrap(model, "evaluate", self._evaluate)
-            fit.patches.wrap(model, "reset_metrics", self.ending)
+            fit.patches.wrap(model, "reset_metrics", fit.ending)
             if self._engine != "torch" and hasattr(call.epoch_iterator, "catch_stop_iteration"):
                 fit.patches.wrap(call.epoch_iterator, "catch_stop_iteration", self._around_steps)
         self._count = int(getattr(model, "steps_per_execution", None) or 1)
@@ -109,22 +112,22 @@ class KerasLoop:
             fit.describe_input(mode, lambda: source, **sizes)
         if _gives_batches(iterator):
             starting = fit.timed("epoch-start") if mode == "train" else fit.fetching
-            fit.patches.wrap(iterator, "_get_iterator", lambda get: _Source(self, starting, get))
+            fit.patches.wrap(iterator, "_get_iterator", partial(_Source, self._batches, starting))
             # These start and stop a PyDataset's workers, and call its own hooks.
             for hook in ("on_epoch_begin", "on_epoch_end"):
                 if hasattr(adapter, hook):
                     fit.patches.wrap(adapter, hook, starting.around)
 
     def _step(self, mode: Mode, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        fit, data = self._fit, args[-1] if args else None
+        fit = self._fit
+        data: Any = args[-1] if args else None
         # A stand-in for TensorFlow's iterator would take another path through Keras.
-        timed = fit.windows.input_seen and hasattr(data, "get_next_as_optional")
-        fetches = [name for name in _FETCHES if hasattr(data, name)] if timed else ()
+        fetches = _fetches_of(data.__class__) if fit.windows.input_seen else ()
         try:
             self._batch = data if self._engine == "torch" else None
             fit.step_begin(mode, self._batch)
             for name in fetches:
-                vars(data)[name] = partial(self.fetch, getattr(data, name))
+                vars(data)[name] = partial(self._fetch, getattr(data, name))
             result = function(*args, **kwargs)
             if self._saw and not fit.finished:
                 self._saw(result)
@@ -133,34 +136,35 @@ class KerasLoop:
                 fit.windows.input_seen = False
             fit.step_end(batch, len(data) if isinstance(data, list) else self._count)
         except BaseException as error:
-            if _is_end_of_data(error):
+            if is_end_of_data(error):
                 fit.step_abandon()
-            else:
-                fit.finish(error)
+            fit.end_on(error)
             raise
         finally:
             for name in fetches:
                 vars(data).pop(name, None)
         return result
 
-    def fetch(self, get: Callable[[], Any]) -> Any:
-        with self._fit.fetching:
-            self._batch = batch = self.ending(get)
+    def _fetch(self, get: Callable[[], Any]) -> Any:
+        try:
+            with self._fit.fetching:
+                self._batch = batch = get()
+        except BaseException as error:
+            self._fit.end_on(error)
+            raise
         return batch
 
-    def ending(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Call it, and end the fit if it fails."""
-        try:
-            return function(*args, **kwargs)
-        except BaseException as error:
-            if not _is_end_of_data(error):
-                self._fit.finish(error)
-            raise
+    def _batches(self, starting: Timed, get: Callable[[], Any]) -> Iterator[Any]:
+        with starting:
+            batches: Iterator[Any] = self._fit.ending(lambda: iter(get()))
+        if self._engine == "tensorflow":  # the step function fetches
+            return batches
+        return _Batches(partial(self._fetch, batches.__next__))
 
     def _evaluate(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A callback that calls `evaluate` itself may catch what that raises."""
         if kwargs.get("_use_cached_eval_dataset"):
-            return self.ending(original, *args, **kwargs)
+            return self._fit.ending(original, *args, **kwargs)
         return original(*args, **kwargs)
 
     @contextmanager
@@ -173,31 +177,23 @@ class KerasLoop:
             self._fit.finish(error)
             raise
 
-    @property
-    def fetches_in_step_function(self) -> bool:
-        return self._engine == "tensorflow"
-
 
 class _Source:
     """What Keras calls `iter` on at the start of an epoch."""
 
-    def __init__(
-        self, loop: KerasLoop, starting: AbstractContextManager[Any], get: Callable[[], Any]
-    ) -> None:
-        self._loop, self._starting, self._get = loop, starting, get
+    def __init__(self, start: Callable[..., Iterator[Any]], *args: Any) -> None:
+        self._start, self._args = start, args
 
     def __iter__(self) -> Iterator[Any]:
-        with self._starting:
-            batches: Iterator[Any] = self._loop.ending(lambda: iter(self._get()))
-        return batches if self._loop.fetches_in_step_function else _Batches(self._loop, batches)
+        return self._start(*self._args)
 
 
 class _Batches:
-    def __init__(self, loop: KerasLoop, batches: Iterator[Any]) -> None:
-        self._fetch, self._next = loop.fetch, batches.__next__
+    def __init__(self, fetch: Callable[[], Any]) -> None:
+        self._fetch = fetch
 
     def __iter__(self) -> "_Batches":
         return self
 
     def __next__(self) -> Any:
-        return self._fetch(self._next)
+        return self._fetch()

@@ -10,7 +10,6 @@ from typing import Any
 
 from ..lifecycle.fit import Fit
 from ..lifecycle.monitor import Monitor
-from ..lifecycle.timed import Timed
 from ..probes.keras_model.tree import is_a
 from ..records.base import Mode
 from ..records.timing import PhaseKind
@@ -39,7 +38,7 @@ def watch_siblings(fit: Fit, callbacks: list[Any]) -> None:
             mode: Mode = "validation" if name.startswith("on_test_batch") else "train"
             title, site = f"{type(callback).__name__}.{name}", fit.sources.definition(hook)
             timed = fit.timed(_kind(callback), mode, title, site)
-            fit.patches.wrap(callback, name, partial(_call, fit, timed))
+            fit.patches.wrap(callback, name, partial(fit.ending, timed.around))
 
 
 def _kind(callback: object) -> PhaseKind:
@@ -47,16 +46,6 @@ def _kind(callback: object) -> PhaseKind:
         return "checkpoint"
     logs = is_a(callback, *_LOGGERS) or _LOGGER_NAME.search(type(callback).__name__)
     return "logging" if logs else "callback"
-
-
-def _call(fit: Fit, timed: Timed, hook: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    try:
-        with timed:
-            return hook(*args, **kwargs)
-    except BaseException as error:  # Keras has no hook for this
-        if threading.get_ident() == fit.clock.thread:
-            fit.finish(error)
-        raise
 
 
 class _ProgressBar:

@@ -61,20 +61,10 @@ def _discard(owner: int, name: str) -> None:
 
 def end_on_errors(fit: "Fit", trainer: Any) -> None:
     """In a spawned process Lightning calls no `on_exception`: it leaves that to the parent."""
-
-    def ending(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return original(*args, **kwargs)
-        except StopIteration:
-            raise
-        except BaseException as error:
-            fit.finish(error)
-            raise
-
     if _is_spawned(trainer):
         for name in ("on_advance_start", "advance", "on_advance_end"):
             if hasattr(trainer.fit_loop, name):
-                fit.patches.wrap(trainer.fit_loop, name, ending)
+                fit.patches.wrap(trainer.fit_loop, name, fit.ending)
 
 
 def _is_spawned(trainer: Any) -> bool:

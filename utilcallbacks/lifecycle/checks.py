@@ -15,7 +15,7 @@ from .instruments import Instruments
 from .journal import Journal
 from .options import Options
 
-_TICK_S = 0.25
+_FIRST_TICK_S, _LONGEST_TICK_S, _TICKS = 0.25, 1.0, 20
 _FIRST_CHECK_S, _LONGEST_CHECK_S = 0.5, 30.0
 # Before the first step the driver has a moment to answer, so that the first line is complete.
 _FIRST_ANSWER_S = 0.1
@@ -169,7 +169,9 @@ class Checks:
         self.memory_step["validation"] = done + max(step // 6, 1)
 
     def _on_the_clock(self, mode: Mode, now: float, done: int) -> None:
-        self.tick_at = now + min(_TICK_S, self._options.report_interval)
+        interval = self._options.report_interval
+        gap = max(min(now - self._started, interval) / _TICKS, _FIRST_TICK_S)
+        self.tick_at = now + min(gap, _LONGEST_TICK_S, interval)
         self.news |= self._evidence.hardware() | self._tracing.announced()
         interim = self._epochs.interim_is_due(now)
         if interim or self._check_is_due(self._windows.closed_at):

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from time import perf_counter
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -30,6 +31,11 @@ from .job.member import join
 from .journal import Journal
 from .options import Options
 from .timed import Timed
+
+
+def is_end_of_data(error: BaseException) -> bool:
+    """Whether it only says that there are no more batches."""
+    return isinstance(error, StopIteration) or type(error).__name__ == "OutOfRangeError"
 
 
 class Fit:
@@ -211,6 +217,19 @@ class Fit:
             self._on_finish(report)
         if error is None and failing:
             raise FindingError(failing)
+
+    def end_on(self, error: BaseException) -> None:
+        """End the fit for an error on its way out of the loop, unless it is the data's end."""
+        if threading.get_ident() == self.clock.thread and not is_end_of_data(error):
+            self.finish(error)
+
+    def ending(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """For `Patches.wrap`, where the framework has no hook for an exception."""
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            self.end_on(error)
+            raise
 
     def _end_trace(self, failed: bool = False) -> None:
         self._traced, self._checks.news = False, True

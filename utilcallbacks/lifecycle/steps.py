@@ -40,21 +40,30 @@ class Counts:
     set_aside: list[tuple[float, float]] = field(default_factory=list)  # (from, to)
 
 
+class _OfMode:
+    """The phases of training's steps or of validation's, and how long those take."""
+
+    __slots__ = ("between", "in_step", "input", "longest_s", "typical_s")
+
+    def __init__(self, clock: Clock, mode: Mode) -> None:
+        self.in_step, self.between = clock.phase("step", mode), clock.phase("loop", mode)
+        self.input = clock.phase("input", mode)
+        self.typical_s: float | None = None
+        self.longest_s = 0.0
+
+
 class Steps:
     """The host runs ahead of the device, so gaps between its calls are not step times."""
 
     def __init__(self, clock: Clock, compiled: Callable[[Mode, object], Compile | None]) -> None:
         self.done: dict[Mode, int] = {"train": 0, "validation": 0}
         self.progress_at = perf_counter()
-        self.longest_s: dict[Mode, float] = {"train": 0.0, "validation": 0.0}  # between steps' ends
         self._clock, self._compiled = clock, compiled
-        self._in_step = {mode: clock.phase("step", mode) for mode in self.done}
-        self._between = {mode: clock.phase("loop", mode) for mode in self.done}
+        self._of = {mode: _OfMode(clock, mode) for mode in self.done}
         # The phases of a batch's fetch. That of an epoch's first is the epoch's start.
-        self.fetches = {mode: clock.phase("input", mode) for mode in self.done}
-        self._input, self._epoch_start = self.fetches["train"], clock.phase("epoch-start")
+        self.fetches = {mode: own.input for mode, own in self._of.items()}
+        self._epoch_start = clock.phase("epoch-start")
         self._counts = Counts()
-        self._typical_s: dict[Mode, float] = {}
         self._step_s_before = 0.0
         self._stamp: _Stamp | None = None
         self._stamped = self._unstamped = 0
@@ -69,42 +78,46 @@ class Steps:
         self._clock.rebase(self._epoch_start)
 
     def begin(self, mode: Mode) -> None:
-        phase = self._in_step[mode]
+        phase = self._of[mode].in_step
         self._step_s_before = phase.seconds
         self._clock.rebase(phase)
 
     def end(self, mode: Mode, batch: object, traced: bool, count: int) -> float:
         """`count` is the number of batches in this step. Returns the time."""
-        now = self._clock.rebase(self._between[mode])
-        self.fetches["train"] = self._input
-        spent = self._in_step[mode].seconds - self._step_s_before
+        own = self._of[mode]
+        now = self._clock.rebase(own.between)
+        spent, typical = own.in_step.seconds - self._step_s_before, own.typical_s
         self.done[mode] = done = self.done[mode] + 1
         compiled = None
-        if spent > self._typical_s.get(mode, 0) + _SHORTEST_COMPILE_S or done <= _FIRST_STEPS:
+        if spent > (typical or 0) + _SHORTEST_COMPILE_S or done <= _FIRST_STEPS:
             compiled = self._compiled(mode, batch)
         if traced or compiled:
             self._set_aside(mode, spent, now, compiled)
         elif done > 1:
-            self._typical_s[mode] = 0.7 * self._typical_s.get(mode, spent) + 0.3 * spent
-            if spent > self._in_step[mode].longest:
-                self._in_step[mode].longest = spent
-        gap = now - self.progress_at
-        if gap > self.longest_s[mode] and not compiled and (done > 1 or mode == "validation"):
-            self.longest_s[mode] = gap
-        self.progress_at = now
+            own.typical_s = spent if typical is None else 0.7 * typical + 0.3 * spent
+            if spent > own.in_step.longest:
+                own.in_step.longest = spent
+        gap, self.progress_at = now - self.progress_at, now
+        if gap > own.longest_s and not compiled and (done > 1 or mode == "validation"):
+            own.longest_s = gap
         if mode == "train":
+            self.fetches[mode] = own.input
             self._counts.steps += count
+            self._unstamped += count
             if traced or compiled:
                 self._stamp = None
-            self._unstamped += count
             stamp = self._stamp
             if not stamp or 4 * self._unstamped > self._stamped or now - stamp.at > _MARK_EVERY_S:
                 self._add_stamp(now)
         return now
 
+    def longest_s(self, mode: Mode) -> float:
+        """The longest time between two steps' ends."""
+        return self._of[mode].longest_s
+
     def abandon(self, mode: Mode) -> None:
         """The step turned out to have no batch."""
-        self._clock.rebase(self._between[mode])
+        self._clock.rebase(self._of[mode].between)
 
     def pause(self) -> None:
         """Training steps stop here, for validation or the epoch's end."""
@@ -116,8 +129,8 @@ class Steps:
             if last is self._stamp and self._clock.queue.is_empty():
                 self._pending[-1] = (first, _Stamp(None, perf_counter()), steps, aside)
         self._stamp = None
-        self.fetches["train"] = self._input
-        self._clock.rebase(self._between[self._clock.mode])
+        self.fetches["train"] = self._of["train"].input
+        self._clock.rebase(self._of[self._clock.mode].between)
 
     def validation_begin(self) -> None:
         self.pause()
@@ -152,15 +165,15 @@ class Steps:
     def _set_aside(self, mode: Mode, spent: float, now: float, compiled: Compile | None) -> None:
         """Count the step as a typical one, and keep the rest of its time out of the timings."""
         # A lone validation step has nothing to be compared with, and is mostly its own work.
-        unknown = spent if mode == "validation" and not compiled else 0
-        extra = max(spent - self._typical_s.get(mode, unknown), 0)
+        own, unknown = self._of[mode], spent if mode == "validation" and not compiled else 0
+        extra = max(spent - (unknown if own.typical_s is None else own.typical_s), 0)
         if compiled:
-            if compiled.seconds is not None and mode not in self._typical_s:
+            if compiled.seconds is not None and own.typical_s is None:
                 extra = min(compiled.seconds, spent)
             add_compile(self._counts.compiles, Compile(compiled.cause, extra, 1, compiled.detail))
         else:
             self._counts.traced_s += extra
-        self._in_step[mode].seconds -= extra
+        own.in_step.seconds -= extra
         self._counts.set_aside.append((now - extra, now))
         self._validation_aside_s += extra
 

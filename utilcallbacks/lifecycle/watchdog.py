@@ -55,9 +55,10 @@ class Watchdog:
     def _limit(self, phase: Phase) -> float:
         steps = self._steps
         if self._timeout is None:
-            usual = max(LIMITS.stall_least_s, LIMITS.stall_factor * max(steps.longest_s.values()))
+            longest_s = max(map(steps.longest_s, steps.done))
+            usual = max(LIMITS.stall_least_s, LIMITS.stall_factor * longest_s)
             # A callback may sample from the model or upload it, which no step's length foretells.
             return usual * (LIMITS.stall_factor if phase.kind in ("callback", "logging") else 1)
         # Validation steps may always have been longer than the user allowed for training.
-        usual = 2 * steps.longest_s["validation"] if self._clock.mode == "validation" else 0
+        usual = 2 * steps.longest_s("validation") if self._clock.mode == "validation" else 0
         return max(self._timeout, usual)

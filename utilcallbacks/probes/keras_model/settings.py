@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from ...records.setup import SlowSetting
+from ..keras_backend import backend_of
 from .tree import SEPARATOR, is_a, layers
 
 # The recurrent layers that each backend hands to cuDNN.
@@ -20,7 +21,7 @@ _CUDNN_NEEDS = {
 
 def slow_settings(model: Any) -> tuple[SlowSetting, ...]:
     """The settings of the model that put its backend on a slow path."""
-    backend = _backend(model)
+    backend = backend_of(model)
     slow = []
     if backend == "tensorflow" and sys.modules[backend].config.functions_run_eagerly():
         slow.append(SlowSetting("eager", "tf.config.run_functions_eagerly(True)"))
@@ -49,9 +50,3 @@ def _without_cudnn(layer: Any) -> str | None:
     given = {name: getattr(layer, name, needed) for name, needed in _CUDNN_NEEDS.items()}
     given = {name: getattr(value, "__name__", value) for name, value in given.items()}
     return ", ".join(f"{k}={v!r}" for k, v in given.items() if v != _CUDNN_NEEDS[k]) or None
-
-
-def _backend(model: Any) -> str:
-    if any(cls.__module__.startswith("tf_keras") for cls in type(model).__mro__):
-        return "tensorflow"
-    return str(sys.modules["keras"].backend.backend())
