@@ -82,3 +82,15 @@ def test_garbage_is_no_reading(nvml):
 def test_idling_and_a_power_cap_are_normal(nvml, reasons, abnormal):
     nvml.put("reasons", reasons)
     assert read(nvml)[1].latest.throttle_reasons == abnormal
+
+
+def test_later_on_memory_is_read_less_often_while_it_stands_still(nvml, monkeypatch):
+    monkeypatch.setattr("utilcallbacks.hardware.card.CLOSELY_FOR_S", 0)
+    gate, seen = Nvml(), []
+    reader = CardReader(gate, Device("cuda:0", uuid=nvml.uuid(0)), 0.2, False)
+    for used in [1] * 7 + list(range(2, 9)):
+        nvml.put("used", used << 28)
+        reader.read(in_step=False)
+        seen.append(reader.latest.used_bytes >> 28)
+    gate.close()
+    assert seen == [1] * 9 + [4, 5, 6, 7, 8]

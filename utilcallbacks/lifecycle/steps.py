@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..records.base import Mode
 from ..records.setup import Compile
-from ..records.totals import add_compile
+from ..records.totals import StepCounts, add_compile
 from .clock import Clock
 
 _SHORTEST_COMPILE_S = 0.010  # so only a step that is this much longer than usual may hold one
@@ -26,17 +26,9 @@ class _Stamp(NamedTuple):
 
 
 @dataclass
-class Counts:
+class Counts(StepCounts):
     """The part of a `Window` that is counted here."""
 
-    steps: int = 0
-    epoch_starts: int = 0
-    timed_steps: int = 0
-    timed_s: float = 0
-    validations: int = 0
-    validation_s: float = 0
-    traced_s: float = 0
-    compiles: dict[str, Compile] = field(default_factory=dict)
     set_aside: list[tuple[float, float]] = field(default_factory=list)  # (from, to)
 
 

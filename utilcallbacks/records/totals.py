@@ -20,10 +20,9 @@ def highest(*values: _Number | None) -> _Number | None:
 
 
 @dataclass
-class Totals:
-    """The sum of some windows. Fields mean what they do in `Window`."""
+class StepCounts:
+    """Fields mean what they do in `Window`."""
 
-    seconds: float = 0
     steps: int = 0
     epoch_starts: int = 0
     timed_steps: int = 0
@@ -31,6 +30,14 @@ class Totals:
     validations: int = 0
     validation_s: float = 0
     traced_s: float = 0
+    compiles: dict[str, Compile] = field(default_factory=dict)
+
+
+@dataclass
+class Totals(StepCounts):
+    """The sum of some windows."""
+
+    seconds: float = 0
     unsampled_s: float = 0
     measured_s: float = 0
     busy_s: float = 0
@@ -39,7 +46,6 @@ class Totals:
     syncs_seen: bool = False
     cards: CardUse = field(default_factory=lambda: CardUse(""))  # with the time set aside
     loader: LoaderLoad | None = None
-    compiles: dict[str, Compile] = field(default_factory=dict)
     phases: dict[object, PhaseTime] = field(default_factory=dict)
     next_longest_s: dict[object, float] = field(default_factory=dict)  # by phase, in other windows
     stacks: dict[object, StackTime] = field(default_factory=dict)

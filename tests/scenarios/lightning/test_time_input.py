@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from tests.scenarios.device import gpu
 from tests.scenarios.kit import find, warnings
 from tests.scenarios.kit_lightning import Batches, Net, fit, loader
 from tests.scenarios.kit_time import (
@@ -52,6 +53,16 @@ def test_one_read_exposes_that_loader():
     assert warnings(report) == ["host-sync/scalar-read"]
     assert find(report, "host-sync").cost == pytest.approx(0.37, abs=0.15)
     assert find(report, "input-bound").cost == pytest.approx(0.3, abs=0.12)
+
+
+@pytest.mark.parametrize(("gpu_s", "waited"), [(0.004, 0.6), (0.02, 0)])
+def test_stays_with_no_marks_are_costed_as_the_marked_ones_were(monkeypatch, gpu_s, waited):
+    monkeypatch.setattr("utilcallbacks.lifecycle.clock._STAYS_ALL_MARKED", 10)
+    before = gpu.stats()
+    report = fit(Net(gpu_s), loader(150, 0.012))
+    after = gpu.stats()
+    idle = 1 - (after["busy_s"] - before["busy_s"]) / (after["now"] - before["now"])
+    assert report.time.gpu_wait["input"] == pytest.approx(min(waited, idle), abs=0.15)
 
 
 @needs_two_cores

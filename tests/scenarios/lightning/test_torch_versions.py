@@ -82,11 +82,21 @@ def test_reading_the_memory_cap_leaves_the_current_device(monkeypatch):
     assert current == ["the user's"]
 
 
+def test_flat_and_nested_allocator_figures_agree(monkeypatch):
+    kept = torch.empty(1 << 20, dtype=torch.uint8, device=DEVICE)
+    cards = Cards([str(kept.device)])
+    nested = cards.allocator()
+    module = torch.get_device_module(DEVICE)
+    monkeypatch.delattr(module, "memory_stats_as_nested_dict", raising=False)
+    assert cards.allocator() == nested
+    assert nested.in_use_bytes >= 1 << 20
+
+
 def test_a_plugged_in_allocator_costs_only_its_own_figures(monkeypatch):
     def refuse(device):
         raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats.")
 
-    for name in ("get_per_process_memory_fraction", "memory_stats"):
+    for name in ("get_per_process_memory_fraction", "memory_stats", "memory_stats_as_nested_dict"):
         monkeypatch.setattr(torch.get_device_module(DEVICE), name, refuse, raising=False)
     figures = whole(fit(Net(), steps=80)).epochs[0].metrics
     assert figures["gpu/mem_peak_mib"] is None

@@ -1,0 +1,42 @@
+"""Samples are as many as a share's error needs, and no more."""
+
+import random
+import statistics
+
+import pytest
+
+from utilcallbacks.lifecycle.pace import Pace
+from utilcallbacks.records.base import Site
+
+HOST_CODE = ("code", (Site("model.py", 7),), None)
+
+
+def sampled(seconds, share, seed=0):
+    """The number of samples in a run with this share of host code, and the share that they give."""
+    pace, chance = Pace(), random.Random(seed)
+    count = total = found = 0
+    while total < seconds:
+        gap, faulty = pace.gap_s, chance.random() < share(total)
+        launch = ("launch", (Site("model.py", chance.randrange(100)),), "torch")
+        pace.note(gap, "step", HOST_CODE if faulty else launch, True)
+        count, total, found = count + 1, total + gap, found + gap * faulty
+    return count, found / total
+
+
+def test_a_healthy_run_is_sampled_least():
+    healthy, faulty = (sampled(60, lambda _, share=share: share)[0] for share in (0, 0.4))
+    assert healthy < 100
+    assert 4 * healthy < faulty < 500
+
+
+@pytest.mark.parametrize("seconds", [2, 12, 60])
+@pytest.mark.parametrize("share", [0.05, 0.15, 0.5, 0.9])
+def test_a_share_is_found_without_bias(seconds, share):
+    found = [sampled(seconds, lambda _: share, seed)[1] for seed in range(200)]
+    assert statistics.fmean(found) == pytest.approx(share, abs=0.012)
+    assert statistics.stdev(found) < 0.06
+
+
+def test_a_fault_that_begins_late_is_sampled_more():
+    late = sampled(60, lambda at: 0.4 * (at > 20))[0]
+    assert late > sampled(60, lambda _: 0)[0] + 50
