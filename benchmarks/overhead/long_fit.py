@@ -10,13 +10,15 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 
+from utilcallbacks.hardware.sampler import Sampler
+from utilcallbacks.lifecycle.watcher import Watcher
 from utilcallbacks.lightning import GPUMonitor
 
 from .lightning_step import Empty
 from .pairs import interleave, quiet, row, worded
 from .turns import Turns, apart, rounds
 
-STEP_S, STEPS, EPOCHS, TURN, ROUNDS = 0.010, 600, 10, 10, 5
+STEP_S, STEPS, EPOCHS, TURN, ROUNDS = 0.010, 600, 10, 10, 3
 _LONGEST_TICK_S = 5e-6  # between two readings of the clock, when nothing comes between them
 
 
@@ -85,6 +87,20 @@ def loop_seconds() -> float:
     return fit(model(), [], 1, 200) / 200 - STEP_S
 
 
+def threads_share(work: Callable[[], None]) -> float:
+    """The CPU time of the monitor's threads, which a run in turns leaves to another core."""
+    spent: list[float] = []
+
+    def timed(run: Callable[[Any], None], thread: Any) -> None:
+        run(thread)
+        spent.append(time.thread_time())
+
+    for kind in (Sampler, Watcher):
+        kind._run = lambda thread, run=kind._run: timed(run, thread)
+    seconds = fit(Model(work, None), [GPUMonitor()], EPOCHS)
+    return sum(spent) / seconds
+
+
 def idle() -> None:
     rest_s = max(STEP_S - apart(loop_seconds), 0)
     waiting, computing = partial(time.sleep, rest_s), partial(compute, rest_s)
@@ -98,6 +114,8 @@ def idle() -> None:
         title = f"Fit of {2 * statistics.median(base):.0f} s, GPU idle while the host {how}"
         target = "0.5%" if callback is GPUMonitor else ""
         row(f"{title}, with {name}", worded(base, other, 2), target)
+    share = apart(partial(threads_share, computing))
+    row("Our threads' CPU time while the host computes, as a share of one core", f"{share:.2%}")
 
 
 if __name__ == "__main__":

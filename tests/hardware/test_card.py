@@ -94,3 +94,17 @@ def test_later_on_memory_is_read_less_often_while_it_stands_still(nvml, monkeypa
         seen.append(reader.latest.used_bytes >> 28)
     gate.close()
     assert seen == [1] * 9 + [4, 5, 6, 7, 8]
+
+
+def test_a_slowdown_that_flickers_is_read_at_every_tick(nvml, monkeypatch):
+    gate, seen = Nvml(), []
+    with monkeypatch.context() as settled:
+        settled.setattr("utilcallbacks.hardware.card.CLOSELY_FOR_S", 0)
+        reader = CardReader(gate, Device("cuda:0", uuid=nvml.uuid(0)), 0.2, False)
+    flicker = [0x20, 0, 0, 0] * 5
+    for reasons in flicker:
+        nvml.put("reasons", reasons)
+        reader.read(in_step=False)
+        seen.append(reader.latest.throttle_reasons)
+    gate.close()
+    assert seen == flicker

@@ -33,6 +33,16 @@ def test_what_the_user_sets_meanwhile_stays():
     assert sys.getswitchinterval() == pytest.approx(0.5)
 
 
+def test_a_user_who_puts_our_value_back_gets_their_own_again(usual):
+    gil.hurry("one")
+    saved = sys.getswitchinterval()
+    gil.relax("one")
+    sys.setswitchinterval(saved + 1e-9)
+    gil.hurry("one")
+    gil.relax("one")
+    assert sys.getswitchinterval() == usual
+
+
 def test_a_forked_child_is_in_no_hurry(usual):
     child = multiprocessing.get_context("fork").Process(
         target=lambda: sys.exit(sys.getswitchinterval() != usual)

@@ -145,6 +145,8 @@ class CardReader:
             reasons = self._get("CurrentClocksThrottleReasons")
         used = min(memory.used, memory.total) if memory else None
         state = used, (reasons or 0) & ABNORMAL_CLOCK_REASONS
+        if state[1]:  # a slowdown may flicker
+            self._closely_until = time.perf_counter() + CLOSELY_FOR_S
         self._state_moved, self._state = state != self._state, state
         return state
 

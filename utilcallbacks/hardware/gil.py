@@ -10,8 +10,12 @@ import os
 import sys
 import threading
 
-_QUICK_SWITCH_S = 2e-6
+_QUICK_SWITCH_S = 3e-6  # as good as none, and a value that no user picks
 _ROUNDING_S = 1e-9  # the interval is stored rounded down to microseconds
+
+
+def _is_quick() -> bool:
+    return abs(sys.getswitchinterval() - _QUICK_SWITCH_S) < 5e-7
 
 
 class _SwitchInterval:
@@ -19,13 +23,13 @@ class _SwitchInterval:
 
     def __init__(self) -> None:
         self._hurried: set[object] = set()
-        self._usual, self._lock = 0.0, threading.Lock()
+        self._usual, self._lock = sys.getswitchinterval(), threading.Lock()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
 
     def hurry(self, who: object) -> None:
         with self._lock:
-            if not self._hurried:
+            if not self._hurried and not _is_quick():  # the user may have put back ours
                 self._usual = sys.getswitchinterval()
             self._hurried.add(who)
             if len(self._hurried) == 1:
@@ -40,7 +44,7 @@ class _SwitchInterval:
                 self._hurried.discard(who)
 
     def _restore(self) -> None:
-        if abs(sys.getswitchinterval() - _QUICK_SWITCH_S) < 5e-7:  # unless the user set it since
+        if _is_quick():  # unless the user set it since
             sys.setswitchinterval(self._usual + _ROUNDING_S)
 
     def _after_fork(self) -> None:

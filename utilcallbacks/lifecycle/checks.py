@@ -142,6 +142,9 @@ class Checks:
         ready = run.cards if run.on_gpu else run.build
         if ready or opening or (overdue and run.placement) or self._journal.announcer.opened:
             self._reviewed_at, self.news = at, False
+            blind = any(card.index is None or card.unreadable for card in run.cards)
+            on_cpu = any(seen.work.code in ("cpu-op", "cpu-tensor") for seen in run.work())
+            self._kit.profile.pace.thorough = blind or on_cpu
             self._journal.review(now)
 
     def _review_is_due(self) -> bool:

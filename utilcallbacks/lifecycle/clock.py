@@ -23,11 +23,10 @@ from .guard import Guard
 
 TIMING = "step timing"  # the guard's name for this part
 _LEAST_WAIT_S = LIMITS.least_wait_s
-# Marks cost microseconds, so a phase gets them only the first few times, and after a long stay:
-# the longer, the more, as it could then recur more seldom and still matter. Once it has had many
-# such stays, only some are marked, and they stand for the others.
-_FIRST_MARKS = 3
-_STAY_S_A_MARK, _MOST_MARKS = 0.0005, 200
+# Marks cost microseconds, so a phase gets a few: at first, and after a long stay. It gets many if
+# that stay was a real share of the time since its last one, and no hiccup of the system's.
+_FEW_MARKS, _MANY_MARKS, _REAL_SHARE = 3, 200, 0.02
+# Once it has had many long stays, only some are marked, and they stand for the others.
 _STAYS_ALL_MARKED, _THEN_ONE_IN = 200, 13  # a prime, as workers deliver in turns
 _PENDING_TO_RESOLVE = 16
 _MOST_PENDING = 4096
@@ -36,15 +35,16 @@ _MOST_PENDING = 4096
 class Phase:
     """A running `PhaseTime`."""
 
-    __slots__ = ("covered_s", "kind", "longest", "marks", "mode", "name", "seconds", "site",
-                 "stays", "wait_s", "waits")  # fmt: skip
+    __slots__ = ("covered_s", "kind", "left_at", "longest", "marks", "mode", "name", "seconds",
+                 "site", "stays", "wait_s", "waits")  # fmt: skip
 
     def __init__(self, kind: PhaseKind, mode: Mode, name: str, site: Site | None) -> None:
         self.kind, self.mode, self.name, self.site = kind, mode, name, site
         self.seconds = self.wait_s = self.longest = 0.0
-        self.covered_s = 0.0  # for how much of a marked stay the device has lately had work
+        self.covered_s: float | None = None  # how long the device works on before it waits here
+        self.left_at = perf_counter()  # the end of the latest long stay
         self.waits = self.stays = 0
-        self.marks = 0 if kind == "step" else _FIRST_MARKS
+        self.marks = 0 if kind == "step" else _FEW_MARKS
 
     def add_wait(self, seconds: float) -> None:
         self.waits += 1
@@ -53,10 +53,21 @@ class Phase:
 
     def add_marked(self, spent: float, waited: float) -> None:
         self.add_wait(waited)
-        if waited < spent / 10:  # it may have had work for longer still
-            self.covered_s = max(self.covered_s, spent)
-        else:
-            self.covered_s += 0.3 * (spent - waited - self.covered_s)
+        if waited > _LEAST_WAIT_S / 20:
+            before = spent - waited if self.covered_s is None else self.covered_s
+            self.covered_s = 0.7 * before + 0.3 * (spent - waited)
+
+    def leave_late(self, now: float, spent: float) -> None:
+        """A long stay has ended. This decides for how many visits it is marked from now on."""
+        recurs, self.left_at = spent >= _REAL_SHARE * (now - self.left_at), now
+        self.marks = _MANY_MARKS if recurs else _FEW_MARKS
+        self.stays += 1
+        if self.is_thinned and self.stays % _THEN_ONE_IN:
+            self.marks = 0
+
+    @property
+    def is_thinned(self) -> bool:
+        return self.stays > _STAYS_ALL_MARKED and self.covered_s is not None
 
     def take(self) -> PhaseTime:
         figures = (
@@ -140,9 +151,7 @@ class Clock:
         self._pending.clear()
 
     def _leave_late(self, old: Phase, new: Phase, spent: float) -> None:
-        old.stays += 1
-        thinned = old.stays > _STAYS_ALL_MARKED and old.stays % _THEN_ONE_IN
-        old.marks = 0 if thinned else min(int(spent / _STAY_S_A_MARK), _MOST_MARKS)
+        old.leave_late(self.since, spent)
         end = self._measure_wait(old, self._mark, spent)
         self._mark = (end or self.queue.mark()) if new.marks else None
         if len(self._pending) > _PENDING_TO_RESOLVE:
@@ -155,7 +164,7 @@ class Clock:
         elif self.queue.is_empty() is False:
             phase.add_wait(0)
         else:  # at first an upper bound, which the rules cap with the driver's idle time
-            covered_s = phase.covered_s if phase.stays > _STAYS_ALL_MARKED else 0
+            covered_s = (phase.covered_s or 0) if phase.is_thinned else 0
             phase.add_wait(max(spent - covered_s, 0))
         return end
 

@@ -18,6 +18,8 @@ class Pace:
     """
 
     def __init__(self) -> None:
+        # The rules price any line, or take the idle share from the samples, so all of them count.
+        self.thorough = False
         self._sampled_s = 0.0
         self._differing = 0.0  # the share of recent samples that differed from the one before
         self._latest: dict[object, object] = {}  # by phase
@@ -26,7 +28,7 @@ class Pace:
         activity, sites, _ = place
         # No rule tells one launch from another, or names code that the user did not call.
         plain = activity in ("framework", "launch") or (activity == "code" and not sites)
-        seen = None if plain else (activity, sites[:1], empty)
+        seen = None if plain and not self.thorough else (activity, sites[:1], empty)
         differs, self._latest[phase] = seen != self._latest.get(phase), seen
         self._differing += _NEWEST_WEIGHT * (differs - self._differing)
         self._sampled_s += seconds

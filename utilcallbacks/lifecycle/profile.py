@@ -54,6 +54,11 @@ class Profile:
     def syncs_seen(self) -> bool:
         return self._stacks.knows_of_syncs
 
+    @property
+    def overdue(self) -> bool:
+        """A call that held the GIL for long has just returned, so it has to be sampled at once."""
+        return perf_counter() >= self.due + _LEAD_S
+
     def resume(self, stay_paused: bool) -> None:
         """The next sample stands for the time from now, not for the pause."""
         self._elapsed()
@@ -78,11 +83,11 @@ class Profile:
         if self.paused:
             self.due = perf_counter() + gap
             return
-        wait = self.due + _LEAD_S - perf_counter()
         try:
-            gil.hurry(self)
-            if stop.wait(wait if wait > 0 else self._jitter.uniform(0, _LEAD_S)):
-                return
+            if not self.overdue:
+                gil.hurry(self)
+                if stop.wait(self.due + _LEAD_S - perf_counter()):
+                    return
             phase, turn, paused = self._clock.current, self._clock.turns, self.paused
             sample = _Sample(
                 phase, turn, self._stacks.snapshot(), self._is_empty(), self._elapsed()

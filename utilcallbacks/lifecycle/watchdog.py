@@ -20,6 +20,11 @@ class Watchdog:
         self._stacks, self._sampler = stacks, sampler
         self._excused_at = self._reported = 0.0
 
+    @property
+    def longest_gap_s(self) -> float:
+        """Between two checks. Slow work is excused only up to the last check that saw it."""
+        return (self._timeout or LIMITS.stall_least_s) / 5
+
     def check(self) -> Stall | None:
         """A stall, once for each time that the run stops."""
         now, steps, phase = perf_counter(), self._steps, self._clock.current

@@ -19,7 +19,8 @@ from .profile import Profile
 from .watchdog import Watchdog
 
 # Each waking takes the GIL, so after `CLOSELY_FOR_S` there are fewer.
-_CHECK_EVERY_S, _LATER_CHECKS_S = 0.2, 0.75
+_CHECK_EVERY_S, _LATER_CHECKS_S = 0.2, 1.0
+_NEARLY = 0.75
 _FIRST_WORKERS_GAP_S, _LONGEST_WORKERS_GAP_S = 0.15, 20.0
 
 
@@ -46,6 +47,9 @@ class Watcher:
         self._workers = Workers()
         self._load: LoaderLoad | None = None
         self._workers_at, self._workers_gap = 0.0, _FIRST_WORKERS_GAP_S
+        self._checked_at = self._memory_at = 0.0
+        self._closely_until = perf_counter() + CLOSELY_FOR_S
+        self._gpu_idles = True
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._run, name="utilcallbacks-watcher", daemon=True)
 
@@ -63,33 +67,41 @@ class Watcher:
 
     def _run(self) -> None:
         run, profile = self._guard.run, self._profile
-        checked_at = memory_at = 0.0
-        closely_until = perf_counter() + CLOSELY_FOR_S
-        idle = True
         while True:
-            now = perf_counter()
-            check_s, memory_s = _CHECK_EVERY_S, self._interval
-            if now > closely_until:
-                check_s, memory_s = _LATER_CHECKS_S, self._interval * LATER_GAPS
-            if now - memory_at >= memory_s * 0.9:
-                memory_at = now
-                run("memory readings", self._memory.sample)
-            if now - checked_at >= check_s * 0.9:
-                checked_at = now
-                gil.relax(self._sampler)  # it may be stuck in the driver
-                idle = bool(run("stack sampling", self._gpu_has_idle_time))
-                run("the watchdog", self._check)
-            if self.has_workers and now >= self._workers_at:
-                run("loader readings", self._look_at_workers, now)
-            wait_s = min(check_s, memory_s)
-            if self.on_gpu and idle and "stack sampling" not in self._guard.off:
+            if self._samples_stacks and profile.overdue:
+                run("stack sampling", profile.sample, self._stop)
+            due = self._do_chores()
+            if self._samples_stacks:
                 if perf_counter() >= profile.due:
                     run("stack sampling", profile.sample, self._stop)
-                wait_s = min(wait_s, profile.due - perf_counter())
+                due = min(due, profile.due)
             else:
                 run("stack sampling", profile.skip)
-            if self._stop.wait(wait_s):
+            if self._stop.wait(due - perf_counter()):
                 return
+
+    @property
+    def _samples_stacks(self) -> bool:
+        return self.on_gpu and self._gpu_idles and "stack sampling" not in self._guard.off
+
+    def _do_chores(self) -> float:
+        """Those that are nearly due too, which saves a waking. Returns when the next one is."""
+        run, now = self._guard.run, perf_counter()
+        check_s, memory_s = _CHECK_EVERY_S, self._interval
+        if now > self._closely_until:
+            check_s = min(max(self._watchdog.longest_gap_s, _CHECK_EVERY_S), _LATER_CHECKS_S)
+            memory_s *= LATER_GAPS
+        if now - self._memory_at >= memory_s * _NEARLY:
+            self._memory_at = now
+            run("memory readings", self._memory.sample)
+        if now - self._checked_at >= check_s * _NEARLY:
+            self._checked_at = now
+            gil.relax(self._sampler)  # it may be stuck in the driver
+            self._gpu_idles = bool(run("stack sampling", self._gpu_has_idle_time))
+            run("the watchdog", self._check)
+        if self.has_workers and now >= self._workers_at:
+            run("loader readings", self._look_at_workers, now)
+        return min(self._memory_at + memory_s, self._checked_at + check_s)
 
     def _gpu_has_idle_time(self) -> bool:
         util = self._sampler.recent_util_pct(2.0)

@@ -1,8 +1,8 @@
 """Reads the frames of other threads safely.
 
-Python 3.11 makes a frame's object when it is first asked for. That can start a garbage collection,
-which can let the frame's thread run on and free it, and the process then crashes or deadlocks. So
-each read is made by builtins alone, with the collector off, and no other thread runs meanwhile.
+Before Python 3.12 any allocation can start a garbage collection, which can let the other thread run
+on. Its stack is then cut short, and on 3.11 the process may crash or deadlock. So each read is made
+by builtins alone, with the collector off, and no other thread runs meanwhile.
 """
 
 import gc
@@ -47,9 +47,9 @@ def _outwards(thread: int) -> Iterator[FrameType]:
 
 
 def _uninterrupted(read: Callable[[], Any]) -> Any:
-    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
+    if sys.version_info >= (3, 12) or not gc.isenabled():  # they collect between bytecodes only
         return read()
-    call = operator.attrgetter("call")(operator)  # new in 3.11
+    call = operator.methodcaller("__call__")
     try:
         return list(map(call, (gc.disable, read, gc.enable)))[1]
     except BaseException:

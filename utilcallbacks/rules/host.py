@@ -45,13 +45,16 @@ def logged_reads(budget: Budget, explained: float) -> Finding | None:
         and "lightning" in (sample.stack.library or "")
     ]  # fmt: skip
     cost = budget.share(budget.blocked_s(reads))
-    often = min(budget.steps / 10, LIMITS.habit_visits)
-    if cost < LIMITS.warn_cost or not any(sample.stack.visits > often for sample in reads):
+    if cost < LIMITS.warn_cost:
+        return None
+    bar = "ProgressBar" in max(reads, key=lambda sample: sample.hidden_s).stack.owner
+    # A logger reads in few steps, unless it is told otherwise. The bar reads in each.
+    often = min(budget.steps / 10, LIMITS.habit_visits) if bar else budget.steps / 10
+    if not any(sample.stack.visits > often for sample in reads):
         return None
     unexplained = budget.share(budget.cycle_idle_s) - explained
     cost = round(max(min(cost, unexplained), 0), 4)
     least = LIMITS.warn_cost if unexplained >= LIMITS.small_steps_idle else LIMITS.certain_cost
-    bar = "ProgressBar" in max(reads, key=lambda sample: sample.hidden_s).stack.owner
     return Finding(
         code="host-sync",
         cause="scalar-read",

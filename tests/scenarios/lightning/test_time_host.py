@@ -201,3 +201,13 @@ def test_a_cpu_op_gets_its_cost_and_no_second_warning():
             return loss + 0 * torch.linalg.svd(noise.cpu())[1][0].to(self.device)
 
     assert blamed(fit(Spectral(0.01), 35), "cpu-op/cpu-inputs").cost > 0.4
+
+
+def test_one_call_that_holds_the_gil_throughout_is_blamed():
+    def hold(net, loss):
+        loss.item()
+        sum(range(3_000_000))
+        time.sleep(0.004)
+
+    finding = find(fit(Net(0.004, hold), 70), "host-code")
+    assert finding.source == "sum(range(3_000_000))"

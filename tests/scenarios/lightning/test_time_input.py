@@ -8,7 +8,6 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from tests.scenarios.device import gpu
 from tests.scenarios.kit import find, warnings
 from tests.scenarios.kit_lightning import Batches, Net, fit, loader
 from tests.scenarios.kit_time import (
@@ -55,14 +54,11 @@ def test_one_read_exposes_that_loader():
     assert find(report, "input-bound").cost == pytest.approx(0.3, abs=0.12)
 
 
-@pytest.mark.parametrize(("gpu_s", "waited"), [(0.004, 0.6), (0.02, 0)])
-def test_stays_with_no_marks_are_costed_as_the_marked_ones_were(monkeypatch, gpu_s, waited):
-    monkeypatch.setattr("utilcallbacks.lifecycle.clock._STAYS_ALL_MARKED", 10)
-    before = gpu.stats()
-    report = fit(Net(gpu_s), loader(150, 0.012))
-    after = gpu.stats()
-    idle = 1 - (after["busy_s"] - before["busy_s"]) / (after["now"] - before["now"])
-    assert report.time.gpu_wait["input"] == pytest.approx(min(waited, idle), abs=0.15)
+def test_a_loader_that_has_long_been_slow_keeps_its_cost():
+    report = fit(Net(0.002), loader(500, 0.012))
+    waiting = report.time.host["input"] - 0.002 / (report.epochs[0].metrics["gpu/step_ms"] / 1e3)
+    assert report.time.gpu_wait["input"] == pytest.approx(waiting, abs=0.15)
+    assert find(report, "input-bound").severity == "warning"
 
 
 @needs_two_cores
