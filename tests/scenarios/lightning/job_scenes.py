@@ -54,7 +54,7 @@ class Watch(pl.Callback):
 
 
 def _our_keys():
-    return sum("utilcallbacks/" in key for key in dist.group.WORLD.get_group_store()
+    return sum("utilcallbacks/" in key for key in dist.distributed_c10d._get_default_store()
                .underlying_store.underlying_store.list_keys())  # fmt: skip
 
 

@@ -145,7 +145,7 @@ def calls():
         "matrix_exp": lambda: linalg.matrix_exp(x),
         "one_hot_n": lambda: F.one_hot(i, 4),
         "multinomial": lambda: row.multinomial(2),
-        "memory_stats": torch.accelerator.memory_stats,
+        "memory_stats": torch.get_device_module(DEVICE).memory_stats,
         "synchronize": torch.accelerator.synchronize,
     }
 
