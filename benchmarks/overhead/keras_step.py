@@ -11,7 +11,7 @@ from typing import Any
 from .pairs import quiet, row, worded
 from .turns import Turns, apart, step_seconds
 
-STEPS, TURN, ROUNDS, BATCH, STEP_S = 3000, 10, 7, 64, 0.003
+STEPS, TURN, ROUNDS, BATCH, STEP_S = 3000, 10, 5, 64, 0.003
 BACKEND = os.environ["KERAS_BACKEND"] = sys.argv[1]
 SIMULATED = os.environ.get("TEST_DEVICE") != "cuda" and BACKEND != "jax"
 

@@ -16,7 +16,7 @@ def sampled(seconds, share, seed=0):
     pace, chance = Pace(), random.Random(seed)
     count = total = found = 0
     while total < seconds:
-        gap, faulty = pace.gap_s, chance.random() < share(total)
+        gap, faulty = pace.gap_s(steps=1000), chance.random() < share(total)
         launch = ("launch", (Site("model.py", chance.randrange(100)),), "torch")
         pace.note(gap, "step", HOST_CODE if faulty else launch, True)
         count, total, found = count + 1, total + gap, found + gap * faulty
@@ -35,6 +35,10 @@ def test_a_share_is_found_without_bias(seconds, share):
     found = [sampled(seconds, lambda _: share, seed)[1] for seed in range(200)]
     assert statistics.fmean(found) == pytest.approx(share, abs=0.012)
     assert statistics.stdev(found) < 0.06
+
+
+def test_a_run_of_few_steps_is_sampled_closely_even_if_it_looks_healthy():
+    assert Pace().gap_s(steps=50) == pytest.approx(Pace().gap_s(steps=1000) / 5)
 
 
 def test_a_fault_that_begins_late_is_sampled_more():

@@ -5,6 +5,7 @@ from ..probes.stacks import Place
 _SHORTEST_GAP_S, _LONGEST_GAP_S = 0.010, 0.33
 _GAPS, _THINNER_AFTER_S = 100, 4.0
 _CALM_FACTOR = 5
+_CALM_AFTER_STEPS = 200  # or `_THINNER_AFTER_S`: a short run needs every sample
 # Two samples differ this often where a fault takes a sixth of its phase's time, or five sixths.
 _FULL_RATE_FROM = 0.28
 _NEWEST_WEIGHT = 0.1
@@ -37,9 +38,10 @@ class Pace:
         """Sample often again, because the run has changed."""
         self._sampled_s = min(self._sampled_s, 2.0)
 
-    @property
-    def gap_s(self) -> float:
+    def gap_s(self, steps: int) -> float:
         seconds = self._sampled_s
         gap = max(seconds / _GAPS * max(seconds / _THINNER_AFTER_S, 1), _SHORTEST_GAP_S)
+        if steps < _CALM_AFTER_STEPS and seconds < _THINNER_AFTER_S:
+            return gap
         rate = min(max(self._differing / _FULL_RATE_FROM, 1 / _CALM_FACTOR), 1)
         return min(gap, _LONGEST_GAP_S) / rate

@@ -79,7 +79,7 @@ class Profile:
         if self._is_empty is None:
             self._is_empty = self._clock.queue.watcher()
         self._file()
-        gap = self.pace.gap_s * self._jitter.uniform(0.5, 1.5)
+        gap = self.pace.gap_s(self._clock.turns // 2) * self._jitter.uniform(0.5, 1.5)
         if self.paused:
             self.due = perf_counter() + gap
             return

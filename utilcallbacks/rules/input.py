@@ -47,11 +47,10 @@ def unseen_input(budget: Budget) -> Finding | None:
     if cost >= LIMITS.small_steps_idle:
         least_s = 1.5 * LIMITS.least_wait_s
     # Python in the pipeline also holds the step's own Python up, so the fetch may not wait.
-    contends = (
-        pipeline.python_stage
-        and budget.run.start.engine != "torch"
-        and cost >= LIMITS.small_steps_idle
-    )
+    contends = pipeline.python_stage and cost >= LIMITS.small_steps_idle
+    if budget.run.start.engine == "torch":  # whose steps have much Python of their own
+        fetches = (p for p in budget.phases if (p.kind, p.mode) == ("input", "train"))
+        contends = contends and budget.share(budget.wait_s(fetches)) >= LIMITS.mention_cost
     if not hidden and contends:
         least_s = LIMITS.contended_step_s
     if not (hidden or contends) or per_batch < least_s or not (level := severity(cost)):
