@@ -17,6 +17,18 @@ _NEEDS = (
     ("keras_jax/test_ops.py::test_a_callback", "keras", "3.12", "may not name layers to JAX"),
     ("keras_jax/test_ops.py::test_a_first_fit", "keras", "3.12", "may not name layers to JAX"),
     ("keras_torch/test_ops.py::test_a_layer_built_on", "keras", "3.12", "may not run it at all"),
+    ("keras_jax/test_ops.py::test_a_model_that", "keras", "3.12", "may not name layers to JAX"),
+    ("keras_jax/test_ops.py::test_in_the_valid", "keras", "3.12", "may not name layers to JAX"),
+    ("keras_jax/test_ops.py::test_a_subclassed", "keras", "3.12", "may not name layers to JAX"),
+    ("keras_jax/test_ops.py::test_two_callbacks", "keras", "3.12", "may not name layers to JAX"),
+    ("keras_torch/test_time.py::test_several_steps", "keras", "3.16", "has one step at a time"),
+    ("test_recurrent_layers[<lambda>-False0]", "keras", "3.12", "may need cuDNN for it"),
+    ("test_lookup_layers[buckets", "keras", "3.12", "may not run it at all"),
+    ("tensorflow/test_time.py::test_a_shuffle_buffer", "keras", "3.16", "fetches in the graph"),
+    ("test_a_full_card_that_idles_between", "keras", "3.16", "fetches in the graph"),
+    ("keras_jax/test_ops_stand_in.py", "jax", "0.6", "may say that a stand-in's memory is host's"),
+    ("test_a_plug_in_without_its_libraries", "jax", "0.6", "may not keep a plug-in's error"),
+    ("keras_jax/test_time.py::test_a_few_lengths", "jax", "0.6", "does not announce compiles"),
     ("test_xla_compiles_for_each_new_length", "jax", "0.6", "does not announce compiles"),
 )
 
