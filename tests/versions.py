@@ -9,6 +9,7 @@ from packaging.version import Version
 _NEEDS = (
     ("test_cpu_work_in_a_compiled_layer_is_found", "torch", "2.13", "may not trace compiled code"),
     ("test_a_torch_without_the_compile_hook", "torch", "2.13", "may have no hook to take away"),
+    ("test_nothing_is_left_in_the_store", "torch", "2.13", "may not list a store's keys"),
     ("test_emptying_the_cache", "torch", "2.13", "may have no `empty_cache` for a custom device"),
     ("keras_torch/test_fit.py::test_data_of_unknown", "keras", "3.16", "has one step at a time"),
     ("test_bytes_are_given_though_the_last_batch", "keras", "3.16", "hides the batch's size"),

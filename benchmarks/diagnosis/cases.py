@@ -133,7 +133,7 @@ def _lightning() -> Iterator[Case]:
     yield case("full launch queue", kernels=600, load=8, host=5)
     yield case("hidden callback", chore="callback", chore_ms=12, chore_in="batch")
     yield case("hidden loader, short epochs", load=12, steps=10, validation=3)
-    yield case("item() before backward", sync="item", backward=0.7, load=8)
+    yield case("item() before backward", sync="item", backward=0.7, load=8, gpu=100)
     yield case("item() alone", sync="item", gpu=100)
     yield case("progress bar alone", sync="bar", gpu=40)
     yield case("quick checkpoint", chore="checkpoint", steps=30, validation=5)

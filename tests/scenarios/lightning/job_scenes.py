@@ -54,8 +54,10 @@ class Watch(pl.Callback):
 
 
 def _our_keys():
-    return sum("utilcallbacks/" in key for key in dist.distributed_c10d._get_default_store()
-               .underlying_store.underlying_store.list_keys())  # fmt: skip
+    if not hasattr(dist.Store, "list_keys"):  # an older torch
+        return None
+    store = dist.group.WORLD.get_group_store().underlying_store.underlying_store
+    return sum("utilcallbacks/" in key for key in store.list_keys())
 
 
 def fit(seen, net, data, epochs=1, busy=True, on=(0, 1), callbacks=(), **options):
