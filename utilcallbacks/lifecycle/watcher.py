@@ -96,7 +96,6 @@ class Watcher:
             run("memory readings", self._memory.sample)
         if now - self._checked_at >= check_s * _NEARLY:
             self._checked_at = now
-            gil.relax(self._sampler)  # it may be stuck in the driver
             self._gpu_idles = bool(run("stack sampling", self._gpu_has_idle_time))
             run("the watchdog", self._check)
         if self.has_workers and now >= self._workers_at:
@@ -108,6 +107,7 @@ class Watcher:
         return util is None or util < 100 * LIMITS.sample_below_util
 
     def _check(self) -> None:
+        gil.relax(self._sampler)  # it may be stuck in the driver
         self.on_check()
         if not self._stop.is_set() and (stall := self._watchdog.check()):
             self._on_stall(stall)
