@@ -25,8 +25,8 @@ def sampled(seconds, share, seed=0):
 
 def test_a_healthy_run_is_sampled_least():
     healthy, faulty = (sampled(60, lambda _, share=share: share)[0] for share in (0, 0.4))
-    assert healthy < 100
-    assert 4 * healthy < faulty < 500
+    assert healthy < 200
+    assert 2 * healthy < faulty < 500
 
 
 @pytest.mark.parametrize("seconds", [2, 12, 60])
@@ -37,10 +37,15 @@ def test_a_share_is_found_without_bias(seconds, share):
     assert statistics.stdev(found) < 0.06
 
 
+@pytest.mark.parametrize("seconds", [3, 12, 30, 60])
+def test_a_trifle_is_not_taken_for_a_tenth_of_the_run(seconds):
+    assert sum(sampled(seconds, lambda _: 0.02, seed)[1] >= 0.1 for seed in range(300)) <= 1
+
+
 def test_a_run_of_few_steps_is_sampled_closely_even_if_it_looks_healthy():
     assert Pace().gap_s(steps=50) == pytest.approx(Pace().gap_s(steps=1000) / 5)
 
 
 def test_a_fault_that_begins_late_is_sampled_more():
     late = sampled(60, lambda at: 0.4 * (at > 20))[0]
-    assert late > sampled(60, lambda _: 0)[0] + 50
+    assert late > sampled(60, lambda _: 0)[0] + 30

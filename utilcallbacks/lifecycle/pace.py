@@ -6,6 +6,7 @@ _SHORTEST_GAP_S, _LONGEST_GAP_S = 0.010, 0.33
 _GAPS, _THINNER_AFTER_S = 100, 4.0
 _CALM_FACTOR = 5
 _CALM_AFTER_STEPS = 200  # or `_THINNER_AFTER_S`: a short run needs every sample
+_MOST_SHARE = 0.02  # of the run for one sample, or a few that fell on a trifle would warn of it
 # Two samples differ this often where a fault takes a sixth of its phase's time, or five sixths.
 _FULL_RATE_FROM = 0.28
 _NEWEST_WEIGHT = 0.1
@@ -44,4 +45,5 @@ class Pace:
         if steps < _CALM_AFTER_STEPS and seconds < _THINNER_AFTER_S:
             return gap
         rate = min(max(self._differing / _FULL_RATE_FROM, 1 / _CALM_FACTOR), 1)
-        return min(gap, _LONGEST_GAP_S) / rate
+        gap = min(gap, _LONGEST_GAP_S)
+        return min(gap / rate, max(gap, _MOST_SHARE * seconds, _CALM_FACTOR * _SHORTEST_GAP_S))
