@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from .pairs import quiet, row, worded
-from .turns import Turns, apart, step_seconds
+from .turns import Turns, apart, mean_step, paired
 
 STEPS, TURN, ROUNDS, BATCH, STEP_S = 3000, 10, 5, 64, 0.003
 BACKEND = os.environ["KERAS_BACKEND"] = sys.argv[1]
@@ -89,7 +89,8 @@ def main() -> None:
         os.environ["KERAS_TORCH_DEVICE"] = "sim"
     importlib.import_module("utilcallbacks.keras")
     size = apart(right_size)
-    base, ours = step_seconds(partial(play, size, False), partial(play, size, True), TURN, ROUNDS)
+    runs, figure = {"ours": partial(play, size, True)}, partial(mean_step, TURN)
+    base, ours = paired(partial(play, size, False), runs, ROUNDS, figure)["ours"]
     step = f"Keras step of {1e3 * sum(base) / len(base):.1f} ms on {BACKEND}"
     return row(step, worded(base, ours), "2%")
 

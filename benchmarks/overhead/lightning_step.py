@@ -13,7 +13,7 @@ import torch
 from utilcallbacks.lightning import GPUMonitor
 
 from .pairs import added, quiet, row, worded
-from .turns import Turns, step_seconds
+from .turns import Turns, mean_step, paired
 
 STEPS, TURN, ROUNDS = 5000, 50, 7
 
@@ -67,12 +67,12 @@ def main() -> None:
     except ImportError:
         row("TraceML", "not measured: pip install traceml-ai")
     quiet()
-    shares = {}
-    for name, callback in callbacks.items():
-        base, other = step_seconds(partial(play, None), partial(play, callback), TURN, ROUNDS)
+    runs = {name: partial(play, callback) for name, callback in callbacks.items()}
+    steps, shares = paired(partial(play, None), runs, ROUNDS, partial(mean_step, TURN)), {}
+    for name, (base, other) in steps.items():
         step_us, shares[name] = 1e6 * statistics.median(base), added(base, other)[0]
         result = f"{worded(base, other)}, {shares[name] * step_us:.0f} µs"
-        target = "12%" if callback is GPUMonitor else ""
+        target = "12%" if name == "GPUMonitor" else ""
         row(f"Lightning step of {step_us:.0f} µs, with {name}", result, target)
     if theirs := shares.get("TraceML's callback"):
         share = shares["GPUMonitor"] / theirs

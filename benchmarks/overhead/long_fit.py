@@ -16,7 +16,7 @@ from utilcallbacks.lightning import GPUMonitor
 
 from .lightning_step import Empty
 from .pairs import interleave, quiet, row, worded
-from .turns import Turns, apart, rounds
+from .turns import Turns, apart, paired
 
 STEP_S, STEPS, EPOCHS, TURN, ROUNDS = 0.010, 600, 10, 10, 3
 _LONGEST_TICK_S = 5e-6  # between two readings of the clock, when nothing comes between them
@@ -109,8 +109,8 @@ def idle() -> None:
         ("computes", computing, "GPUMonitor", GPUMonitor),
         ("computes", computing, "an empty callback", Empty),
     ):
-        played = rounds(partial(play, work, None), partial(play, work, callback), ROUNDS)
-        base, other = zip(*([sum(turns) for turns in both] for both in played), strict=True)
+        runs = {name: partial(play, work, callback)}
+        base, other = paired(partial(play, work, None), runs, ROUNDS, sum)[name]
         title = f"Fit of {2 * statistics.median(base):.0f} s, GPU idle while the host {how}"
         target = "0.5%" if callback is GPUMonitor else ""
         row(f"{title}, with {name}", worded(base, other, 2), target)

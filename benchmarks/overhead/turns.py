@@ -7,7 +7,7 @@ forked, to have one memory layout, so the caller must not have started a device.
 import multiprocessing
 import os
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import Connection, wait
 from time import perf_counter
@@ -57,20 +57,23 @@ class Turns:
 Run = Callable[[Turns], None]
 
 
-def rounds(base: Run, other: Run, count: int) -> Iterator[list[list[float]]]:
-    """For each round, the length of each turn of both. They go first in turn."""
-    for number in range(how_many(count)):
-        order = -1 if number % 2 else 1
-        yield _play([base, other][::order])[::order]
+def paired(
+    base: Run, others: Mapping[str, Run], rounds: int, figure: Callable[[list[float]], float]
+) -> dict[str, tuple[list[float], list[float]]]:
+    """For each of the others, the `figure` of the base's turns and of its own in each round."""
+    figures: dict[str, tuple[list[float], list[float]]] = {name: ([], []) for name in others}
+    for number in range(how_many(rounds)):
+        order = -1 if number % 2 else 1  # who goes first
+        for name, other in others.items():
+            both = _play([base, other][::order])[::order]
+            for side, turns in zip(figures[name], both, strict=True):
+                side.append(figure(turns))
+    return figures
 
 
-def step_seconds(base: Run, other: Run, steps: int, count: int) -> list[list[float]]:
-    """The mean step of both in each round, less the turns that start and end the fit."""
-    means = [
-        [statistics.fmean(turns[1:-1]) / steps for turns in both]
-        for both in rounds(base, other, count)
-    ]
-    return [list(each) for each in zip(*means, strict=True)]
+def mean_step(steps_a_turn: int, turns: list[float]) -> float:
+    """Less the turns that start and end the fit."""
+    return statistics.fmean(turns[1:-1]) / steps_a_turn
 
 
 def apart(function: Callable[[], _Result]) -> _Result:

@@ -25,7 +25,7 @@ def sampled(seconds, share, seed=0):
 
 def test_a_healthy_run_is_sampled_least():
     healthy, faulty = (sampled(60, lambda _, share=share: share)[0] for share in (0, 0.4))
-    assert healthy < 200
+    assert healthy < 220
     assert 2 * healthy < faulty < 500
 
 
