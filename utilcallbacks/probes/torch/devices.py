@@ -91,7 +91,7 @@ def _figure(stats: dict[str, Any], key: str) -> int | None:
 
 def _stats(device: Any) -> dict[str, Any] | None:
     module = module_of(device)
-    # Flattening and sorting the figures is three quarters of what `memory_stats` takes.
+    # Flattening and sorting the figures is about half of what `memory_stats` takes.
     for name in ("memory_stats_as_nested_dict", "memory_stats"):
         if not hasattr(module, name):
             continue
