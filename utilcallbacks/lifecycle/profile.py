@@ -2,10 +2,10 @@
 
 import random
 import threading
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter
-from typing import NamedTuple
 
 from ..hardware import gil
 from ..probes.stacks import Place, Snapshot, Stacks
@@ -15,14 +15,11 @@ from .pace import Pace
 
 _LEAD_S = 0.007  # longer than a thread waits for the GIL while another runs Python
 _MOST_PLACES = 40
+# Samples are filed in batches, as code that has just run is several times quicker.
+_BATCH, _LONGEST_BATCH_S = 8, 2.0
 
-
-class _Sample(NamedTuple):
-    phase: Phase
-    turn: int
-    stack: Snapshot
-    empty: bool | None
-    seconds: float
+# The phase, the clock's turn, the stack, whether the queue was empty, and the seconds.
+_Sample = tuple[Phase, int, Snapshot, bool | None, float]
 
 
 @dataclass
@@ -44,8 +41,8 @@ class Profile:
         self._is_empty: Callable[[], bool | None] | None = None
         self._jitter = random.Random(0)  # a fixed period could lock on to the step's
         self._unsampled_s = self._collecting_s = 0.0
-        self._at = perf_counter()
-        self._unfiled: _Sample | None = None
+        self._at = self._filed_at = perf_counter()
+        self._unfiled: deque[_Sample] = deque()
         self._places: dict[tuple[Phase, Place], _Sums] = {}
         self._turn, self._in_turn = -1, set[Place]()
         self._lock = threading.Lock()
@@ -78,7 +75,8 @@ class Profile:
         """
         if self._is_empty is None:
             self._is_empty = self._clock.queue.watcher()
-        self._file()
+        if len(self._unfiled) >= _BATCH or self._at - self._filed_at > _LONGEST_BATCH_S:
+            self._file()
         gap = self.pace.gap_s(self._clock.turns // 2) * self._jitter.uniform(0.5, 1.5)
         if self.paused:
             self.due = perf_counter() + gap
@@ -89,13 +87,13 @@ class Profile:
                 if stop.wait(self.due + _LEAD_S - perf_counter()):
                     return
             phase, turn, paused = self._clock.current, self._clock.turns, self.paused
-            sample = _Sample(
-                phase, turn, self._stacks.snapshot(), self._is_empty(), self._elapsed()
-            )
-            self._unfiled = None if paused else sample
-            self.due = self._at + gap - _LEAD_S
+            stack, empty = self._stacks.snapshot(), self._is_empty()
         finally:
             gil.relax(self)
+        seconds = self._elapsed()
+        if not paused:
+            self._unfiled.append((phase, turn, stack, empty, seconds))
+        self.due = self._at + gap - _LEAD_S
 
     def take(self) -> tuple[tuple[StackTime, ...], float]:
         """The samples since the last call, and the time that was not sampled."""
@@ -120,20 +118,19 @@ class Profile:
 
     def _file(self) -> None:
         with self._lock:
-            sample, self._unfiled = self._unfiled, None
-        if sample is None:
-            return
-        place = self._stacks.place(sample.stack)
-        with self._lock:
-            self.pace.note(sample.seconds, sample.phase, place, sample.empty)
-            self.queue_seen |= sample.empty is not None
-            if sample.turn != self._turn or len(self._in_turn) > _MOST_PLACES:
-                self._turn, self._in_turn = sample.turn, set()
-            sums = self._places.setdefault((sample.phase, place), _Sums())
-            sums.seconds += sample.seconds
-            sums.idle_s += 0 if sample.empty is False else sample.seconds
-            sums.visits += place not in self._in_turn
-            self._in_turn.add(place)
+            self._filed_at = self._at
+            while self._unfiled:
+                phase, turn, stack, empty, seconds = self._unfiled.popleft()
+                place = self._stacks.place(stack)
+                self.pace.note(seconds, phase, place, empty)
+                self.queue_seen |= empty is not None
+                if turn != self._turn or len(self._in_turn) > _MOST_PLACES:
+                    self._turn, self._in_turn = turn, set()
+                sums = self._places.setdefault((phase, place), _Sums())
+                sums.seconds += seconds
+                sums.idle_s += 0 if empty is False else seconds
+                sums.visits += place not in self._in_turn
+                self._in_turn.add(place)
 
     def _elapsed(self) -> float:
         """A garbage collection holds a sample up, but is not the fault of the line it fell on."""

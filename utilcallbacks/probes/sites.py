@@ -84,6 +84,12 @@ def position(code: CodeType, offset: int) -> Position:
     return (code.co_filename, code.co_firstlineno, offset)
 
 
+def line_at(code: CodeType, offset: int) -> int:
+    """A frame's `f_lineno`, from its `f_lasti`, which is quicker to read."""
+    lines = (line for start, end, line in code.co_lines() if start <= offset < end)
+    return next(lines, None) or code.co_firstlineno
+
+
 def _package(filename: str) -> str | None:
     if filename.startswith("<"):
         return None if filename.startswith(_TYPED_IN) else GENERATED

@@ -2,16 +2,17 @@
 
 import functools
 from types import CodeType
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from ..records.base import Site
 from ..records.timing import Activity
 from .engine import Tracer
-from .sites import FRAMEWORKS, GENERATED, STDLIB, Position, Sources, position
+from .sites import FRAMEWORKS, GENERATED, STDLIB, Position, Sources, line_at, position
 from .threads import frames_of, other_threads
 
-_MOST_SITES = 6
+_MOST_SITES, _MOST_KNOWN = 6, 20_000
 _OURS = __name__.partition(".")[0]
 _COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>")
 # Code that rightly keeps a step from finishing for minutes.
@@ -23,8 +24,18 @@ _LOGGERS = ("/utils/tensorboard/", "/tensorboardX/", "/tensorboard/", "/wandb/",
             "/comet_ml/", "/neptune/", "/clearml/", "/aim/")  # fmt: skip
 
 Place = tuple[Activity, tuple[Site, ...], str | None]
-Snapshot = list[tuple[CodeType, int, int]]  # each frame's code, offset and line, innermost first
-_OF_A_FRAME = ("f_code", "f_lasti", "f_lineno")
+Snapshot = list[tuple[CodeType, int]]  # each frame's code and offset, innermost first
+_OF_A_FRAME = ("f_code", "f_lasti")
+
+
+class _Frame(NamedTuple):
+    """What never changes about one offset in some code."""
+
+    code: CodeType  # holding it keeps its id taken
+    call: Position
+    library: str | None
+    chore: Activity | None
+    site: Site | None  # if the code is the user's
 
 
 class Stacks:
@@ -32,7 +43,7 @@ class Stacks:
 
     def __init__(self, thread: int, sources: Sources, tracer: Tracer) -> None:
         self._thread, self._sources, self._tracer = thread, sources, tracer
-        self._positions: dict[tuple[int, int], tuple[CodeType, Position]] = {}
+        self._known: dict[tuple[int, int], _Frame] = {}
 
     @property
     def knows_of_syncs(self) -> bool:
@@ -51,27 +62,25 @@ class Stacks:
         activity: Activity | None = None
         called: str | None = None
         sites: list[Site] = []
-        for code, offset, line in stack:
-            library = self._sources.library(code.co_filename)
+        for code, offset in stack:
+            _, call, library, chore, site = self._frame(code, offset)
             if library in FRAMEWORKS and code.co_name == "fit":
                 break
-            if library and (chore := _chore(code.co_filename, code.co_name)):
+            if chore:
                 activity, sites = chore, []  # whatever it calls, the user's file object too
             elif activity is None or (activity in ("code", "framework") and len(sites) < 3):
-                activity = self._call(code, offset, library) or activity or _by_owner(library)
-            if library is not None:
+                activity = self._call(code, call, library) or activity or _by_owner(library)
+            if site is None:
                 called = called if sites or library == _OURS else library
             elif len(sites) < _MOST_SITES and code.co_name not in _COMPREHENSIONS:
-                site = self._sources.site(code.co_filename, line or 0, code.co_name)
-                sites.append(replace(site, function=code.co_name))  # a lambda shares its line
+                sites.append(site)
         return activity or "framework", tuple(sites), called
 
     def whereabouts(self) -> tuple[Site | None, str | None, bool]:
         """The user's line, the function it is in, and whether that is compiling or saving."""
         stack = self.snapshot()
-        own = (frame for frame in stack if self._sources.library(frame[0].co_filename) is None)
-        site = next((self._sources.site(c.co_filename, n or 0, c.co_name) for c, _, n in own), None)
-        files = [code.co_filename.replace("\\", "/") for code, _, _ in stack]
+        site = next(filter(None, (self._frame(*frame).site for frame in stack)), None)
+        files = [code.co_filename.replace("\\", "/") for code, _ in stack]
         # Dynamo's own wrapper is on the stack of every compiled step.
         patient = any(
             part in name and not name.endswith("eval_frame.py")
@@ -81,15 +90,24 @@ class Stacks:
         library = self._sources.library(stack[0][0].co_filename) if stack else None
         return site, library and f"{library}'s {stack[0][0].co_name}", patient
 
-    def _call(self, code: CodeType, offset: int, library: str | None) -> Activity | None:
+    def _frame(self, code: CodeType, offset: int) -> _Frame:
+        key = (id(code), offset)  # hashing a code object is slow
+        if known := self._known.get(key):
+            return known
+        if len(self._known) > _MOST_KNOWN:
+            self._known.clear()
+        filename, chore, site = code.co_filename, None, None
+        if library := self._sources.library(filename):
+            chore = _chore(filename, code.co_name)
+        else:
+            site = self._sources.site(filename, line_at(code, offset), code.co_name)
+            site = replace(site, function=code.co_name)  # a lambda shares its line
+        known = self._known[key] = _Frame(code, position(code, offset), library, chore, site)
+        return known
+
+    def _call(self, code: CodeType, call: Position, library: str | None) -> Activity | None:
         if library == "torch" and code.co_name in ("empty_cache", "synchronize"):
             return "empty-cache" if code.co_name == "empty_cache" else "explicit-sync"
-        key = (id(code), offset)  # hashing a code object is slow; holding it keeps its id taken
-        if key not in self._positions:
-            if len(self._positions) > 20_000:
-                self._positions.clear()
-            self._positions[key] = (code, position(code, offset))
-        call = self._positions[key][1]
         if call in self._tracer.syncs:
             return "sync"
         return "launch" if call in self._tracer.launches else None
