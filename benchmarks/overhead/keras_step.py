@@ -50,11 +50,10 @@ def start_device() -> None:
 def right_size() -> float:
     start_device()
     size = 1.0
-    while not (SIMULATED and BACKEND == "torch"):
+    for _ in range(0 if SIMULATED and BACKEND == "torch" else 6):
         model = build(size)
-        if min(fit(model, 100) - fit(model, 20) for _ in range(2)) > 80 * 0.85 * STEP_S:
-            break
-        size *= 1.25
+        step_s = (min(fit(model, 300) for _ in range(2)) - fit(model, 50)) / 250
+        size *= min(max(STEP_S / max(step_s, 1e-6), 0.5), 2)
     return size
 
 

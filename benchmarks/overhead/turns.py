@@ -4,6 +4,7 @@ Each has a process of its own, as a monitor's threads must hold up no run but it
 forked, to have one memory layout, so the caller must not have started a device.
 """
 
+import gc
 import multiprocessing
 import os
 import statistics
@@ -32,6 +33,7 @@ class Turns:
         self._cores = sorted(os.sched_getaffinity(0))
 
     def __enter__(self) -> None:
+        gc.collect()  # the first one after a fork copies the heap, which can take seconds
         os.sched_setaffinity(0, self._cores[1:] or self._cores)  # for the threads that it starts
         self._ready.wait()
         self._begin()

@@ -1,6 +1,8 @@
 """Cuts the sampler's readings into windows and epochs."""
 
+from bisect import bisect
 from collections import defaultdict
+from operator import attrgetter
 from typing import NamedTuple
 
 from ..hardware.card import CardReader, Reading
@@ -17,6 +19,7 @@ _SETTLED_AFTER_S = 3.0  # by then the driver's history has replaced the polled r
 _MOST_MOMENTS = 30
 _LEAST_MOMENT_S = 0.19
 _FRESH_S = 2.0
+_LEAST_NEXT_EPOCH = 0.85  # of this one's length
 
 
 class Metered(NamedTuple):
@@ -79,6 +82,7 @@ class Meter:
                 figures.guessed = (tail.end - tail.start, tail.pct)
             if not figures.readings and reader.latest and now - reader.latest.at < _FRESH_S:
                 _add_reading(figures, reader.latest)  # an epoch shorter than a tick
+        self._sampler.needed_at = now + _LEAST_NEXT_EPOCH * (now - self._epoch_from)
         self._epoch_from = now
         taken, self._epoch = self._epoch, defaultdict(CardFigures)
         return taken
@@ -154,7 +158,7 @@ class Meter:
         for first in (start + index * width for index in range(count)):
             util = mean(s for r in readers for s in r.utilization.measured(first, first + width))
             nearest = [
-                min(taken, key=lambda reading: abs(reading.at - first - width), default=r.latest)
+                _nearest(taken, first + width) or r.latest
                 for r, taken in zip(readers, readings, strict=True)
             ]
             used = sum(reading.used_bytes or 0 for reading in nearest if reading)
@@ -171,6 +175,12 @@ class Meter:
 
 def _drain(reader: CardReader) -> list[Reading]:
     return [reader.readings.popleft() for _ in range(len(reader.readings))]
+
+
+def _nearest(readings: list[Reading], at: float) -> Reading | None:
+    after = bisect(readings, at, key=attrgetter("at"))
+    around = readings[max(after - 1, 0) : after + 1]
+    return min(around, key=lambda reading: abs(reading.at - at), default=None)
 
 
 def _busy(reader: CardReader, start: float, end: float) -> tuple[float, float]:
