@@ -7,7 +7,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from ..lifecycle.fit import Fit, is_end_of_data
@@ -20,12 +20,6 @@ from .keras_siblings import watch_siblings
 
 # Keras calls the first, and `next` in a step function of the user's calls the second.
 _FETCHES = ("get_next_as_optional", "_next_internal")
-
-
-@cache
-def _fetches_of(kind: Any) -> tuple[str, ...]:
-    names = tuple(name for name in _FETCHES if hasattr(kind, name))
-    return names if _FETCHES[0] in names else ()
 
 
 def _gives_batches(iterator: Any) -> bool:
@@ -42,7 +36,8 @@ class KerasLoop:
         self._fit, self._model, self._call = fit, model, FitCall(None, None)
         self._engine = fit.engine.name
         self._saw = getattr(fit.engine, "saw", None)
-        self._validating = Patches()
+        self._validating, self._iterating = Patches(), Patches()
+        self._iterator: object = None  # TensorFlow's, while its fetches are timed
         self._validation_iterator: object = None
         self._batch: object = None
         self._count = 1
@@ -51,6 +46,7 @@ class KerasLoop:
         fit, model = self._fit, self._model
         self._call = call = find_fit(monitor, model)
         fit.patches.include(self._validating)
+        fit.patches.include(self._iterating)
         if call.callback_list is not None:
             watch_siblings(fit, call.callback_list.callbacks)
             fit.patches.wrap(call.callback_list, "on_epoch_end", self._on_epoch_end)
@@ -79,6 +75,7 @@ class KerasLoop:
 
     def validation_begin(self) -> None:
         """Wrapped for this pass only: a callback's own `evaluate` is that callback's time."""
+        self._time_fetches(None)
         if self.marks_steps and getattr(self._model, "test_function", None) is not None:
             self._validating.wrap(self._model, "test_function", partial(self._step, "validation"))
         iterator = validation_iterator(self._model)
@@ -88,9 +85,11 @@ class KerasLoop:
 
     def validation_end(self) -> None:
         self._validating.undo()
+        self._time_fetches(None)
 
     def close_epoch(self, logs: Any) -> None:
         """CSVLogger and History need each key in each epoch, so a missing reading is NaN."""
+        self._fit.guard.always("loop timing", self._time_fetches, None)
         metrics = self._fit.epoch_end()
         if logs is not None:
             logs.update({key: math.nan if v is None else v for key, v in metrics.items()})
@@ -121,18 +120,18 @@ class KerasLoop:
     def _step(self, mode: Mode, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         fit = self._fit
         data: Any = args[-1] if args else None
-        # A stand-in for TensorFlow's iterator would take another path through Keras.
-        fetches = _fetches_of(data.__class__) if fit.windows.input_seen else ()
         try:
+            if self._engine == "tensorflow" and data is not self._iterator:
+                fit.guard.run("loop timing", self._time_fetches, data)
             self._batch = data if self._engine == "torch" else None
             fit.step_begin(mode, self._batch)
-            for name in fetches:
-                vars(data)[name] = partial(self._fetch, getattr(data, name))
             result = function(*args, **kwargs)
             if self._saw and not fit.finished:
                 self._saw(result)
             batch, self._batch = self._batch, None
-            if fetches and batch is None and mode == "train":  # older Keras: in the graph
+            if (
+                batch is None and self._iterator is not None and mode == "train"
+            ):  # older Keras: in the graph
                 fit.windows.input_seen = False
             fit.step_end(batch, len(data) if isinstance(data, list) else self._count)
         except BaseException as error:
@@ -140,10 +139,16 @@ class KerasLoop:
                 fit.step_abandon()
             fit.end_on(error)
             raise
-        finally:
-            for name in fetches:
-                vars(data).pop(name, None)
         return result
+
+    def _time_fetches(self, iterator: object) -> None:
+        """A stand-in for TensorFlow's iterator would take another path through Keras."""
+        self._iterating.undo()
+        self._iterator = None
+        if self._fit.windows.input_seen and hasattr(type(iterator), _FETCHES[0]):
+            self._iterator = iterator
+            for name in filter(partial(hasattr, iterator), _FETCHES):
+                self._iterating.wrap(iterator, name, self._fetch)
 
     def _fetch(self, get: Callable[[], Any]) -> Any:
         try:

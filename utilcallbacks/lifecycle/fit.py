@@ -117,6 +117,8 @@ class Fit:
             self.step_end()
         self._mode, tracing = mode, self._tracing
         self.steps.begin(mode)
+        if self.steps.routine:
+            return
         due = self.steps.done[mode] >= tracing.schedule.due[mode]
         if (due or mode in tracing.tracer.wanted) and traceable and not self.finished:
             self._profile.paused = True
@@ -132,15 +134,8 @@ class Fit:
             return
         if traced:
             self._end_trace()
-        now = self.guard.run(TIMING, self.steps.end, mode, batch, traced, count) or perf_counter()
-        if self._stopwatch:
-            self._stopwatch.step_end()
-            if self._team.must_stop():
-                self._raise_if_failing()
-        checks = self._checks
-        if now >= checks.tick_at or self.steps.done[mode] >= checks.memory_step[mode] or traced:
-            self.guard.run("periodic checks", checks.tick, mode, now)
-            self._raise_if_failing()
+        if not self.steps.end(mode, batch, traced, count):
+            self._after_step(mode, traced)
 
     def step_abandon(self) -> None:
         """The open step found no batch to work on."""
@@ -230,6 +225,20 @@ class Fit:
         except BaseException as error:
             self.end_on(error)
             raise
+
+    def _after_step(self, mode: Mode, traced: bool) -> None:
+        if self._stopwatch:
+            self._stopwatch.step_end()
+            if self._team.must_stop():
+                self._raise_if_failing()
+        checks, tracing, steps = self._checks, self._tracing, self.steps
+        now, done = steps.progress_at, steps.done[mode]
+        if now >= checks.tick_at or done >= checks.memory_step[mode] or traced:
+            self.guard.run("periodic checks", checks.tick, mode, now)
+            self._raise_if_failing()
+        if mode == "train" and not self._stopwatch and mode not in tracing.tracer.wanted:
+            due = min(tracing.schedule.due[mode], checks.memory_step[mode] - 1)
+            steps.expect_routine(due - done, checks.tick_at)
 
     def _end_trace(self, failed: bool = False) -> None:
         self._traced, self._checks.news = False, True

@@ -38,7 +38,7 @@ class Instruments:
     ) -> None:
         self.engine, self.clock, self.started, self._guard = engine, clock, started, guard
         self.steps = steps = Steps(
-            clock, lambda *step: guard.run("the compile check", engine.compiled, *step)
+            clock, guard, lambda *step: guard.run("the compile check", engine.compiled, *step)
         )
         self.sampler = sampler = Sampler(
             options.sample_interval,

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from ..records.base import Mode
 from ..records.setup import Compile
 from ..records.totals import StepCounts, add_compile
-from .clock import Clock
+from .clock import TIMING, Clock
+from .guard import Guard
 
 _SHORTEST_COMPILE_S = 0.010  # so only a step that is this much longer than usual may hold one
 _FIRST_STEPS = 3
@@ -43,14 +44,28 @@ class _OfMode:
         self.typical_s: float | None = None
         self.longest_s = 0.0
 
+    def add_ordinary(self, spent: float) -> None:
+        typical = self.typical_s
+        self.typical_s = spent if typical is None else 0.7 * typical + 0.3 * spent
+        if spent > self.in_step.longest:
+            self.in_step.longest = spent
+
 
 class Steps:
-    """The host runs ahead of the device, so gaps between its calls are not step times."""
+    """The host runs ahead of the device, so gaps between its calls are not step times.
 
-    def __init__(self, clock: Clock, compiled: Callable[[Mode, object], Compile | None]) -> None:
+    A step's own work empties the processor's caches, so each object touched after it costs about a
+    microsecond. Most steps are therefore `routine`: they are counted and timed, and no more.
+    """
+
+    def __init__(
+        self, clock: Clock, guard: Guard, compiled: Callable[[Mode, object], Compile | None]
+    ) -> None:
         self.done: dict[Mode, int] = {"train": 0, "validation": 0}
         self.progress_at = perf_counter()
-        self._clock, self._compiled = clock, compiled
+        self.routine = 0  # how many of the next steps, unless one is slow
+        self._routine_until = 0.0
+        self._clock, self._guard, self._compiled = clock, guard, compiled
         self._of = {mode: _OfMode(clock, mode) for mode in self.done}
         # The phases of a batch's fetch. That of an epoch's first is the epoch's start.
         self.fetches = {mode: own.input for mode, own in self._of.items()}
@@ -66,6 +81,7 @@ class Steps:
 
     def epoch_begin(self) -> None:
         self._counts.epoch_starts += 1
+        self.routine = 0
         self.fetches["train"] = self._epoch_start
         self._clock.rebase(self._epoch_start)
 
@@ -74,37 +90,33 @@ class Steps:
         self._step_s_before = phase.seconds
         self._clock.rebase(phase)
 
-    def end(self, mode: Mode, batch: object, traced: bool, count: int) -> float:
-        """`count` is the number of batches in this step. Returns the time."""
+    def end(self, mode: Mode, batch: object, traced: bool, count: int) -> bool:
+        """`count` is the number of batches in this step. Returns whether it was routine."""
         own = self._of[mode]
         now = self._clock.rebase(own.between)
         spent, typical = own.in_step.seconds - self._step_s_before, own.typical_s
-        self.done[mode] = done = self.done[mode] + 1
-        compiled = None
-        if spent > (typical or 0) + _SHORTEST_COMPILE_S or done <= _FIRST_STEPS:
-            compiled = self._compiled(mode, batch)
-        if traced or compiled:
-            self._set_aside(mode, spent, now, compiled)
-        elif done > 1:
-            own.typical_s = spent if typical is None else 0.7 * typical + 0.3 * spent
-            if spent > own.in_step.longest:
-                own.in_step.longest = spent
         gap, self.progress_at = now - self.progress_at, now
-        if gap > own.longest_s and not compiled and (done > 1 or mode == "validation"):
-            own.longest_s = gap
+        self.done[mode] += 1
         if mode == "train":
-            self.fetches[mode] = own.input
             self._counts.steps += count
             self._unstamped += count
-            if traced or compiled:
-                self._stamp = None
-            stamp = self._stamp
-            if not stamp or 4 * self._unstamped > self._stamped or now - stamp.at > _MARK_EVERY_S:
-                self._add_stamp(now)
-        return now
+        slow = spent > (typical or 0) + _SHORTEST_COMPILE_S
+        if self.routine and not slow and now < self._routine_until:
+            self.routine -= 1
+            own.add_ordinary(spent)
+            return True
+        self.routine = 0
+        self._guard.run(TIMING, self._look, mode, batch, traced, slow, spent, gap)
+        return False
+
+    def expect_routine(self, steps: float, until: float) -> None:
+        """Call after a training step, if nothing is due for this many more, nor until that time."""
+        if self._stamp and self.done["train"] > _FIRST_STEPS:
+            self.routine = int(max(min(steps, self._stamped // 4 - self._unstamped), 0))
+            self._routine_until = min(until, self._stamp.at + _MARK_EVERY_S)
 
     def longest_s(self, mode: Mode) -> float:
-        """The longest time between two steps' ends."""
+        """The longest time between two steps' ends, routine ones aside."""
         return self._of[mode].longest_s
 
     def abandon(self, mode: Mode) -> None:
@@ -120,7 +132,7 @@ class Steps:
             first, last, steps, aside = self._pending[-1]
             if last is self._stamp and self._clock.queue.is_empty():
                 self._pending[-1] = (first, _Stamp(None, perf_counter()), steps, aside)
-        self._stamp = None
+        self._stamp, self.routine = None, 0
         self.fetches["train"] = self._of["train"].input
         self._clock.rebase(self._of[self._clock.mode].between)
 
@@ -153,6 +165,25 @@ class Steps:
         """Let go of the marks now. A forked loader worker that collected one would abort."""
         self._stamp = self._validation = None
         self._pending.clear()
+
+    def _look(
+        self, mode: Mode, batch: object, traced: bool, slow: bool, spent: float, gap: float
+    ) -> None:
+        own, done, now = self._of[mode], self.done[mode], self.progress_at
+        compiled = self._compiled(mode, batch) if slow or done <= _FIRST_STEPS else None
+        if traced or compiled:
+            self._set_aside(mode, spent, now, compiled)
+        elif done > 1:
+            own.add_ordinary(spent)
+        if gap > own.longest_s and not compiled and (done > 1 or mode == "validation"):
+            own.longest_s = gap
+        if mode == "train":
+            self.fetches[mode] = own.input
+            if traced or compiled:
+                self._stamp = None
+            stamp = self._stamp
+            if not stamp or 4 * self._unstamped > self._stamped or now - stamp.at > _MARK_EVERY_S:
+                self._add_stamp(now)
 
     def _set_aside(self, mode: Mode, spent: float, now: float, compiled: Compile | None) -> None:
         """Count the step as a typical one, and keep the rest of its time out of the timings."""
