@@ -11,7 +11,8 @@ from typing import Any
 from .pairs import quiet, row, worded
 from .turns import Turns, apart, mean_step, paired
 
-STEPS, TURN, ROUNDS, BATCH, STEP_S = 3000, 10, 5, 64, 0.003
+STEPS, TURN, ROUNDS, BATCH, STEP_S = 8000, 10, 5, 64, 0.003
+FIRST_STEPS = 2000  # in which the monitor looks closest
 BACKEND = os.environ["KERAS_BACKEND"] = sys.argv[1]
 SIMULATED = os.environ.get("TEST_DEVICE") != "cuda" and BACKEND != "jax"
 
@@ -88,10 +89,16 @@ def main() -> None:
         os.environ["KERAS_TORCH_DEVICE"] = "sim"
     importlib.import_module("utilcallbacks.keras")
     size = apart(right_size)
-    runs, figure = {"ours": partial(play, size, True)}, partial(mean_step, TURN)
-    base, ours = paired(partial(play, size, False), runs, ROUNDS, figure)["ours"]
-    step = f"Keras step of {1e3 * sum(base) / len(base):.1f} ms on {BACKEND}"
-    return row(step, worded(base, ours), "2%")
+    runs = {"ours": partial(play, size, True)}
+    fits = paired(partial(play, size, False), runs, ROUNDS, list)["ours"]
+
+    def steps(turns: int | None) -> list[list[float]]:
+        return [[mean_step(TURN, each[:turns]) for each in side] for side in fits]
+
+    base, ours = steps(None)
+    title = f"Keras step of {1e3 * sum(base) / len(base):.1f} ms on {BACKEND}"
+    row(title, worded(base, ours), "2%")
+    return row(f"The first {FIRST_STEPS:,} of those steps", worded(*steps(FIRST_STEPS // TURN)))
 
 
 if __name__ == "__main__":

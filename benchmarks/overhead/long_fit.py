@@ -95,6 +95,7 @@ def threads_share(work: Callable[[], None]) -> float:
         run(thread)
         spent.append(time.thread_time())
 
+    fit(Model(work, None), [GPUMonitor()], 1, 10)  # imports happen once a process
     for kind in (Sampler, Watcher):
         kind._run = lambda thread, run=kind._run: timed(run, thread)
     seconds = fit(Model(work, None), [GPUMonitor()], EPOCHS)

@@ -60,10 +60,10 @@ Run = Callable[[Turns], None]
 
 
 def paired(
-    base: Run, others: Mapping[str, Run], rounds: int, figure: Callable[[list[float]], float]
-) -> dict[str, tuple[list[float], list[float]]]:
+    base: Run, others: Mapping[str, Run], rounds: int, figure: Callable[[list[float]], _Result]
+) -> dict[str, tuple[list[_Result], list[_Result]]]:
     """For each of the others, the `figure` of the base's turns and of its own in each round."""
-    figures: dict[str, tuple[list[float], list[float]]] = {name: ([], []) for name in others}
+    figures: dict[str, tuple[list[_Result], list[_Result]]] = {name: ([], []) for name in others}
     for number in range(how_many(rounds)):
         order = -1 if number % 2 else 1  # who goes first
         for name, other in others.items():

@@ -11,10 +11,11 @@ from utilcallbacks.records.base import Site
 HOST_CODE = ("code", (Site("model.py", 7),), None)
 
 
-def sampled(seconds, share, seed=0):
+def sampled(seconds, share, seed=0, thorough=False):
     """The number of samples in a run with this share of host code, and the share that they give."""
     pace, chance = Pace(), random.Random(seed)
     count = total = found = 0
+    pace.thorough = thorough
     while total < seconds:
         gap, faulty = pace.gap_s(steps=1000), chance.random() < share(total)
         launch = ("launch", (Site("model.py", chance.randrange(100)),), "torch")
@@ -27,6 +28,10 @@ def test_a_healthy_run_is_sampled_least():
     healthy, faulty = (sampled(60, lambda _, share=share: share)[0] for share in (0, 0.4))
     assert healthy < 220
     assert 2 * healthy < faulty < 500
+
+
+def test_launches_are_told_apart_when_the_rules_may_price_one():
+    assert sampled(60, lambda _: 0, thorough=True)[0] > 2 * sampled(60, lambda _: 0)[0]
 
 
 @pytest.mark.parametrize("seconds", [2, 12, 60])

@@ -149,6 +149,16 @@ def test_a_sync_in_validation_is_not_charged_with_idle_time_in_training():
     assert not warned(run_of(*reading("validation"), steps))
 
 
+@pytest.mark.parametrize(
+    ("owner", "warns"), [("TQDMProgressBar.on_train_batch_end", True), ("CSVLogger", False)]
+)
+def test_a_bars_reads_are_a_habit_even_if_few_steps_were_sampled(owner, warns):
+    reads = (StackTime("callback", "sync", (), "lightning", 50, 0, 40, owner=owner),)
+    phases = phase("step", 50), phase("callback", 50, name=owner)
+    run = run_of(Trace("train", 9), window(55, *phases, steps=5000, stacks=reads))
+    assert ("host-sync/scalar-read" in warned(run)) == warns
+
+
 def test_the_python_around_a_librarys_ops_is_not_host_code():
     def with_code(seconds):
         stacks = (

@@ -63,7 +63,7 @@ class Steps:
     ) -> None:
         self.done: dict[Mode, int] = {"train": 0, "validation": 0}
         self.progress_at = perf_counter()
-        self.routine = 0  # how many of the next steps, unless one is slow
+        self.routine: float = 0  # how many of the next steps, unless one is slow or needs a mark
         self._routine_until = 0.0
         self._clock, self._guard, self._compiled = clock, guard, compiled
         self._of = {mode: _OfMode(clock, mode) for mode in self.done}
@@ -101,7 +101,8 @@ class Steps:
             self._counts.steps += count
             self._unstamped += count
         slow = spent > (typical or 0) + _SHORTEST_COMPILE_S
-        if self.routine and not slow and now < self._routine_until:
+        needs_mark = 4 * self._unstamped > self._stamped
+        if self.routine and now < self._routine_until and not (slow or needs_mark):
             self.routine -= 1
             own.add_ordinary(spent)
             return True
@@ -112,7 +113,7 @@ class Steps:
     def expect_routine(self, steps: float, until: float) -> None:
         """Call after a training step, if nothing is due for this many more, nor until that time."""
         if self._stamp and self.done["train"] > _FIRST_STEPS:
-            self.routine = int(max(min(steps, self._stamped // 4 - self._unstamped), 0))
+            self.routine = max(steps, 0)
             self._routine_until = min(until, self._stamp.at + _MARK_EVERY_S)
 
     def longest_s(self, mode: Mode) -> float:

@@ -3,6 +3,7 @@
 import time
 
 import lightning.pytorch as pl
+import pytest
 
 from tests.scenarios.kit import find
 from tests.scenarios.kit_lightning import Net, fit, loader
@@ -27,6 +28,14 @@ def test_a_hang_in_a_step_is_named_while_it_lasts(caplog):
     finding = find(report, "stalled")
     assert (finding.file, finding.source) == (__file__, "time.sleep(0.2)")
     assert "training step" in finding.message
+
+
+def test_a_short_timeout_holds_late_in_a_fit(monkeypatch):
+    monkeypatch.setattr("utilcallbacks.lifecycle.watcher.CLOSELY_FOR_S", 0)
+    monkeypatch.setattr("utilcallbacks.lifecycle.watcher._LATER_CHECKS_S", 60)
+    net = Net(0, lambda module, loss: module.global_step == 150 and time.sleep(2))
+    report = fit(net, 160, monitor=GPUMonitor(stall_timeout=0.6, sample_interval=10))
+    assert "150" in find(report, "stalled").message
 
 
 def test_a_hang_in_the_loader(caplog):
@@ -55,7 +64,9 @@ def test_a_long_validation_is_no_stall():
     assert not stalls(Net(0), 10, loader(15, 0.1))
 
 
-def test_a_slow_checkpoint_is_no_stall(tmp_path):
+@pytest.mark.parametrize("closely_s", [10, 0], ids=["early", "late"])
+def test_a_slow_checkpoint_is_no_stall(tmp_path, monkeypatch, closely_s):
+    monkeypatch.setattr("utilcallbacks.lifecycle.watcher.CLOSELY_FOR_S", closely_s)
     net, saver = Net(0), pl.callbacks.ModelCheckpoint(tmp_path)
     net.on_save_checkpoint = lambda checkpoint: time.sleep(1.5)
     assert not stalls(net, callbacks=[saver], enable_checkpointing=True)
