@@ -33,6 +33,7 @@ _NEEDS = (
     ("test_recurrent_layers[<lambda>-False0]", "keras", "3.12", "may need cuDNN for it"),
     ("test_lookup_layers[buckets", "keras", "3.12", "may not run it at all"),
     ("tensorflow/test_time.py::test_a_shuffle_buffer", "keras", "3.16", "fetches in the graph"),
+    ("test_the_wait_for_input_outlives", "keras", "3.16", "fetches in the graph"),
     ("test_a_full_card_that_idles_between", "keras", "3.16", "fetches in the graph"),
     ("keras_jax/test_ops_stand_in.py", "jax", "0.10", "may say that a stand-in's memory is host's"),
     ("test_a_plug_in_without_its_libraries", "jax", "0.6", "may not keep a plug-in's error"),

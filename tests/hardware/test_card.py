@@ -1,9 +1,7 @@
 """One card's readings, through the real pynvml."""
 
 import re
-import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -110,37 +108,3 @@ def test_a_slowdown_that_flickers_is_read_at_every_tick(nvml, monkeypatch):
         seen.append(reader.latest.throttle_reasons)
     gate.close()
     assert seen == flicker
-
-
-@pytest.mark.parametrize(
-    ("history", "settings", "detailed", "rests"),
-    [
-        ([70, 72, 69, 70], {}, False, True),
-        ([70, 72, 69, 70], {}, True, False),
-        ([70, 72, 69, 70], {"reasons": 0x20}, False, False),
-        ([70, 72, 20, 70], {}, False, False),
-        ([], {}, False, False),
-    ],
-    ids=["steady", "all-metrics", "slowed", "bursts", "no-history"],
-)
-def test_a_card_may_rest_only_if_that_loses_nothing(
-    nvml, monkeypatch, history, settings, detailed, rests
-):
-    def samples(handle, kind, since):
-        stamps = [(time.time() - 0.2 * age) * 1e6 for age in range(len(history))]
-        values = [SimpleNamespace(uiVal=pct) for pct in history]
-        pairs = zip(stamps, values, strict=True)
-        return 1, [SimpleNamespace(timeStamp=int(at), sampleValue=value) for at, value in pairs]
-
-    monkeypatch.setattr("pynvml.nvmlDeviceGetSamples", samples)
-    gate = Nvml()
-    with monkeypatch.context() as settled:
-        settled.setattr("utilcallbacks.hardware.card.CLOSELY_FOR_S", 0)
-        reader = CardReader(gate, Device("cuda:0", uuid=nvml.uuid(0)), 0.2, detailed)
-    for key, value in settings.items():
-        nvml.put(key, value)
-    for _ in range(2):
-        reader.read(in_step=False, rested=True)
-    reader.close()
-    gate.close()
-    assert reader.can_rest == rests

@@ -20,6 +20,7 @@ from .keras_siblings import watch_siblings
 
 # Keras calls the first, and `next` in a step function of the user's calls the second.
 _FETCHES = ("get_next_as_optional", "_next_internal")
+_INPUT = "input timing"  # the guard's name for this part
 
 
 def _gives_batches(iterator: Any) -> bool:
@@ -89,7 +90,7 @@ class KerasLoop:
 
     def close_epoch(self, logs: Any) -> None:
         """CSVLogger and History need each key in each epoch, so a missing reading is NaN."""
-        self._fit.guard.always("loop timing", self._time_fetches, None)
+        self._fit.guard.always(_INPUT, self._time_fetches, None)
         metrics = self._fit.epoch_end()
         if logs is not None:
             logs.update({key: math.nan if v is None else v for key, v in metrics.items()})
@@ -122,7 +123,8 @@ class KerasLoop:
         data: Any = args[-1] if args else None
         try:
             if self._engine == "tensorflow" and data is not self._iterator:
-                fit.guard.run("loop timing", self._time_fetches, data)
+                fit.guard.run(_INPUT, self._time_fetches, data)
+                fit.windows.input_seen &= _INPUT not in fit.guard.off
             self._batch = data if self._engine == "torch" else None
             fit.step_begin(mode, self._batch)
             result = function(*args, **kwargs)

@@ -24,7 +24,6 @@ CLOSELY_FOR_S, LATER_GAPS = 10.0, 5
 # These calls are slow, and hold up the training thread's allocations while they run.
 _HISTORY_EVERY_S = 1.0
 _PROCESSES_EVERY_S = 2.0
-_STEADY_PCT = 10  # between the lowest and the highest figure of a look at the history
 _EARLY_LOOKS = 6
 _FAILURES_TO_REPORT = 3  # in a row; NVML's "unknown error" may pass
 _MOST_READINGS = 3000
@@ -63,22 +62,17 @@ class CardReader:
         self._state: tuple[int | None, int] = (None, 0)
         self._state_moved = True
         self._neighbours: Neighbours | None = None
-        self._nonzero_seen = self._polled = self._history_is_steady = False
+        self._nonzero_seen = self._polled = False
         self.card = Card(device) if self._handle is None else self._describe(device, guessed)
         known = self._handle is not None
         self._activity = ChipActivity(nvml, self._handle) if detailed and known else None
 
-    @property
-    def can_rest(self) -> bool:
-        """Whether the card is steady, and the driver's history will fill in for skipped ticks."""
-        return self._history_is_steady and self._is_settled and not self._detailed
-
-    def read(self, in_step: bool, rested: bool = False) -> None:
+    def read(self, in_step: bool) -> None:
         """Take one reading. `in_step` says that the driver has only just published one."""
         if self._handle is None:
             return
-        self._read_utilization(in_step, rested)
-        used, reasons = self._read_state(rested)
+        self._read_utilization(in_step)
+        used, reasons = self._read_state()
         clock = temperature = power = None
         if reasons or self._detailed:
             clock = _plausible(self._get("ClockInfo", pynvml.NVML_CLOCK_SM), 20_000)
@@ -135,17 +129,14 @@ class CardReader:
             unified_memory=unified,
         )
 
-    @property
-    def _is_settled(self) -> bool:
-        return time.perf_counter() > self._closely_until and not self._state_moved
-
-    def _read_state(self, rested: bool) -> tuple[int | None, int]:
+    def _read_state(self) -> tuple[int | None, int]:
         """The bytes in use and the reasons for a slowdown.
 
         Each call takes the GIL anew, so after a while figures that stand still are read less often.
         """
         self._reads += 1
-        if self._reads % LATER_GAPS and not rested and self._is_settled:
+        settled = time.perf_counter() > self._closely_until and not self._state_moved
+        if settled and self._reads % LATER_GAPS:
             return self._state
         memory = self._memory()
         self._note("memory", memory is not None)
@@ -164,8 +155,7 @@ class CardReader:
         memory = self._get("MemoryInfo", version=pynvml.nvmlMemory_v2) or self._get("MemoryInfo")
         return memory if memory and 0 < memory.total < 1 << 50 and memory.used < 1 << 50 else None
 
-    def _read_utilization(self, in_step: bool, rested: bool) -> None:
-        self._history_is_steady = False
+    def _read_utilization(self, in_step: bool) -> None:
         rates = self._get("UtilizationRates")
         now = time.perf_counter()
         pct = _plausible(rates.gpu, 100) if rates else None
@@ -176,7 +166,7 @@ class CardReader:
         if pct is not None:
             self._polled = True
             self.utilization.add_poll(now, pct, in_step)
-        if (rested or now - self._history_at >= _HISTORY_EVERY_S) and not self.card.mig:
+        if now - self._history_at >= _HISTORY_EVERY_S and not self.card.mig:
             self._history_at = now
             self._read_history()
         from_history = self.utilization.known_until > now - 2 * _HISTORY_EVERY_S
@@ -190,8 +180,7 @@ class CardReader:
         wall, now = time.time(), time.perf_counter()
         if not -0.05 <= wall - stamped[-1][0] / 1e6 <= self.utilization.period + 0.3:
             return  # on another clock than ours, or from before an idle spell
-        self._history_stamp, values = stamped[-1][0], [pct for _, pct in stamped]
-        self._history_is_steady = len(values) > 2 and max(values) - min(values) <= _STEADY_PCT
+        self._history_stamp = stamped[-1][0]
         self.utilization.add_history(
             [(now - wall + stamp / 1e6, pct) for stamp, pct in stamped if pct <= 100]
         )

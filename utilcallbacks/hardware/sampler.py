@@ -16,7 +16,6 @@ from .others import OtherCardReader
 from .utilization import mean
 
 _AFTER_PUBLICATION_S = 0.012  # the driver's period wanders by a few milliseconds
-_REST_S = 1.0
 _STOP_PATIENCE_S = 0.25
 _STARVED_S = 0.007  # a thread that wakes this late will wait as long again after each call
 
@@ -31,7 +30,6 @@ class Sampler:
         self.readers: list[CardReader] = []
         self.other_cards: tuple[OtherCard, ...] = ()
         self.failed = False
-        self.needed_at = 0.0  # until then nobody is expected to ask for the very latest figures
         self.surveyed = threading.Event()
         self.reading = threading.Event()  # set once the cards have been read for the first time
         self._interval, self._detailed, self._on_error = interval, detailed, on_error
@@ -84,7 +82,6 @@ class Sampler:
     def _sample(self, nvml: Nvml, others: OtherCardReader) -> None:
         delay: float | None = None
         due: float | None = None
-        rests = False
         while True:
             slept_at = time.perf_counter()
             if self._wake.wait(delay):
@@ -102,32 +99,25 @@ class Sampler:
             for reader in readers:
                 on_time = due is not None and abs(time.perf_counter() - due) < 0.04
                 if not self._stopped:
-                    reader.read(on_time and reader is readers[0], rests)
+                    reader.read(in_step=on_time and reader is readers[0])
             self.readers = readers
             self.reading.set()
             if not self._stopped:
                 others.read([reader.card for reader in readers])
                 self.other_cards = others.cards
-            rests = self._can_rest()
-            interval = _REST_S if rests else self._interval
-            due = self._next_publication(interval)
-            delay = interval if due is None else max(due - time.perf_counter(), 0)
+            due = self._next_publication()
+            delay = self._interval if due is None else max(due - time.perf_counter(), 0)
             gil.relax(self)
 
-    def _can_rest(self) -> bool:
-        """A tick holds the training thread up, so ticks that would tell nothing new are skipped."""
-        has_time = self._interval < _REST_S < self.needed_at - time.perf_counter()
-        return has_time and bool(self.readers) and all(r.can_rest for r in self.readers)
-
-    def _next_publication(self, interval: float) -> float | None:
+    def _next_publication(self) -> float | None:
         """Polling just after the driver publishes halves the time that an epoch's end lacks."""
         if not self.readers:
             return None
         series, now = self.readers[0].utilization, time.perf_counter()
         published, period = series.published_at, series.period
-        if published is None or now - published > 5 or interval < 0.75 * period:
+        if published is None or now - published > 5 or self._interval < 0.75 * period:
             return None
-        earliest = now + max(interval - period, 0) + 0.02
+        earliest = now + max(self._interval - period, 0) + 0.02
         return (
             published + math.ceil((earliest - published) / period) * period + _AFTER_PUBLICATION_S
         )

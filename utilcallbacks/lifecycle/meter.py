@@ -1,6 +1,5 @@
 """Cuts the sampler's readings into windows and epochs."""
 
-import math
 from bisect import bisect
 from collections import defaultdict
 from operator import attrgetter
@@ -20,9 +19,6 @@ _SETTLED_AFTER_S = 3.0  # by then the driver's history has replaced the polled r
 _MOST_MOMENTS = 30
 _LEAST_MOMENT_S = 0.19
 _FRESH_S = 2.0
-# The sampler may rest until an epoch is this share of the shorter of the last two. And from this
-# age on, when the second that its end may lack is nothing to it.
-_LEAST_NEXT_EPOCH, _LONG_EPOCH_S = 0.85, 60.0
 
 
 class Metered(NamedTuple):
@@ -42,7 +38,6 @@ class Meter:
         self._counted_to = self._epoch_from = self._epoch_counted_to = self._charted_to = started
         self._uncharted_peak: int | None = None  # of windows too short for a point on the chart
         self._steady_from: float | None = None
-        self._last_epoch_s = 0.0
         self._set_aside: list[tuple[float, float]] = []
         self._epoch: dict[str, CardFigures] = defaultdict(CardFigures)
 
@@ -69,8 +64,6 @@ class Meter:
             for reader, taken in zip(readers, readings, strict=True)
         )
         self._count_for_epoch(now - _SETTLED_AFTER_S)
-        if now - self._epoch_from > _LONG_EPOCH_S:
-            self._sampler.needed_at = math.inf
         return Metered(
             round(measured_s, 5), round(busy_s, 5), uses, self._moments(end, readings, peak)
         )
@@ -88,9 +81,7 @@ class Meter:
                 figures.guessed = (tail.end - tail.start, tail.pct)
             if not figures.readings and reader.latest and now - reader.latest.at < _FRESH_S:
                 _add_reading(figures, reader.latest)  # an epoch shorter than a tick
-        length = now - self._epoch_from
-        self._sampler.needed_at = now + _LEAST_NEXT_EPOCH * min(length, self._last_epoch_s)
-        self._epoch_from, self._last_epoch_s = now, length
+        self._epoch_from = now
         taken, self._epoch = self._epoch, defaultdict(CardFigures)
         return taken
 

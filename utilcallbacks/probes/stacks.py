@@ -1,6 +1,7 @@
 """What a thread is doing, from its stack."""
 
 import functools
+from itertools import starmap
 from types import CodeType
 from typing import NamedTuple
 
@@ -35,7 +36,7 @@ class _Frame(NamedTuple):
     call: Position
     library: str | None
     chore: Activity | None
-    site: Site | None  # if the code is the user's
+    site: Site | None  # if the code is the user's, and no comprehension
 
 
 class Stacks:
@@ -70,16 +71,17 @@ class Stacks:
                 activity, sites = chore, []  # whatever it calls, the user's file object too
             elif activity is None or (activity in ("code", "framework") and len(sites) < 3):
                 activity = self._call(code, call, library) or activity or _by_owner(library)
-            if site is None:
+            if library is not None:
                 called = called if sites or library == _OURS else library
-            elif len(sites) < _MOST_SITES and code.co_name not in _COMPREHENSIONS:
+            elif site and len(sites) < _MOST_SITES:
                 sites.append(site)
         return activity or "framework", tuple(sites), called
 
     def whereabouts(self) -> tuple[Site | None, str | None, bool]:
         """The user's line, the function it is in, and whether that is compiling or saving."""
         stack = self.snapshot()
-        site = next(filter(None, (self._frame(*frame).site for frame in stack)), None)
+        own = (frame for frame in stack if self._sources.library(frame[0].co_filename) is None)
+        site = next(starmap(self._site, own), None)
         files = [code.co_filename.replace("\\", "/") for code, _ in stack]
         # Dynamo's own wrapper is on the stack of every compiled step.
         patient = any(
@@ -99,11 +101,14 @@ class Stacks:
         filename, chore, site = code.co_filename, None, None
         if library := self._sources.library(filename):
             chore = _chore(filename, code.co_name)
-        else:
-            site = self._sources.site(filename, line_at(code, offset), code.co_name)
-            site = replace(site, function=code.co_name)  # a lambda shares its line
+        elif code.co_name not in _COMPREHENSIONS:
+            # A lambda shares its line with the function around it.
+            site = replace(self._site(code, offset), function=code.co_name)
         known = self._known[key] = _Frame(code, position(code, offset), library, chore, site)
         return known
+
+    def _site(self, code: CodeType, offset: int) -> Site:
+        return self._sources.site(code.co_filename, line_at(code, offset), code.co_name)
 
     def _call(self, code: CodeType, call: Position, library: str | None) -> Activity | None:
         if library == "torch" and code.co_name in ("empty_cache", "synchronize"):

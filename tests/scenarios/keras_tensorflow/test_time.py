@@ -14,6 +14,7 @@ from tests.scenarios.kit_time import blamed, compute, needs_two_cores, said, sil
 from tests.scenarios.kit_time_keras import *  # noqa: F403
 from tests.scenarios.kit_time_keras import GPU_S
 from tests.simgpu import tf_device
+from utilcallbacks.keras import GPUMonitor
 
 
 def batches(count):
@@ -26,6 +27,41 @@ def through(work, seconds):
         return x
 
     return lambda x, y: (tf.ensure_shape(tf.py_function(prepare, [x], x.dtype), x.shape), y)
+
+
+def fail(*args):
+    raise AttributeError("moved in this release")
+
+
+def degraded_wait(**options):
+    monitor, data = GPUMonitor(), batches(15).map(through(time.sleep, 0.04))
+    model(0.002).fit(data, callbacks=[monitor], verbose=0, **options)
+    assert find(monitor.report, "monitor-degraded")
+    return monitor.report.epochs[-1].metrics["gpu/input_wait_pct"]
+
+
+def test_the_wait_for_input_outlives_a_failure_in_another_part(monkeypatch):
+    monkeypatch.setattr("utilcallbacks.adapters.keras_loop.validation_iterator", fail)
+    assert degraded_wait(epochs=3, validation_data=arrays(1)) > 40
+
+
+def test_fetches_that_cannot_be_timed_give_no_figure(monkeypatch):
+    monkeypatch.setattr("utilcallbacks.adapters.keras_loop.KerasLoop._time_fetches", fail)
+    assert degraded_wait() is None
+
+
+def test_an_iterator_is_left_as_it_was_after_its_epoch():
+    class Spy(keras.callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            step = self.model.train_function
+            self.model.train_function = lambda data: iterators.append(data) or step(data)
+
+        def on_epoch_end(self, epoch, logs=None):
+            left.append([name for name, value in vars(iterators[-1]).items() if callable(value)])
+
+    iterators, left = [], []
+    fit(model(0.002), batches(5), callbacks=[Spy()], epochs=2)
+    assert left == [[], []]
 
 
 def test_python_in_a_pipeline_that_is_parallel_already():

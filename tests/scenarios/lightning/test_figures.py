@@ -48,23 +48,6 @@ def test_utilization(busy_s, idle_s, steps, epochs, within):
     assert (figures[-1]["gpu/idle_pct"] > 30) == (idle_s > 0.5)
 
 
-def test_ticks_are_skipped_inside_steady_epochs_and_the_figures_stay_right(nvml, monkeypatch):
-    monkeypatch.setattr("utilcallbacks.hardware.card.CLOSELY_FOR_S", 0)
-    truth, polls = Truth(), []
-
-    def after(module, loss):
-        polls.append(nvml.get("calls.nvmlDeviceGetUtilizationRates"))
-        late = module.current_epoch == 2 and module.global_step % 100 >= 85
-        module.gpu_s = 0 if late else 0.05
-        rest(0.05 * late)(module, loss)
-
-    report = fit(Net(0.05, after), 100, callbacks=[truth], epochs=3)
-    first, last = (polls[start + 99] - polls[start] for start in (0, 200))
-    assert last < 0.8 * first
-    figures = [epoch.metrics["gpu/util_pct"] for epoch in report.epochs]
-    assert figures == pytest.approx(truth.util, abs=3)
-
-
 def test_the_log_of_a_healthy_run(caplog):
     report = fit(Net(0.06), loader(12, 0.035), epochs=2)
     first, *epochs, verdict = [r.message for r in caplog.records if r.name == "utilcallbacks"]
