@@ -11,6 +11,7 @@ import sys
 PARTS = {
     "lightning": [["lightning_step"]],
     "keras": [["keras_step", backend] for backend in ("torch", "tensorflow", "jax")],
+    "noise": [["keras_step", "torch", "noise"]],
     "busy": [["long_fit", "busy"]],
     "idle": [["long_fit", "idle"]],
     "footprint": [["footprint", part] for part in ("lightning", "keras", "flat", "tensors")],

@@ -6,14 +6,16 @@ import sys
 import time
 from functools import partial
 from importlib.util import find_spec
+from statistics import geometric_mean, median
 from typing import Any
 
-from .pairs import quiet, row, worded
+from .pairs import added, quiet, row, worded
 from .turns import Turns, apart, mean_step, paired
 
 STEPS, TURN, ROUNDS, BATCH, STEP_S = 8000, 10, 5, 64, 0.003
 FIRST_STEPS = 2000  # in which the monitor looks closest
 BACKEND = os.environ["KERAS_BACKEND"] = sys.argv[1]
+MONITORED = sys.argv[2:] != ["noise"]  # otherwise all that the pairs differ by is noise
 SIMULATED = os.environ.get("TEST_DEVICE") != "cuda" and BACKEND != "jax"
 
 
@@ -58,7 +60,8 @@ def right_size() -> float:
     return size
 
 
-def play(size: float, monitored: bool, turns: Turns) -> None:
+def play(size: float, monitored: tuple[bool, bool], turns: Turns) -> None:
+    """Two fits of one model, each with a monitor or without."""
     import keras
 
     from utilcallbacks.keras import GPUMonitor
@@ -77,8 +80,28 @@ def play(size: float, monitored: bool, turns: Turns) -> None:
         return result
 
     model.train_function = step_in_turns
-    with turns:
-        fit(model, STEPS, *[GPUMonitor()] * monitored)
+    for has_monitor in monitored:
+        with turns:
+            fit(model, STEPS, *[GPUMonitor()] * has_monitor)
+
+
+def crossed(size: float, monitored: bool) -> list[tuple[list[float], ...]]:
+    """For each round, the turns of four fits: the first pair's base and other, then the second's.
+
+    One process may be several percent quicker than its twin for life, so the two swap roles.
+    """
+    swapped = {"": partial(play, size, (monitored, False))}
+    ones, twos = paired(partial(play, size, (False, monitored)), swapped, ROUNDS, list)[""]
+    half = len(ones[0]) // 2
+    return [(a[:half], b[:half], b[half:], a[half:]) for a, b in zip(ones, twos, strict=True)]
+
+
+def steps(rounds: list[tuple[list[float], ...]], turns: int | None = None) -> list[list[float]]:
+    """The base's step time in each round, and the other's."""
+    return [
+        [geometric_mean(mean_step(TURN, fit[:turns]) for fit in fits[side::2]) for fits in rounds]
+        for side in (0, 1)
+    ]
 
 
 def main() -> None:
@@ -89,16 +112,15 @@ def main() -> None:
         os.environ["KERAS_TORCH_DEVICE"] = "sim"
     importlib.import_module("utilcallbacks.keras")
     size = apart(right_size)
-    runs = {"ours": partial(play, size, True)}
-    fits = paired(partial(play, size, False), runs, ROUNDS, list)["ours"]
-
-    def steps(turns: int | None) -> list[list[float]]:
-        return [[mean_step(TURN, each[:turns]) for each in side] for side in fits]
-
-    base, ours = steps(None)
-    title = f"Keras step of {1e3 * sum(base) / len(base):.1f} ms on {BACKEND}"
-    row(title, worded(base, ours), "2%")
-    return row(f"The first {FIRST_STEPS:,} of those steps", worded(*steps(FIRST_STEPS // TURN)))
+    rounds = crossed(size, MONITORED)
+    base, other = steps(rounds)
+    step_s = median(base)
+    title = f"Keras step of {1e3 * step_s:.1f} ms on {BACKEND}"
+    if not MONITORED:
+        return row(f"{title}, with no monitor on either side", worded(base, other))
+    row(title, f"{worded(base, other)}, {1e6 * step_s * added(base, other)[0]:.0f} µs", "2%")
+    first = steps(rounds, FIRST_STEPS // TURN)
+    return row(f"The first {FIRST_STEPS:,} of those steps", worded(*first))
 
 
 if __name__ == "__main__":
