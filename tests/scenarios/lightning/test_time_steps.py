@@ -1,5 +1,8 @@
 """Steps that are too small, compiled again, or on a slow path."""
 
+import time
+
+import lightning.pytorch as pl
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -8,6 +11,7 @@ from tests.scenarios.device import DEVICE, gpu
 from tests.scenarios.kit import find, warnings
 from tests.scenarios.kit_lightning import Net, fit
 from tests.scenarios.kit_time import blamed, printed, said, silent
+from utilcallbacks.records.thresholds import LIMITS
 
 SECONDS_A_SAMPLE = 2e-6
 
@@ -24,13 +28,33 @@ class Tiny(Net):
             self.latest = outputs["loss"].item()
 
 
+class UntilJudged(pl.Callback):
+    """Stops after twice the steady time and steps that a verdict needs, on a machine of any speed.
+
+    The trainer's `max_time` would also count the warm-up, which can use all of it.
+    """
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        steady_steps = trainer.global_step - LIMITS.warm_up_steps
+        if steady_steps == 0:
+            self.until = time.monotonic() + 2 * LIMITS.least_steady_s
+        if steady_steps >= 2 * LIMITS.least_steady_steps and time.monotonic() > self.until:
+            trainer.should_stop = True
+
+
+def judged(model, batches):
+    report = fit(model, batches, callbacks=[UntilJudged()])
+    assert "Too short" not in str(report)
+    return report
+
+
 def on_the_gpu(steps):
     batch = torch.rand(8, 4, dtype=torch.float64, device=DEVICE)
     return DataLoader([batch] * steps, batch_size=None)
 
 
 def test_low_utilization_is_normal_for_a_tiny_model():
-    finding = blamed(fit(Tiny(8), on_the_gpu(10_000), max_time={"seconds": 1.5}), "small-steps")
+    finding = blamed(judged(Tiny(8), on_the_gpu(10_000)), "small-steps")
     assert "normal" in finding.message
     assert "larger batch" in finding.advice
     assert "the CPU may be faster" in finding.advice
@@ -45,12 +69,12 @@ def test_float64_matters_only_where_the_card_is_slow_at_it_and_is_the_limit(nvml
     nvml.put("major", 8)
     nvml.put("minor", 6)
     assert warnings(fit(Tiny(15_000), on_the_gpu(50))) == ["slow-path/float64"]
-    assert warnings(fit(Tiny(8), on_the_gpu(10_000), max_time={"seconds": 1.5})) == ["small-steps"]
+    assert warnings(judged(Tiny(8), on_the_gpu(10_000))) == ["small-steps"]
 
 
 def test_nothing_calls_a_mig_slice_idle(nvml):
     nvml.put("mig", 1)
-    silent(fit(Tiny(8), on_the_gpu(10_000), max_time={"seconds": 1.2}))
+    silent(judged(Tiny(8), on_the_gpu(10_000)))
 
 
 def test_the_trainers_anomaly_detection_hides_its_syncs(caplog):
@@ -83,7 +107,7 @@ def test_a_loop_over_the_samples():
             return torch.stack(losses).mean()
 
     batches = DataLoader([torch.rand(128, 16)] * 1000, batch_size=None)
-    report = fit(Looped(), batches, max_time={"seconds": 2})
+    report = judged(Looped(), batches)
     assert "for sample in batch" in blamed(report, "slow-path/per-sample-loop").source
 
 
