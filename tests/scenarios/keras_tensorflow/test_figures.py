@@ -12,18 +12,22 @@ from tests.simgpu import tf_device
 
 @pytest.mark.parametrize("input_s", [0, 0.06])
 def test_utilization(input_s):
-    marks = []
+    marks, step_ends = [], []
 
     def mark(*_):
         marks.append((time.monotonic(), tf_device.busy_seconds()))
 
-    truth = keras.callbacks.LambdaCallback(on_epoch_end=mark)
+    truth = keras.callbacks.LambdaCallback(
+        on_epoch_end=mark, on_train_batch_end=lambda *_, **__: step_ends.append(time.monotonic())
+    )
     steps = 35 if input_s else 70
     report = fit(model(0.03), Batches(steps, input_s), callbacks=[truth], epochs=2)
     (start, before), (end, after) = marks
     figures = report.epochs[1].metrics
     assert figures["gpu/util_pct"] == pytest.approx(100 * (after - before) / (end - start), abs=6)
-    assert figures["gpu/step_ms"] == pytest.approx(1e3 * (end - start) / steps, rel=0.15)
+    # TensorFlow may pause between epochs, which is no part of a step.
+    step_s = (step_ends[-1] - step_ends[-steps]) / (steps - 1)
+    assert figures["gpu/step_ms"] == pytest.approx(1e3 * step_s, rel=0.15)
     assert figures["gpu/mem_peak_mib"] < figures["gpu/mem_reserved_mib"]
     assert bool(warnings(report)) == bool(input_s)
 
