@@ -222,7 +222,7 @@ def hand_written(seen):
 
 
 def uneven_inputs(seen):
-    _hand_written(seen, (4, 8), 4)
+    _hand_written(seen, (12, 16), 4)
 
 
 class Branches(torch.nn.Module):

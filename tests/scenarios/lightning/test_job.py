@@ -197,9 +197,8 @@ def test_uneven_inputs_hold_the_job_up_once(job):
     assert len(whole(first.report).epochs) == 4
     assert first.seconds < 7
     assert [row.outcome for row in first.report.ranks] == ["finished", "finished"]
-    # Rank 0's one wait for the other's figures is 60% of this fit, and is no fault of rank 0.
-    blamed = [f.cost for f in first.report.findings if f.code == "straggler" and f.ranks == [0]]
-    assert sum(blamed) < 0.3
+    assert not [f for f in first.report.findings if f.code == "straggler" and f.ranks == [0]]
+    assert find(first.report, "straggler/uneven-inputs").ranks == [1]
 
 
 def test_the_weights_are_the_same_without_the_monitor(job):
