@@ -69,6 +69,12 @@ def nvml():
     nvml.reset()
 
 
+@pytest.fixture
+def first_reading(monkeypatch):
+    """A fit starts after the card's first reading. On a busy machine a short one could beat it."""
+    monkeypatch.setattr("utilcallbacks.lifecycle.checks._FIRST_ANSWER_S", 5.0)
+
+
 @pytest.fixture(autouse=True)
 def no_thread_is_left():
     yield

@@ -1,7 +1,6 @@
 """What scenarios of every bed share. It imports no framework."""
 
 import os
-import re
 import subprocess
 import sys
 import textwrap
@@ -36,11 +35,6 @@ def whole(report):
     """The report, having checked that no part of the monitor failed."""
     assert not [f.message for f in report.findings if f.code == "monitor-degraded"]
     return report
-
-
-def missed_ops(report):
-    """Whether the verdict lists unseen ops. A short fit may end before the card's first reading."""
-    return bool(re.search("Not seen: (?!the card's readings)", report.verdict.summary))
 
 
 def spin(seconds):

@@ -28,6 +28,6 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 
 @pytest.fixture(autouse=True)
-def fresh_device():
+def fresh_device(first_reading):
     yield
     tf_device.set_matmul_seconds(0)

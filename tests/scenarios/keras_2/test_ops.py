@@ -6,7 +6,7 @@ import tensorflow as tf
 import tf_keras as keras
 
 from tests.scenarios.keras_2.keras_2_kit import BATCH, WIDTH, Custom, arrays, fit, model, placed
-from tests.scenarios.kit import missed_ops, name
+from tests.scenarios.kit import name
 from utilcallbacks.keras import GPUMonitor
 
 WAYS = [{}, {"steps_per_execution": 2}, {"run_eagerly": True}]
@@ -32,7 +32,7 @@ def only(report, wanted, layer="block/custom"):
 
 
 def assert_clean(report):
-    assert not placed(report) and not missed_ops(report)
+    assert not placed(report) and "Not seen" not in report.verdict.summary
     assert report.epochs[-1].metrics["gpu/ops_on_gpu_pct"] > 90
 
 

@@ -12,6 +12,6 @@ tf_device.install()
 
 
 @pytest.fixture(autouse=True)
-def fresh_device():
+def fresh_device(first_reading):
     yield
     tf_device.set_matmul_seconds(0)

@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 
-from tests.scenarios.kit import missed_ops, name, whole
+from tests.scenarios.kit import name, whole
 from utilcallbacks.keras import GPUMonitor
 
 BATCH, WIDTH, CLASSES = 32, 64, 4
@@ -70,5 +70,5 @@ def ops_share(report):
 def assert_clean(report):
     assert not placed(report), placed(report)
     assert report.verdict.ran_on == "gpu"
-    assert not missed_ops(report), report.verdict.summary
+    assert "Not seen" not in report.verdict.summary
     assert ops_share(report) > 90

@@ -19,7 +19,7 @@ from tests.scenarios.keras_tensorflow.ops_kit import (
     ops_share,
     placed,
 )  # fmt: skip
-from tests.scenarios.kit import find, missed_ops, run_script
+from tests.scenarios.kit import find, run_script
 from utilcallbacks.keras import GPUMonitor
 
 WAYS = [{}, {"steps_per_execution": 3}, {"run_eagerly": True}]
@@ -111,7 +111,7 @@ def test_a_users_own_graph_trace_is_left_whole(tmp_path):
             tf.summary.trace_export("step", step=0)
     finally:
         tf.summary.trace_off()
-    assert missed_ops(report) and ops_share(report) is None
+    assert "Not seen: ops" in report.verdict.summary and ops_share(report) is None
     assert b"Tanh" in next(tmp_path.iterdir()).read_bytes()
 
 
