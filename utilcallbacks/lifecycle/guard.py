@@ -3,13 +3,17 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from ..probes.interrupts import from_signal_handler
 from ..records.events import Degraded
 
 _Result = TypeVar("_Result")
 
 
 class Guard:
-    """Runs each part of the monitor. A part that raises is reported once and never run again."""
+    """Runs each part of the monitor. A part that raises is reported once and never run again.
+
+    What a signal handler raises meanwhile is the user's, and passes through.
+    """
 
     def __init__(self) -> None:
         self.on_failure: Callable[[Degraded], None] = lambda failure: None
@@ -21,6 +25,8 @@ class Guard:
         try:
             return function(*args)
         except Exception as error:
+            if from_signal_handler(error):
+                raise
             self.fail(part, error)
             return None
 
@@ -29,6 +35,8 @@ class Guard:
         try:
             function(*args)
         except Exception as error:
+            if from_signal_handler(error):
+                raise
             self.fail(part, error)
 
     def fail(self, part: str, error: Exception) -> None:
