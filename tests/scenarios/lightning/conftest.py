@@ -1,6 +1,7 @@
 """torch with a GPU: Lightning, and hand-written loops."""
 
 import logging
+import sys
 
 import pytest
 
@@ -13,3 +14,31 @@ def fresh_device():
         logging.getLogger(name).setLevel(logging.ERROR)
     yield
     device.restore()
+
+
+@pytest.fixture
+def tracer():
+    """An op tracer with no model. The test fails if it leaves anything behind."""
+    import torch
+
+    from utilcallbacks.probes.sites import Sources
+    from utilcallbacks.probes.torch.tracing import TorchTracer
+
+    def state():
+        return sys.gettrace(), sys.getprofile(), torch.autograd._profiler_enabled()
+
+    before, tracer = state(), TorchTracer([], [], Sources())
+    yield tracer
+    tracer.close()
+    assert state() == before
+
+
+@pytest.fixture
+def x():
+    """A batch on the device."""
+    import torch
+
+    from tests.scenarios.device import DEVICE
+    from tests.scenarios.lightning.ops_kit import BATCH, WIDTH
+
+    return torch.ones(BATCH, WIDTH, device=DEVICE)

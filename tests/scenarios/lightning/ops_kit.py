@@ -75,6 +75,11 @@ def fit_unwatched(model, steps=10, validation=0, callbacks=(), **options):
     trainer.fit(model, loader(steps), loader(validation) if validation else None)
 
 
+def is_traced():
+    """Whether the monitor is looking at the step that calls this."""
+    return torch.autograd._profiler_enabled()
+
+
 def op_findings(report):
     return [finding for finding in whole(report).findings if finding.code in OP_CODES]
 

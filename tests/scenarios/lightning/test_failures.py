@@ -24,7 +24,8 @@ LAYERS = tuple(f"utilcallbacks.{layer}." for layer in ("probes", "rules", "outpu
 ENTRIES = (
     "TorchEngine.placement", "TorchEngine.devices", "TorchEngine.allocator", "TorchEngine.queue",
     "TorchEngine.tracer", "TorchEngine.settings", "TorchEngine.pipeline", "TorchEngine.compiled",
-    "TorchTracer.begin", "TorchTracer.end", "Recorder._record", "_Stream.mark", "_Stream.between",
+    "TorchTracer.begin", "TorchTracer.end", "Recorder._record", "Calls.enter", "OpReader.read",
+    "_Stream.mark", "_Stream.between",
     "CardReader.read", "survey", "diagnose", "memory_findings", "op_findings", "verdict",
     "core_metrics", "RecordWriter.write", "first_line",
 )  # fmt: skip
@@ -34,7 +35,7 @@ def train(monitor, **options):
     net = Net(0, lambda module, loss: module.body.weight.detach().cpu().exp())
     trainer([monitor], 2, limit_val_batches=2, **options).fit(net, loader(5, 0.003), loader(2))
     assert net.global_step == 10
-    assert not torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    assert not torch.autograd._profiler_enabled()
     return monitor.report
 
 
@@ -92,12 +93,12 @@ def test_any_function_that_a_fit_calls_may_raise(part, tmp_path):
     carriers = (
         "Wrapper.",
         "Patches.",
-        "Watcher.",
-        "_restack",
-        "_other_modes",
-        "_pass_through",
-        "Recorder.record",
-        "remove_stopped",
+        "Hooks.",
+        "Look.",
+        "Profiler.",
+        "is_enabled",
+        "outwards",
+        "from_signal_handler",
         "TorchTracer._stop",
         "TorchTracer.close",
     )

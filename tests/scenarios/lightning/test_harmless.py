@@ -4,6 +4,7 @@ import copy
 import gc
 import multiprocessing
 import operator
+import os
 import pickle
 import random
 import sys
@@ -33,8 +34,8 @@ def interpreter_state():
         sys.getswitchinterval(), sys.gettrace(), sys.getprofile(), gc.isenabled(),
         list(gc.callbacks), list(warnings.filters), warnings.showwarning,
         set(threading.enumerate()),
-        torch.utils._python_dispatch._get_current_dispatch_mode_stack(), dict(vars(torch.Tensor)),
-        torch.ctc_loss, torch.tensor, sys.excepthook,
+        torch.autograd._profiler_enabled(), dict(vars(torch.Tensor)),
+        os.fork, torch._C._swap_tensor_impl, sys.excepthook,
     )  # fmt: skip
 
 

@@ -78,7 +78,7 @@ def test_a_failed_fit_leaves_a_report(tmp_path, error, seen, outcome, step):
     assert (numbers(report), report.outcome) == ([0] * (step > 10), outcome)
     assert report.verdict.ran_on == "gpu"
     assert utilcallbacks.load(tmp_path) == report
-    assert not torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    assert not torch.autograd._profiler_enabled()
 
 
 def test_a_failed_sanity_check_leaves_a_report():
@@ -108,7 +108,7 @@ def test_an_epoch_that_a_hook_cuts_short():
     net = Net(0)
     net.on_train_batch_start = lambda batch, index: -1 if index == 2 else None
     assert numbers(fit(net, epochs=3)) == [0, 1, 2]
-    assert not torch.utils._python_dispatch._get_current_dispatch_mode_stack()
+    assert not torch.autograd._profiler_enabled()
 
 
 def test_validating_and_testing_leave_the_fits_report():

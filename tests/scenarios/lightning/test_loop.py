@@ -55,7 +55,7 @@ def test_break_ends_the_epoch(bar, first):
                 job.step(torch.ones(8, 16))
                 if not first and index == 3:
                     break
-            assert not torch._C._len_torch_dispatch_stack()
+            assert not torch.autograd._profiler_enabled()
     assert counts(whole(monitor.report)) == (3, 12, 0)
     assert [epoch.epoch for epoch in monitor.report.epochs] == [0, 1, 2]
 
@@ -73,7 +73,7 @@ def test_an_exception_reaches_the_user_and_leaves_a_report(error, outcome, at):
             if index == at:
                 raise error("mine")
     assert (whole(monitor.report).outcome, len(monitor.report.epochs)) == (outcome, 1)
-    assert torch.save is save and not torch._C._len_torch_dispatch_stack()
+    assert torch.save is save and not torch.autograd._profiler_enabled()
 
 
 def test_an_exception_in_the_loader():

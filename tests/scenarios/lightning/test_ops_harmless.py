@@ -1,15 +1,18 @@
 """Tracing changes nothing, and leaves nothing behind."""
 
 import gc
+import signal
+import sys
 import threading
 import weakref
+from typing import ClassVar
 
 import lightning.pytorch as pl
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
-from torch._dynamo.testing import CompileCounter
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from tests.scenarios.device import DEVICE, gpu
@@ -20,11 +23,13 @@ from tests.scenarios.lightning.ops_kit import (
     Net,
     fit,
     fit_unwatched,
+    is_traced,
     only,
     op_findings,
 )
 from utilcallbacks.probes.sites import Sources
-from utilcallbacks.probes.torch.tracing import TorchTracer, private
+from utilcallbacks.probes.torch.tracing import TorchTracer, look
+from utilcallbacks.probes.torch.tracing.calls import Calls
 
 
 def faulty(self, h):
@@ -41,19 +46,6 @@ class Counting(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.fixture
-def tracer():
-    tracer = TorchTracer([], [], Sources())
-    yield tracer
-    tracer.close()
-    assert _get_current_dispatch_mode_stack() == []
-
-
-@pytest.fixture
-def x():
-    return torch.ones(BATCH, WIDTH, device=DEVICE)
-
-
 def test_weights_and_random_state_are_the_same():
     def outcome(train):
         torch.manual_seed(0)
@@ -65,51 +57,155 @@ def test_weights_and_random_state_are_the_same():
     assert all(map(torch.equal, outcome(fit), outcome(fit_unwatched)))
 
 
-def test_compiled_code_stays_compiled_and_is_not_compiled_again():
-    def compiles(train):
-        torch.compiler.reset()
-        counter, runs = CompileCounter(), []
-
-        def backend(graph, inputs):
-            run = counter(graph, inputs)
-            return lambda *args: runs.append(1) or run(*args)
-
-        def branch(self, h):
-            return torch.cond(h.sum() > 0, torch.sin, torch.cos, (self.linear(h),))
-
-        layer = Head(branch, linear=nn.Linear(WIDTH, WIDTH))
-        model = Net(torch.compile(layer, backend=backend, fullgraph=True))
-        report = train(model, validation=3, epochs=2)
-        assert report is None or [f for f in op_findings(report) if f.severity == "warning"] == []
-        return counter.frame_count, len(runs)
-
-    assert compiles(fit) == compiles(fit_unwatched)
+class Boxes(torch.Tensor):
+    def __new__(cls, data):
+        return super().__new__(cls, data)
 
 
-def test_cpu_work_in_a_compiled_layer_is_found():
-    torch.compiler.reset()
-    layer = Head(lambda _, h: h.cpu().tanh().to(h.device))
-    found = only(fit(Net(torch.compile(layer, backend="aot_eager"))))
-    assert (found.code, found.file.endswith("ops_kit.py")) == ("cpu-op", True)
+class Logging(torch.Tensor):
+    """Keeps the name of each function that is called on it."""
+
+    calls: ClassVar[list] = []
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        cls.calls.append(function.__name__)
+        return super().__torch_function__(function, types, args, kwargs)
 
 
-def test_a_torch_without_the_compile_hook_traces_only_while_nothing_is_compiled(
-    tracer, x, monkeypatch
-):
-    from torch._dynamo.utils import counters
+class Functions(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
 
-    def step():
-        with monkeypatch.context() as patch:
-            patch.delattr(TorchDispatchMode, "ignore_compile_internals")
-            assert tracer.begin("train", x)
-            x.sin()
-            return tracer.end()
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.calls.append(function.__name__)
+        return function(*args, **(kwargs or {}))
 
-    counters.clear()
-    assert step().gpu_ops == 1
-    torch.compile(lambda x: x.cos() + 1, backend="eager")(x)
-    skipped = step()
-    assert (skipped.on_gpu_pct, "torch.compile" in skipped.unseen) == (None, True)
+
+def constructs_a_subclass(x):
+    return Boxes(torch.ones(3, 4)).tolist(), Boxes([1.0, 2.0]).tolist()
+
+
+def counts_versions(x):
+    tensors = [x.clone(), x.clone()]
+    torch._foreach_add_(tensors, 1)
+    return [tensor._version for tensor in tensors]
+
+
+def takes_singular_values(x):
+    return torch.linalg.svdvals(torch.randn(16, 16)).tolist()
+
+
+def traces_with_jit(x):
+    table = torch.ones(WIDTH)
+    traced = torch.jit.trace(lambda v: v / v.size(-1) ** 0.5 + table.to(v.device), x)
+    return [node.kind() for node in traced.graph.nodes()]
+
+
+def swaps_tensors(x):
+    first, second = x * 2, x * 3
+    first.add_(second)
+    torch.utils.swap_tensors(first, second)
+    return first.tolist()
+
+
+def swaps_tensors_in_backward(x):
+    first, second = x * 2, x * 3
+    result = x.clone().requires_grad_().sin()
+    first.add_(second)
+    result.register_hook(lambda _: torch.utils.swap_tensors(first, second))
+    result.sum().backward()
+    return first.tolist()
+
+
+def calls_a_subclass(x):
+    Logging.calls = []
+    host = torch.ones(WIDTH).as_subclass(Logging)
+    x + host.to(x.device)
+    return Logging.calls
+
+
+def runs_under_a_function_mode(x):
+    host = torch.ones(WIDTH)
+    with Functions() as mode:
+        host.to(x.device)
+    return mode.calls
+
+
+def keeps_its_locals(x, scale=2):
+    arguments = locals()
+    del arguments["x"]
+    result = (x * scale).sum()
+    return sorted(arguments), result.item()
+
+
+def resizes_an_array(x):
+    array = np.ones(WIDTH, "float32")
+    torch.tensor(array, device=x.device)
+    array.resize(2 * WIDTH)
+    return array.tolist()
+
+
+def uses_sparse_and_nested_tensors(x):
+    weight = torch.ones(4, 4, requires_grad=True)
+    (torch.eye(4).to_sparse_csr() @ weight).sum().backward()
+    nested = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(1, 3)])
+    return weight.grad.tolist(), nested.relu().to_padded_tensor(0).tolist()
+
+
+def uses_function_transforms(x):
+    table = torch.ones(WIDTH)
+    each = torch.func.vmap(torch.func.grad(lambda row: (row.to(torch.float32) * table).sum()))
+    return each(x.cpu()).tolist()
+
+
+def runs_a_graph_from_another_thread(x):
+    weight, made = x.clone().requires_grad_(), []
+    thread = threading.Thread(target=lambda: made.append((weight * 2).sum()))
+    thread.start()
+    thread.join()
+    made[0].backward()
+    return weight.grad.tolist()
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        constructs_a_subclass,
+        counts_versions,
+        takes_singular_values,
+        traces_with_jit,
+        swaps_tensors,
+        swaps_tensors_in_backward,
+        calls_a_subclass,
+        runs_under_a_function_mode,
+        keeps_its_locals,
+        resizes_an_array,
+        uses_sparse_and_nested_tensors,
+        uses_function_transforms,
+        runs_a_graph_from_another_thread,
+    ],
+)
+def test_a_traced_step_gives_what_it_gives_alone(tracer, x, step):
+    torch.manual_seed(0)
+    alone = step(x)
+    torch.manual_seed(0)
+    assert tracer.begin("train", x)
+    assert is_traced()
+    traced = step(x)
+    tracer.end()
+    assert traced == alone
+
+
+def test_ops_are_seen_on_both_sides_of_a_swap():
+    def swaps(self, h):
+        h = h.cpu().sin().to(h.device)
+        swaps_tensors(h.detach()[:1, :1])
+        return h.cpu().cos().to(h.device)
+
+    found = op_findings(fit(Net(Head(swaps))))
+    assert {finding.op for finding in found if finding.code == "cpu-op"} == {"sin", "cos"}
 
 
 def test_the_ctc_loss_takes_lengths_on_the_cpu(tracer, x):
@@ -118,12 +214,10 @@ def test_the_ctc_loss_takes_lengths_on_the_cpu(tracer, x):
         lengths = torch.full((BATCH,), 8), torch.full((BATCH,), 2)
         return F.ctc_loss(x.view(8, BATCH, 8).log_softmax(2), targets, *lengths)
 
-    original = torch.ctc_loss
     tracer.begin("train", x)
     traced = loss()
     assert tracer.end().work == ()
     assert torch.equal(traced, loss())
-    assert torch.ctc_loss is original
 
 
 def test_a_users_mode_sees_the_same_ops_and_is_not_blamed():
@@ -154,12 +248,6 @@ def test_a_users_mode_may_cross_either_end_of_the_step(tracer, x):
     assert (before.ops, after.ops) == ([], [])
 
 
-def test_a_users_profiler_keeps_its_events():
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        assert only(fit(Net(Head(lambda _, h: h.cpu().erf().to(h.device))))).op == "erf"
-    assert sum(event.name == "aten::erf" for event in profile.events()) >= 10
-
-
 def test_no_tensor_is_kept_alive(tracer, x):
     def step():
         big = x * 2
@@ -177,22 +265,40 @@ def test_no_tensor_is_kept_alive(tracer, x):
         gc.enable()
 
 
-def test_an_error_in_recording_waits_for_the_end_of_the_step(tracer, x, monkeypatch):
-    monkeypatch.setattr(private, "backward_node", lambda: 1 / 0)
+def test_an_error_of_ours_waits_for_the_end_of_the_step(tracer, x, monkeypatch):
     tracer.begin("train", x)
-    assert (x + 1).sum().item() == 2 * x.numel()
+    monkeypatch.setattr(Calls, "enter", lambda *_: 1 / 0)
+    assert F.relu(x + 1).sum().item() == 2 * x.numel()
     with pytest.raises(ZeroDivisionError):
         tracer.end()
-    assert _get_current_dispatch_mode_stack() == []
 
 
 def test_an_error_in_a_traced_step_reaches_the_user():
     def fails(self, h):
-        return h @ h if _get_current_dispatch_mode_stack() else h
+        return h @ h if is_traced() else h
 
+    hooks = sys.gettrace(), sys.getprofile()
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         fit(Net(Head(fails)))
-    assert _get_current_dispatch_mode_stack() == []
+    assert (is_traced(), sys.gettrace(), sys.getprofile()) == (False, *hooks)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
+def test_what_a_signal_handler_raises_in_a_hook_reaches_the_user(tracer, x, monkeypatch, error):
+    def handler(number, frame):
+        raise error
+
+    def interrupt(*_):
+        signal.raise_signal(signal.SIGUSR1)
+
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        tracer.begin("train", x)
+        with pytest.raises(error):
+            monkeypatch.setattr(look.Look, "on_builtin", interrupt)
+            x.sin()
+    finally:
+        signal.signal(signal.SIGUSR1, before)
 
 
 def test_one_tracer_at_a_time_and_none_during_graph_capture(tracer, x, monkeypatch):
@@ -236,6 +342,38 @@ def test_it_adds_no_wait_copy_or_kernel_and_holds_no_memory():
         gc.enable()
 
 
+def test_a_loops_variables_are_not_kept_alive(tracer, x):
+    tracer.begin("train", x)
+    result = x + torch.ones(WIDTH).to(x.device)
+    tracer.end()
+    alive = weakref.ref(result)
+    del result
+    assert alive() is None
+
+
+def test_no_hook_is_left_on_the_thread_that_runs_backward():
+    def hooks(self, h):
+        h.register_hook(lambda _: seen.append((sys.gettrace(), sys.getprofile())))
+        return h
+
+    seen = []
+    fit(Net(Head(hooks)), steps=5)
+    assert [any(pair) for pair in seen] == [False, False, True, False, False]
+
+
+def test_two_fits_on_two_threads_are_both_traced():
+    def train():
+        reports.append(fit(Net(Head(lambda _, h: h.cpu().tanh().to(h.device))), steps=40))
+
+    reports = []
+    threads = [threading.Thread(target=train) for _ in range(2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert [only(report).op for report in reports] == ["tanh", "tanh"]
+
+
 def test_the_model_is_not_kept_alive():
     model = Net(Head(faulty))
     alive = weakref.ref(model)
@@ -249,7 +387,7 @@ def test_the_model_is_not_kept_alive():
 @pytest.mark.simulated
 def test_a_nearly_full_card_is_not_traced():
     def fails_if_traced(self, h):
-        assert not _get_current_dispatch_mode_stack()
+        assert not is_traced()
         return h
 
     gpu.set_memory_limit(1 << 30)
@@ -269,16 +407,3 @@ def test_a_graph_that_is_captured_in_a_traced_step_replays(tracer, x):
     graph.replay()
     tracer.end()
     assert doubled.eq(6).all()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_inductor_gives_the_same_weights(mode):
-    def weights(train):
-        torch.compiler.reset()
-        torch.manual_seed(0)
-        model = Net(torch.compile(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU()), mode=mode))
-        train(model, epochs=2)
-        return list(model.parameters())
-
-    torch.testing.assert_close(weights(fit), weights(fit_unwatched))

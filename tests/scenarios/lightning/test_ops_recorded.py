@@ -34,8 +34,8 @@ def replay(seen, shared):
         return Operand(device != "cpu", dtype, int(elements), size, memory * (device == "cpu"))
 
     for row in seen:
-        _, name, overload = row["op"].split(".")
-        op = private.describe(getattr(getattr(torch.ops.aten, name), overload))
+        name = row["op"].split(".")[1]
+        op = private.schema_of(f"aten::{name}")
         inputs, outputs = (tuple(map(operand, row[side])) for side in ("inputs", "outputs"))
         kind = kinds.kind_of(name, op.view, inputs, outputs)
         frames = (frame.split(":") for frame in row["stack"])

@@ -3,9 +3,17 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from tests.scenarios.lightning.ops_kit import WIDTH, Head, Net, fit, only, op_findings, ops_on_gpu
+from tests.scenarios.lightning.ops_kit import (
+    WIDTH,
+    Head,
+    Net,
+    fit,
+    is_traced,
+    only,
+    op_findings,
+    ops_on_gpu,
+)
 
 
 class Sometimes(Net):
@@ -119,7 +127,7 @@ def test_few_steps_are_traced_and_ever_fewer():
 
     class Model(Net):
         def forward(self, x):
-            if _get_current_dispatch_mode_stack():
+            if is_traced():
                 traced.append((self.current_epoch, self.training))
             return super().forward(x)
 

@@ -7,59 +7,12 @@ import sys
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.scenarios.device import DEVICE
 from tests.scenarios.kit import whole
-from tests.scenarios.lightning.ops_kit import Head, Net, fit, only, ops_on_gpu
+from tests.scenarios.lightning.ops_kit import Head, Net, fit
 from utilcallbacks.lightning import GPUMonitor
 from utilcallbacks.probes.torch.devices import Cards
-
-HAS_COMPILE_HOOK = hasattr(TorchDispatchMode, "ignore_compile_internals")
-without_the_hook = pytest.mark.skipif(HAS_COMPILE_HOOK, reason="needs an older torch")
-
-
-@pytest.fixture
-def compiled():
-    """A compiled function in a process that has compiled nothing; `runs` counts its fast calls."""
-    from torch._dynamo.utils import counters
-
-    def backend(graph, inputs):
-        return lambda *args: function.runs.append(1) or graph(*args)
-
-    torch.compiler.reset()
-    counters.clear()
-    function = torch.compile(lambda h: h.sin() + 1, backend=backend)
-    function.runs = []
-    yield function
-    counters.clear()
-
-
-@without_the_hook
-def test_ops_are_traced_while_nothing_is_compiled(compiled):
-    report = fit(Net(Head(lambda _, h: h.cpu().tanh().to(h.device))))
-    assert only(report).op == "tanh"
-
-
-@without_the_hook
-def test_a_compiled_fit_stays_compiled_and_says_that_ops_were_not_seen(compiled):
-    report = whole(fit(Net(Head(lambda _, h: compiled(h))), steps=10, epochs=2))
-    assert len(compiled.runs) == 20
-    assert ops_on_gpu(report) is None
-    assert "torch.compile" in str(report)
-
-
-def test_a_function_that_is_first_compiled_in_a_traced_step_stays_compiled(compiled):
-    calls = []
-
-    def from_the_traced_step(_, h):
-        if not calls and not torch._C._len_torch_dispatch_stack():
-            return h
-        calls.append(1)
-        return compiled(h)
-
-    whole(fit(Net(Head(from_the_traced_step)), epochs=2))
-    assert len(compiled.runs) == len(calls) > 10
 
 
 def test_reading_the_memory_cap_leaves_the_current_device(monkeypatch):

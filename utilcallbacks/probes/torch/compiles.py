@@ -9,7 +9,7 @@ from ...records.placement import Allocator
 from ...records.setup import Compile
 from .. import keras_model
 from . import private
-from .tracing.holders import batch_parts
+from .tracing.objects import batch_parts
 
 _MOST_SHAPES = 10_000
 

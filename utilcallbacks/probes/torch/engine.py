@@ -55,7 +55,7 @@ class TorchEngine(Engine):
         return queue_of(self._cards.devices[0]) if self._cards else DeviceQueue()
 
     def tracer(self) -> Tracer:
-        return TorchTracer(self._models, self._optimizers, self._sources)
+        return TorchTracer(self._models, self._optimizers, self._sources, self._devices)
 
     def settings(self) -> Settings:
         return Settings(self._slow_settings(), other_pools(self.name))
@@ -77,6 +77,9 @@ class TorchEngine(Engine):
             and "DataLoader worker" not in str(error)
             and any(sign in str(error) for sign in signs)
         )
+
+    def _devices(self) -> Sequence[Any]:
+        return self._cards.devices if self._cards else ()
 
     def _device(self) -> Any:
         return self._cards.devices[0] if self._cards else None

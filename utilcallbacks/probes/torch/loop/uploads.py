@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..tracing.holders import batch_parts
+from ..tracing.objects import batch_parts
 from . import private
 
 _LEAST_BYTES, _LEAST_TENSORS = 1 << 20, 64

@@ -7,7 +7,7 @@ from typing import Literal
 from ...sites import GENERATED, STDLIB, Sources
 from .events import Caller, Role
 
-Frame = tuple[str, str, int]  # file, function and line
+Frame = tuple[str, str, int | None]  # file, function, and the line if it is known
 _Part = Role | Literal["thin", "keras-op", "keras-layer", "loop", "interceptor"]
 
 # The first match on "path:function" says what a package's frame is.
@@ -54,7 +54,7 @@ class Callers:
         if any(part == "loader" for part, _ in frames):  # a dataset's code, whoever wrote it
             return Caller("loader")
         user = next((frame for part, frame in frames if part == "user"), None)
-        site = self._sources.site(user[0], user[2], user[1]) if user else None
+        site = self._sources.site(user[0], user[2], user[1]) if user and user[2] else None
         through_keras = False
         for part, (file, _, _) in frames:
             if part == "user":

@@ -1,58 +1,150 @@
-"""What an upload sends: a fingerprint of the data, and the variable that holds it."""
+"""What an upload sends: a fingerprint of the data, and the variable that holds it.
+
+The profiler tells of an upload only after the step, when the data is gone. So a `Note` is taken
+whenever Python is about to call a function that may upload.
+"""
 
 import ctypes
+import math
 import re
-from types import FrameType
-from typing import Any
+import sys
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
 
 from . import private
-from .events import Content
-from .frames import named_on_line
-from .holders import is_array
+from .events import Content, TensorInfo
+from .kinds import STAGED_BYTES
+from .objects import is_a, is_array, is_plain_on_host
+from .variables import Variable
+
+MOVES = frozenset({"to", "cuda", "xpu", "type", "type_as"})  # of the tensor that they are called on
+TAKES_DATA = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "copy_"})
 
 _CHUNKS, _CHUNK_BYTES = 64, 64  # sampled across the data, so the cost does not grow with it
 _NUMBER = r"[-+]?[\d.]+(?:e[-+]?\d+)?"
 _LITERAL = re.compile(rf"[\[(,=]\s*[\[(][\s\[(]*{_NUMBER}\s*(?:[\])]\s*)*,[\s\[(]*{_NUMBER}")
+_PURE_PACKAGES = ("numpy", "torch", "keras", "math", "builtins")
+_IMPURE = re.compile(r"rand|empty|load|fromfile")
 
 
-def content_of(source: Any, frame: FrameType | None, text: str) -> Content:
-    """Describe `source`, which `frame` uploads at the line `text`.
+class Data(NamedTuple):
+    """Host data that a variable on the line holds."""
 
-    A list goes up out of a mode's sight: `source` is then the result, which is not read.
-    """
-    mark = _fingerprint(source) if source.is_cpu else None
-    for name, value, lasting in named_on_line(frame, text) if frame else ():
-        if isinstance(value, list | tuple) and _shape(value) == tuple(source.shape):
-            return Content(mark or hash(str(value[:_CHUNKS])), name, lasting)
-        if _holds(value, source):
-            return Content(mark, name, lasting)
-    if mark is None and _LITERAL.search(text):
+    name: str
+    lasting: bool
+    elements: int
+    mark: int | None
+
+
+class Note(NamedTuple):
+    """What a call was given, as far as Python shows it."""
+
+    mark: int | None = None  # of the tensor that is moved
+    staged: bool = False  # that tensor is large, and not pinned
+    data: tuple[Data, ...] = ()
+    inputs: int | None = None  # a mark of all that the line computes from; None if some is unknown
+
+
+def note(moved: Any, variables: Iterable[Variable], text: str) -> Note:
+    """Describe a call on the line `text`. `moved` is the CPU tensor that it is a method of."""
+    data: list[Data] = []
+    marks: list[int | None] = []
+    with private.unobserved():
+        for variable in variables:
+            marks.append(_mark_of(variable))
+            if (elements := _elements(variable.value)) is not None:
+                data.append(Data(variable.name, variable.lasting, elements, marks[-1]))
+        whole = text.count("(") == text.count(")") and not _IMPURE.search(text)
+        inputs = hash(tuple(marks)) if whole and None not in marks else None
+        if moved is None:
+            return Note(data=tuple(data), inputs=inputs)
+        staged = moved.nbytes > STAGED_BYTES and not moved.is_pinned()
+        return Note(_fingerprint(moved), staged, tuple(data), inputs)
+
+
+def content_of(source: TensorInfo, seen: Note, text: str) -> Content:
+    """Describe `source`, which the line `text` uploaded."""
+    # By size, as Keras copies an array first.
+    if named := next((data for data in seen.data if data.elements == source.elements), None):
+        return Content(seen.mark or named.mark, named.name, named.lasting)
+    if seen.mark is not None:
+        return Content(seen.mark)
+    if _LITERAL.search(text):
         return Content(0, lasting=True)
-    return Content(mark)
+    # Data that has no name is the same if the line makes it with NumPy from the same values.
+    from_numpy = not source.made_in_step or "np." in text
+    return Content(hash((seen.inputs, source.shape)) if seen.inputs and from_numpy else None)
 
 
-def _holds(value: Any, source: Any) -> bool:
-    if is_array(value):  # by size, as Keras copies an array first
-        return bool(value.size == source.numel())
-    if not isinstance(value, torch.Tensor) or not value.is_cpu or not source.is_cpu:
-        return False
-    return bool(value.numel() == source.numel())
+def _elements(value: Any) -> int | None:
+    """None for what is not host data."""
+    if is_array(value):
+        return int(_plain_array(value).size)
+    if type(value) in (list, tuple):
+        return math.prod(_shape(value))
+    return int(value.numel()) if is_plain_on_host(value) else None
 
 
 def _shape(value: Any) -> tuple[int, ...]:
-    if isinstance(value, list | tuple) and value:
+    if type(value) in (list, tuple) and value:
         return (len(value), *_shape(value[0]))
-    return () if isinstance(value, int | float) else (-1,)
+    return () if is_a(value, int, float) else (-1,)
+
+
+def _mark_of(variable: Variable) -> int | None:
+    """Equal for equal values. None for what may give anything, such as a function of the user's."""
+    value = variable.value
+    if is_array(value):
+        array = _plain_array(value)
+        step = max(array.size // _CHUNKS, _CHUNKS)
+        chunks = (array.flat[at : at + _CHUNKS].tobytes() for at in range(0, array.size, step))
+        return hash((array.shape, *chunks))
+    if is_plain_on_host(value):
+        return _fingerprint(value)
+    if type(value) in (list, tuple):
+        return _mark_of_numbers(value)
+    if type(value) in (int, float, bool, str, torch.device, torch.dtype):
+        return hash(value)
+    if is_a(value, torch.Tensor) or variable.rest[:1] in (("device",), ("dtype",)):
+        return 0  # what is on a device reaches the host only through a download, which is seen
+    return 0 if _package_of(value) in _PURE_PACKAGES else None
+
+
+def _mark_of_numbers(value: Any, room: int = _CHUNKS * _CHUNKS) -> int | None:
+    if type(value) in (list, tuple):
+        items = value[:: max(len(value) // room, 1)]
+        marks = [_mark_of_numbers(item, max(room // len(items), 1)) for item in items]
+        return None if None in marks else hash(tuple(marks))
+    return hash(value) if is_a(value, int, float) else None
+
+
+def _package_of(value: Any) -> str | None:
+    """Of a module, a function or a class. An instance, which has state, has none."""
+    numpy = sys.modules.get("numpy")
+    if numpy and is_a(value, numpy.ufunc, type(numpy.concatenate)):
+        return "numpy"
+    if is_a(value, ModuleType):
+        return str(value.__name__.partition(".")[0])
+    if is_a(value, type, type(len), type(_package_of)):
+        return str(value.__module__).partition(".")[0]
+    return None
+
+
+def _plain_array(value: Any) -> Any:
+    return sys.modules["numpy"].asarray(value)  # a view, without a subclass's methods
 
 
 def _fingerprint(tensor: Any) -> int | None:
-    # Read as bytes: an op on the tensor would show in the user's profile.
-    storage = private.storage_of(tensor)
-    if storage is None:
+    """Read as bytes: an op on the tensor would be one more for the user's profiler and modes."""
+    storage = private.address_of(tensor)
+    if storage is None or not tensor.numel():
         return None
-    start, size = storage.data_ptr(), storage.nbytes()
+    width = tensor.element_size()
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    start, size = storage + tensor.storage_offset() * width, (last + 1) * width
     offsets = range(0, size, max(_CHUNK_BYTES, size // _CHUNKS))
     chunks = (ctypes.string_at(start + at, min(_CHUNK_BYTES, size - at)) for at in offsets)
-    return hash((tensor.storage_offset(), *chunks))
+    return hash((tuple(tensor.shape), *chunks))

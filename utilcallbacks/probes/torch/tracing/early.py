@@ -9,8 +9,8 @@ from typing import Any
 
 from ....records.ops import HostWork
 from ...sites import Sources
+from .calls import current_caller
 from .fallbacks import Fallbacks
-from .stacks import current_caller
 
 _listening: dict[int, Fallbacks] = {}  # by the model's `id`
 _heard: weakref.WeakKeyDictionary[Any, list[HostWork]] = weakref.WeakKeyDictionary()

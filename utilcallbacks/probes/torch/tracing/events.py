@@ -1,6 +1,10 @@
-"""An op that touched the host, as plain data: no tensor or frame outlives its op."""
+"""A step as plain data: each `Op` as observed, and an `Event` for those that touch the host."""
 
-from typing import Literal, NamedTuple
+import math
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+import torch
 
 from ....records.base import Site
 
@@ -22,6 +26,61 @@ HolderKind = Literal[
     "outsider",  # a module that is no part of the model
     "batch",
 ]  # fmt: skip
+# An autograd node: the number of backward passes around its forward op, and its sequence number.
+# A checkpoint runs forward ops within backward, on a thread that has a numbering of its own.
+Node = tuple[int, int]
+
+
+class Schema(NamedTuple):
+    """What the dispatcher knows of an op."""
+
+    name: str  # without its namespace or overload
+    qualified: str = ""
+    parameters: tuple[str, ...] = ()
+    written: tuple[str, ...] = ()  # the parameters that it changes in place
+    view: bool = False
+    composite: bool = False  # it has no kernel, and only calls other ops
+    computes: bool = True  # False for collectives and the profiler's markers
+
+
+class TensorInfo(NamedTuple):
+    """A tensor that an op took or gave."""
+
+    device: str  # its type
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    address: int | None = None  # of its storage
+    memory: int = 0  # equal for CPU tensors that share memory
+    made_in_step: bool = False
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != "cpu"
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return int(self.elements * self.dtype.itemsize)
+
+
+class Op(NamedTuple):
+    """One op. Times are `perf_counter_ns`'s."""
+
+    schema: Schema
+    thread: int | None  # Python's id for it; None for a thread that we did not mark
+    start: int
+    end: int
+    arguments: Mapping[str, Any] = {}  # tensors, lists of them, and single numbers
+    inputs: tuple[TensorInfo, ...] = ()
+    outputs: tuple[TensorInfo, ...] = ()  # of a copy; otherwise only those on the CPU
+    on_gpu: bool = False  # any of its tensors is
+    inner: frozenset[str] = frozenset()  # the ops that an indexing op called
+    called_as: str = ""  # the outermost op that it is a part of
+    makes: Node | None = None
+    backward_of: Node | None = None
 
 
 class Holder(NamedTuple):
@@ -33,7 +92,7 @@ class Holder(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """A tensor that an op took or gave."""
+    """A tensor of an event, with what kept it before the step."""
 
     on_gpu: bool
     dtype: str
@@ -63,7 +122,7 @@ class Content(NamedTuple):
 
 
 class Event(NamedTuple):
-    """One op."""
+    """An op that touched the host or made it wait, with whose code asked for it."""
 
     op: str
     kind: Kind
@@ -87,8 +146,7 @@ class Event(NamedTuple):
         """The data that a download or an upload copied."""
         if self.kind == "download":
             return [operand for operand in self.inputs if operand.on_gpu]
-        # The copy inside `torch.tensor(list, device=...)` shows only its result.
-        return [operand for operand in self.inputs if not operand.on_gpu] or list(self.outputs)
+        return [operand for operand in self.inputs if not operand.on_gpu]
 
     @property
     def elements(self) -> int:

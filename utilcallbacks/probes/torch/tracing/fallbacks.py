@@ -1,11 +1,14 @@
 """Ops that MPS and XPU run on the CPU, which torch says once, in a warning."""
 
 import re
+import sys
 import warnings
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 from ....records.ops import HostWork, Trace
+from ...interrupts import from_signal_handler
 from .events import Caller
 
 _FALLBACK = re.compile(r"fall(?:ing)? ?back (?:to run on the|from \w+ to) CPU")
@@ -35,7 +38,9 @@ class _Listener:
 class Fallbacks:
     """Listens for the whole fit."""
 
-    def __init__(self, caller: Callable[[], Caller], heard: Sequence[HostWork] = ()) -> None:
+    def __init__(
+        self, caller: Callable[[FrameType], Caller], heard: Sequence[HostWork] = ()
+    ) -> None:
         self.ops = {work.op for work in heard if work.op}
         self._caller = caller
         self._heard = list(heard)
@@ -81,8 +86,10 @@ class Fallbacks:
             if known:
                 return
         try:
-            caller = self._caller()
+            caller = self._caller(sys._getframe())
         except Exception as error:  # it would surface in the user's op
+            if from_signal_handler(error):
+                raise
             self._error = error
             return
         self._heard.append(

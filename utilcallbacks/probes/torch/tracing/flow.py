@@ -9,11 +9,11 @@ from .kinds import FILLS, GATHERS, HEAVY
 
 # A blocking copy's time includes the queue ahead of it, so it is capped at a slow link's pace.
 _LINK_BYTES_PER_SECOND = 4e9
-# Nearly all that is measured of a light op on a small tensor is the detour through Python.
+# Nearly all that is measured of a light op on a small tensor is the profiler's own work.
 _LIGHT_OP_SECONDS = 5e-6
 _MOST_LENGTHS = 1 << 16  # elements of an integer tensor that can pass for lengths or their mask
 _MOST_RELATED = 16
-_SHOWN = {"_local_scalar_dense": "item", "is_nonzero": "item", "lift_fresh": "tensor"}
+_SHOWN = {"_local_scalar_dense": "item", "lift_fresh": "tensor"}
 
 
 class Flow:

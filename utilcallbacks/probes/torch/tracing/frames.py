@@ -1,13 +1,24 @@
-"""Read a running frame's variables without keeping them alive."""
+"""Reads a running frame's variables, without changing them or keeping them alive.
 
+Before Python 3.13 `f_locals` is a snapshot that the frame keeps, and with it tensors that the step
+would free. Python also writes the snapshot back into the frame after each call of a hook.
+"""
+
+import ctypes
+import dis
+import functools
 import inspect
-import re
 import sys
-from collections.abc import Iterator
-from types import FrameType
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from types import CodeType, FrameType
 from typing import Any
 
-_DOTTED_NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*")
+_HAS_SNAPSHOTS = sys.version_info < (3, 13)
+# Python 3.10 takes a snapshot for each call of a hook, and later ones only if there has been one.
+ALWAYS_SNAPSHOTS = sys.version_info < (3, 11)
+# What follows `locals()` in `"x" in locals()`, `locals().items()` and `f(**locals())`.
+_ONLY_READS = ("CONTAINS_OP", "LOAD_ATTR", "LOAD_METHOD", "DICT_MERGE")
 
 
 def outwards(frame: FrameType | None) -> Iterator[FrameType]:
@@ -17,43 +28,41 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def local(frame: FrameType, name: str) -> Any:
-    """The value of a local variable, or None."""
-    variables = frame.f_locals
-    value = variables.get(name)
+def holds_its_snapshot(code: CodeType) -> bool:
+    """Whether the code may keep the dict from `locals()`, which a hook would change under it."""
+    return _HAS_SNAPSHOTS and "locals" in code.co_names and _keeps_locals(code)
+
+
+@functools.lru_cache(maxsize=256)
+def _keeps_locals(code: CodeType) -> bool:
+    instructions = [one for one in dis.get_instructions(code) if "CALL" not in one.opname]
+    return any(
+        (load.opname, load.argval) == ("LOAD_GLOBAL", "locals") and use.opname not in _ONLY_READS
+        for load, use in pairwise(instructions)
+    )
+
+
+def local_values(frame: FrameType, names: Iterable[str]) -> dict[str, Any]:
+    """Those of a function's variables that have one of these names."""
     code = frame.f_code
-    # Before Python 3.13 this is a snapshot that the frame keeps, and with it tensors that the
-    # step would free. Three references mean that nobody else holds it from `locals()`.
-    snapshot = type(variables) is dict and code.co_flags & inspect.CO_OPTIMIZED
-    if snapshot and sys.getrefcount(variables) <= 3:
-        for variable in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            variables.pop(variable, None)
-    return value
-
-
-def named_on_line(frame: FrameType, text: str) -> Iterator[tuple[str, Any, bool]]:
-    """Each variable in a line's text, its value, and whether it outlives the call.
-
-    Attributes are read from `__dict__`, so none of the user's code runs.
-    """
-    code = frame.f_code
-    for dotted in _DOTTED_NAME.findall(text):
-        name, *attributes = dotted.split(".")
-        own = name in code.co_varnames or name in code.co_cellvars
-        value = local(frame, name) if own or name in code.co_freevars else frame.f_globals.get(name)
-        lasting = not own and code.co_name != "<module>"
-        yield name, value, lasting
-        for attribute in attributes:
-            value = attributes_of(value).get(attribute)
-            lasting = lasting or name == "self"
-            name += f".{attribute}"
-            yield name, value, lasting
-
-
-def attributes_of(value: object) -> dict[str, Any]:
-    """An instance's own attributes; empty if it has none."""
-    try:
-        attributes = object.__getattribute__(value, "__dict__")
-    except AttributeError:
+    if not code.co_flags & inspect.CO_OPTIMIZED or holds_its_snapshot(code):
         return {}
-    return attributes if isinstance(attributes, dict) else {}
+    variables = frame.f_locals
+    found = {name: variables[name] for name in names if name in variables}
+    del variables
+    if _HAS_SNAPSHOTS and not ALWAYS_SNAPSHOTS:
+        drop_snapshot(frame)
+    return found
+
+
+def drop_snapshot(frame: FrameType) -> None:
+    """On Python 3.10, never call this from a hook: it would clear the variables themselves."""
+    code = frame.f_code
+    if not code.co_flags & inspect.CO_OPTIMIZED or holds_its_snapshot(code):
+        return
+    snapshot = frame.f_locals
+    # With that, no write-back is pending, which would take an empty snapshot for a `del` of each.
+    ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+    if sys.getrefcount(snapshot) <= 3:  # no debugger holds it
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)

@@ -1,67 +1,50 @@
-"""What the device's own ops say about speed and memory."""
+"""What the device's own ops say about speed."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
 from ....records.base import Site
+from .events import Op
+from .kinds import MATMULS
 
-_MATMULS = frozenset({"mm", "addmm", "bmm", "baddbmm", "matmul", "linear"})
 _LEAST_BATCH = 8  # a shorter loop is as likely to be over heads or scales
-_LARGE_BYTES = 1 << 20
-_MOST_PEAKS = 48  # readings in a step; the last third is kept for outputs larger than any before
 
 
 class Hints:
     """Adds up one step."""
 
-    def __init__(self, batch_size: int | None, on_peak: Callable[[], None]) -> None:
+    def __init__(self, batch_size: int | None) -> None:
         self.float64_ops = 0
         self.float32_matmul_flops = 0.0
         self.per_sample_loop: Site | None = None
         self.anomaly: Site | None = None
         self._batch_size = batch_size if batch_size and batch_size >= _LEAST_BATCH else None
         self._samples: dict[Site, set[int]] = defaultdict(set)
-        self._on_peak = on_peak
-        self._peaks = 0
-        self._largest = 0
         self._tensor_cores = _float32_uses_tensor_cores()
 
-    def computed(self, op: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    def computed(self, op: Op) -> None:
         """Count a compute op on the device."""
-        if not outputs or outputs[0].is_nested:
-            return
-        result = outputs[0]
-        elements, dtype = result.numel(), result.dtype
-        self.float64_ops += dtype == torch.float64 and elements > 1
-        if op in _MATMULS and dtype == torch.float32 and not self._tensor_cores:
-            left = inputs[1] if op in ("addmm", "baddbmm") else inputs[0]
-            self.float32_matmul_flops += 2.0 * elements * left.shape[-1]
-        size = elements * dtype.itemsize
-        if size >= _LARGE_BYTES and not any(result is tensor for tensor in inputs):
-            spare = self._peaks < _MOST_PEAKS * 2 // 3 and size * 2 >= self._largest
-            if spare or (size > self._largest and self._peaks < _MOST_PEAKS):
-                self.peak()
-            self._largest = max(size, self._largest)
+        tensors = op.inputs or op.outputs
+        self.float64_ops += any(t.dtype == torch.float64 and t.elements > 1 for t in tensors)
+        if op.schema.name in MATMULS and not self._tensor_cores:
+            factors = op.inputs[1:3] if "add" in op.schema.name else op.inputs[:2]
+            if len(factors) == 2 and factors[0].dtype == torch.float32:
+                left, right = factors
+                self.float32_matmul_flops += 2.0 * left.elements * math.prod(right.shape[-1:])
 
-    def peak(self) -> None:
-        self._peaks += 1
-        self._on_peak()
-
-    def takes_samples(self, op: str, args: Sequence[Any]) -> bool:
+    def takes_samples(self, op: Op) -> bool:
         """Whether a view of a device tensor picks samples out of the batch."""
-        if op not in ("select", "unbind") or self.per_sample_loop or args[0].is_nested:
+        if op.schema.name not in ("select", "unbind") or self.per_sample_loop or not op.inputs:
             return False
-        along_batch = len(args) < 2 or args[1] == 0
-        return bool(along_batch and args[0].shape[0] == self._batch_size)
+        return op.arguments["dim"] == 0 and op.inputs[0].shape[:1] == (self._batch_size,)
 
-    def took_samples(self, op: str, args: Sequence[Any], site: Site) -> None:
+    def took_samples(self, op: Op, site: Site) -> None:
         """Note the user's line for which `takes_samples` held."""
-        if op == "select":
-            self._samples[site].add(args[2])
-        if op == "unbind" or len(self._samples[site]) == self._batch_size:
+        if op.schema.name == "select":
+            self._samples[site].add(op.arguments["index"])
+        if op.schema.name == "unbind" or len(self._samples[site]) == self._batch_size:
             self.per_sample_loop = site
 
 

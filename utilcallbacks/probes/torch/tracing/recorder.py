@@ -1,215 +1,190 @@
 """Turns the ops of one step into events. Ops that stay on the device are only counted."""
 
 import itertools
-import time
 from collections.abc import Iterable, Set
-from types import FrameType
-from typing import Any
 
-import torch
-
-from . import kinds, private
-from .contents import content_of
-from .events import Caller, Content, Event, Operand
-from .frames import local, outwards
+from . import contents, kinds, private
+from .calls import Call
+from .events import Caller, Event, Node, Op, Operand, Schema, TensorInfo
 from .hints import Hints
-from .holders import Memories
-from .private import Op
-from .stacks import Stacks
+from .holders import Holders
+from .places import Place, Places
+from .timeline import Stretch
 
 MOST_EVENTS = 20_000  # a Python loop over a tensor's elements could make millions
 _SPLITS = ("split_with_sizes", "split", "unsafe_split_with_sizes")
+_PRINT = Schema("repr")
 
 
 class Recorder:
-    """One step's ops. It is called on the training thread and on autograd's."""
+    """One step's ops. `fallen` names those that the device runs on the CPU."""
 
-    def __init__(self, stacks: Stacks, memories: Memories, hints: Hints, fallen: Set[str]) -> None:
+    def __init__(
+        self,
+        places: Places,
+        holders: Holders,
+        hints: Hints,
+        fallen: Set[str],
+        anomaly_from: int | None,
+    ) -> None:
         self.events: list[Event] = []
         self.seconds = 0.0  # of the step, less our own time
         self.gpu_ops = 0
         self.disguised_ops = 0  # of `gpu_ops`, those whose work is in fact done on the CPU
-        self.stepped: set[int] = set()  # optimizers, by `id`
-        self.error: Exception | None = None
-        self.stacks, self.hints = stacks, hints
-        self._memories, self._fallen = memories, fallen
-        self._ops: dict[Any, Op] = {}
+        self._places, self._holders, self._hints = places, holders, hints
+        self._fallen, self._anomaly_from = fallen, anomaly_from
         self._device_type = ""
-        self._node = private.forward_node()
-        self._forward: dict[int, tuple[int | None, Caller]] = {}  # by autograd node
-        self._in_backward = False
-        self._clock, self._left_at = 0.0, time.perf_counter()
+        self._forward: dict[Node, tuple[int | None, Place]] = {}  # with the op's event
+        self._printed: Call | None = None
+        self._clock = 0.0
+        self._previous: Op | None = None
 
-    def record(
-        self, func: Any, args: Any, kwargs: dict[str, Any], result: Any, began: float, ended: float
-    ) -> None:
-        """Take an op that has run. An error is held, as it would surface in the user's op."""
-        if self.error is not None:
-            return
-        try:
-            gap = max(began - self._left_at, 0.0)
+    def record(self, ops: Iterable[Op]) -> None:
+        for op in ops:
+            if self._places.training.index_at(op.start) >= 0:  # else it is one of our own
+                self._advance_clock(op)
+                self._record(op, self._places.of(op))
+                self._previous = op
+
+    def _advance_clock(self, op: Op) -> None:
+        if self._previous is not None and op.schema.computes:
+            gap = self._places.training.seconds_between(self._previous.end, op.start)
             self._clock += gap
-            self.seconds += gap + ended - began
-            if func not in self._ops:
-                self._ops[func] = private.describe(func)
-            self._record(self._ops[func], args, kwargs, result, ended - began)
-        except Exception as error:
-            self.error = error
-        self._left_at = time.perf_counter()
+            self.seconds += gap + _seconds(op)
 
-    def _record(self, op: Op, args: Any, kwargs: Any, result: Any, seconds: float) -> None:
-        if not op.counts:
-            if args and isinstance(args[0], str) and args[0].startswith("Optimizer.step#"):
-                self._note_optimizer()
+    def _record(self, op: Op, place: Place) -> None:
+        name = op.schema.name
+        if op.makes is not None:
+            self._forward[op.makes] = None, place
+        if place.stretch is not None and place.stretch.call.printing is not None:
+            self._printing(op, place.stretch.call.printing)
+        elif not op.schema.computes or name in kinds.ALLOCATIONS:
             return
-        inputs, outputs = _tensors((*args, *kwargs.values())), _tensors((result,))
-        if kinds.reads_only_shape(op.name):
-            inputs = []
-        tensors = inputs + outputs
-        if any(tensor.is_meta for tensor in tensors) or not (tensors or op.name == "synchronize"):
-            return
-        backward = private.backward_node()
-        if backward is not None and not self._in_backward:
-            self.hints.peak()  # every activation is alive at the turn
-        self._in_backward = backward is not None
-        made = self._new_node() if backward is None else None
-        on_host = [tensor.is_cpu for tensor in tensors]
-        if not any(on_host) and not kinds.may_wait(op.name):
-            self._on_device(op, args, inputs, outputs, made)
-        elif not (tensors and all(on_host) and _changes_nothing(op, inputs, outputs)):
-            arguments = dict(zip(op.parameters, args, strict=False), **kwargs)
-            self._add(op, arguments, inputs, outputs, seconds, made, backward)
+        elif name == "lift_fresh" and op.on_gpu:
+            self._made_on_device(op)
+        elif not any(not tensor.on_gpu for tensor in (*op.inputs, *op.outputs)):
+            if kinds.may_wait(name) and (op.inputs or name == "synchronize"):
+                self._add(op, place)
+            else:
+                self._on_device(op, place)
+        elif op.on_gpu or name == "lift_fresh" or not (op.schema.view or name in kinds.READS):
+            self._add(op, place)
 
-    def _new_node(self) -> int | None:
-        """The autograd node that this op is the first to run for. Each thread numbers its own."""
-        node = private.forward_node()
-        if node == self._node or not self.stacks.on_training_thread:
-            return None
-        self._node = node
-        return node
+    def _printing(self, op: Op, printing: Call) -> None:
+        """The dozens of ops and copies that turn a tensor into text are one read of it."""
+        if op.on_gpu and op.inputs and printing is not self._printed and printing.caller:
+            self._printed, offset = printing, printing.caller_offset
+            read = Op(_PRINT, op.thread, op.start, op.end, inputs=op.inputs[:1], on_gpu=True)
+            self._add(read, Place(Stretch(printing.caller, offset, offset, True)))
+        elif op.on_gpu:
+            self._places.count(op, self._places.of(op), launches=True, waits=True)
 
-    def _on_device(self, op: Op, args: Any, inputs: Any, outputs: Any, made: int | None) -> None:
-        frame = self.stacks.issuer()
-        if made is not None and not torch.is_grad_enabled():  # a custom function's forward
-            self._forward[made] = None, self.stacks.caller(frame)
-        if kinds.computes_on_gpu(op.name, op.view):
-            self._count(op, inputs, outputs)
-        elif self.hints.takes_samples(op.name, args):
-            caller = self.stacks.caller(frame)
+    def _made_on_device(self, op: Op) -> None:
+        """`torch.tensor(list, device=...)` uploads first, and then says that the data is new."""
+        before = self._previous
+        is_its_result = before and [t.address for t in before.outputs] == [op.inputs[0].address]
+        if is_its_result and self.events and self.events[-1].kind == "upload":
+            self.events[-1] = self.events[-1]._replace(op="lift_fresh")
+
+    def _on_device(self, op: Op, place: Place) -> None:
+        name = op.schema.name
+        if kinds.computes(name, op.schema.view):
+            self._count(op, place)
+        elif self._hints.takes_samples(op):
+            caller = self._places.caller(place)
             if caller.role == "user" and caller.site:
-                self.hints.took_samples(op.name, args, caller.site)
-        elif op.name in _SPLITS and self.events and self.events[-1].gpu_ops == self.gpu_ops:
+                self._hints.took_samples(op, caller.site)
+        elif name in _SPLITS and self.events and self.events[-1].gpu_ops == self.gpu_ops:
             last = self.events[-1]
             if last.kind == "download":  # `x.split(sizes.tolist())` needs the sizes on the host
-                self.events.append(Event(op.name, "gpu", last.outputs, (), last.caller))
-        self.stacks.note(frame, launches=True, waits=False)
+                self.events.append(Event(name, "gpu", last.outputs, (), last.caller))
+        self._places.count(op, place, launches=True, waits=False)
 
-    def _count(self, op: Op, inputs: Any, outputs: Any) -> None:
+    def _count(self, op: Op, place: Place) -> None:
+        name = op.schema.name
         self.gpu_ops += 1
-        self.disguised_ops += op.name.strip("_") in self._fallen or op.name in kinds.HYBRID
-        self.hints.computed(op.name, inputs, outputs)
-        if self.hints.anomaly is None and torch.is_anomaly_enabled():
-            self.hints.anomaly = self.stacks.caller(self.stacks.issuer()).site
+        self.disguised_ops += name.strip("_") in self._fallen or name in kinds.HYBRID
+        self._hints.computed(op)
+        if self._hints.anomaly is None and op.start >= (self._anomaly_from or op.start + 1):
+            self._hints.anomaly = self._places.caller(place).site
 
-    def _add(
-        self,
-        op: Op,
-        arguments: dict[str, Any],
-        inputs: list[Any],
-        outputs: list[Any],
-        seconds: float,
-        made: int | None,
-        backward: int | None,
-    ) -> None:
-        frame = self.stacks.issuer()
-        caller, forward = self._caller(frame, backward)
-        if caller.role == "loader":  # what a loader makes within the step is one more batch
-            for tensor in outputs:
-                if tensor.is_cpu:
-                    self._memories.of(tensor, search=False, loaded=True)
+    def _add(self, op: Op, place: Place) -> None:
+        caller, forward = self._caller(op, place)
+        if caller.role == "loader":
+            for tensor in op.outputs:
+                self._holders.loaded(tensor)
             return
-        own = caller.role != "framework"
-        if own and any(tensor.is_cpu and self._memories.is_unclaimed(tensor) for tensor in inputs):
-            self._memories.adopt(self.stacks.outsider(frame))
-        taken = tuple(self._operand(t, search=own or t.numel() > 1) for t in inputs)
-        given = tuple(self._operand(t, search=False) for t in outputs)
-        kind = kinds.kind_of(op.name, op.view, taken, given)
-        sent = next((tensor for tensor in inputs if tensor.is_cpu), None)
-        wait = kinds.wait_of(op.name, kind, arguments, taken, sent)
-        device = next((tensor for tensor in (*inputs, *outputs) if not tensor.is_cpu), None)
-        if device is not None or wait:
-            self._device_type = self._device_type if device is None else device.device.type
-            self.stacks.note(frame, launches=device is not None, waits=wait is not None)
-        if kind == "gpu" or (kind == "upload" and op.name in kinds.GATHERS):
-            self._count(op, inputs, outputs)
-        if kind == "gpu" and op.name.endswith("ctc_loss"):
-            taken += self._listed_lengths(arguments)
+        taken = tuple(map(self._operand, op.inputs))
+        given = tuple(map(self._operand, op.outputs))
+        name = op.schema.name
+        kind = kinds.kind_of(name, op.schema.view, taken, given)
+        wait = kinds.wait_of(op, kind, staged=bool(place.note and place.note.staged))
+        devices = (tensor.device for tensor in (*op.inputs, *op.outputs) if tensor.on_gpu)
+        self._device_type = next(devices, self._device_type)
+        if op.on_gpu or wait:
+            self._places.count(op, place, launches=op.on_gpu, waits=wait is not None)
+        if kind == "gpu" or (kind == "upload" and name in kinds.GATHERS):
+            self._count(op, place)
+        if kind == "gpu" and name.endswith("ctc_loss"):
+            taken += self._listed_lengths(op)
         touches_host = any(not operand.on_gpu for operand in (*taken, *given))
         if not (touches_host or wait) or len(self.events) >= MOST_EVENTS:
             return
-        if made is not None:
-            self._forward[made] = len(self.events), caller
-        name = str(arguments.get("api_name", op.name)).removeprefix("torch.").replace(".", "_")
+        if op.makes is not None:
+            self._forward[op.makes] = len(self.events), place
         event = Event(
-            name, kind, taken, given, caller, wait, seconds, self._clock, self.gpu_ops, forward
+            op.called_as if name == "_linalg_check_errors" else name,
+            kind,
+            taken,
+            given,
+            caller,
+            wait=wait,
+            seconds=_seconds(op),
+            clock=self._clock,
+            gpu_ops=self.gpu_ops,
+            forward=forward,
         )
-        if kind == "upload" and own and forward is None and event.elements > 1:
-            event = event._replace(
-                content=self._content(inputs[0] if sent is None else sent, frame)
-            )
-        elif kind == "cpu" and self._device_type and event.elements > 1:
-            event = event._replace(no_kernel=private.lacks_kernel(op, self._device_type))
-        self.events.append(event)
+        self.events.append(self._with_details(event, op, place))
 
-    def _listed_lengths(self, arguments: dict[str, Any]) -> tuple[Operand, ...]:
+    def _with_details(self, event: Event, op: Op, place: Place) -> Event:
+        caller = event.caller
+        if event.elements <= 1:
+            return event
+        if event.kind == "upload" and caller.role != "framework" and event.forward is None:
+            text = caller.site.text if caller.site else ""
+            source = next(tensor for tensor in op.inputs if not tensor.on_gpu)
+            content = contents.content_of(source, self._places.note(place, text), text)
+            return event._replace(content=content)
+        if event.kind == "cpu" and self._device_type:
+            return event._replace(no_kernel=private.lacks_kernel(op.schema, self._device_type))
+        return event
+
+    def _listed_lengths(self, op: Op) -> tuple[Operand, ...]:
         """The downloads behind `lengths.tolist()`, which the op takes as plain numbers."""
-        counts = [len(value) for value in arguments.values() if isinstance(value, list | tuple)]
+        listed = sum(op.arguments.get(f"{kind}_lengths") is None for kind in ("input", "target"))
+        batch = op.inputs[0].shape[1:2]
         copies = (event.outputs[0] for event in reversed(self.events) if event.kind == "download")
-        lengths = (copy for copy in copies if "int" in copy.dtype and copy.elements in counts)
-        return tuple(itertools.islice(lengths, len(counts)))
+        lengths = (copy for copy in copies if "int" in copy.dtype and (copy.elements,) == batch)
+        return tuple(itertools.islice(lengths, listed))
 
-    def _caller(self, frame: FrameType | None, backward: int | None) -> tuple[Caller, int | None]:
+    def _caller(self, op: Op, place: Place) -> tuple[Caller, int | None]:
         """A built-in backward op has no frame of the user's, so it takes its forward op's."""
-        caller = self.stacks.caller(frame)
-        index, forward = self._forward.get(-1 if backward is None else backward, (None, None))
-        if caller.role == "backward":
-            return (forward, index) if forward else (Caller("framework"), None)
-        if forward is not None:
-            caller = caller._replace(site=caller.site or forward.site, layer=forward.layer)
-        return caller, None
+        caller = self._places.caller(place)
+        if op.backward_of is None or op.backward_of not in self._forward:
+            return (Caller("framework") if caller.role == "backward" else caller), None
+        index, forward_place = self._forward[op.backward_of]
+        forward = self._places.caller(forward_place)
+        if caller.role != "backward":
+            return caller._replace(site=caller.site or forward.site, layer=forward.layer), None
+        return (Caller("framework"), None) if index is None else (forward, index)
 
-    def _operand(self, tensor: Any, search: bool) -> Operand:
-        elements, dtype = int(tensor.numel()), str(tensor.dtype).removeprefix("torch.")
-        size = elements * tensor.element_size()
-        if not tensor.is_cpu:
-            return Operand(True, dtype, elements, size)
-        return Operand(False, dtype, elements, size, *self._memories.of(tensor, search))
-
-    def _content(self, source: Any, frame: FrameType | None) -> Content:
-        user = self.stacks.user_frame(frame)
-        return content_of(source, user, self.stacks.text(user))
-
-    def _note_optimizer(self) -> None:
-        for frame in outwards(self.stacks.issuer()):
-            if frame.f_code.co_filename.endswith("optimizer.py"):
-                self.stepped.add(id(local(frame, "self")))
-                return
+    def _operand(self, tensor: TensorInfo) -> Operand:
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        if tensor.on_gpu:
+            return Operand(True, dtype, tensor.elements, tensor.bytes)
+        holder = self._holders.of(tensor)
+        return Operand(False, dtype, tensor.elements, tensor.bytes, tensor.memory, holder)
 
 
-def _tensors(values: Iterable[Any]) -> list[Any]:
-    found = []
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += _tensors(value)
-    return found
-
-
-def _changes_nothing(op: Op, inputs: list[Any], outputs: list[Any]) -> bool:
-    """Whether an op on CPU tensors only reads a value, or gives a view of its input."""
-    if op.name in kinds.READS:
-        return True
-    if op.name == "lift_fresh" or not (op.view and inputs and outputs):
-        return False
-    return private.storage_of(inputs[0]) is private.storage_of(outputs[0])  # `reshape` may copy
+def _seconds(op: Op) -> float:
+    return max(op.end - op.start, 0) / 1e9

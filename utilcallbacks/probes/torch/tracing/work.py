@@ -184,9 +184,11 @@ def _named(flow: Flow, asked: Sequence[Event]) -> Event:
     compute = [event for event in flow.compute if event.forward is None]
     role = asked[0].caller.role
     compute = [event for event in compute if event.caller.role == role] or compute
-    compute = [event for event in compute if event.caller.site or not asked[0].caller.site]
     if not compute:
         return asked[0]
+    if asked[0].caller.site:  # an op whose own line is not known is named where the flow begins
+        placed = [event for event in compute if event.caller.site]
+        compute = placed or [event._replace(caller=asked[0].caller) for event in compute]
     if not flow.downloads and not flow.holder("attribute", *_MODULES, *_REGISTERED):
         # Data that starts on the CPU is fixed where it starts.
         compute = [event for event in compute if event.caller.site == compute[0].caller.site]
