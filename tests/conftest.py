@@ -9,11 +9,13 @@ from pathlib import Path
 
 import pytest
 
+from tests import simcuda
+from tests.simcuda.skips import skip_what_it_cannot_model
 from tests.versions import skip_those_that_need_more
 
 SCENARIOS = Path(__file__).parent / "scenarios"
 BEDS = sorted(path.name for path in SCENARIOS.iterdir() if (path / "conftest.py").exists())
-TORCH_BEDS = ("lightning", "keras_torch")
+TORCH_BEDS = ("lightning", "keras_torch", "cuda")
 BED = pytest.StashKey[str | None]()
 
 pytest.register_assert_rewrite("tests.scenarios")
@@ -46,6 +48,8 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_collection_modifyitems(config, items):
     """A torch scenario also runs on a physical card, unless it scripts NVML or says otherwise."""
     skip_those_that_need_more(items)
+    if simcuda.ACTIVE:
+        skip_what_it_cannot_model(items)
     if config.stash[BED] not in TORCH_BEDS:
         return
     from tests.scenarios.device import MISSING, PHYSICAL

@@ -136,6 +136,14 @@ def test_running_out_points_to_fragmentation():
     assert re.search("in use of .* reserved", find(report, "memory-pressure").message)
 
 
+def test_a_request_beyond_the_card_is_not_blamed_on_fragmentation():
+    gpu.set_memory_limit(1024 * MIB)
+    gpu.set_caching(True)
+    block(800)
+    _splits_the_segment = block(12)
+    assert warnings(failing(Net(0, lambda module, loss: block(2048)))) == ["out-of-memory"]
+
+
 def test_a_spill_into_system_memory(nvml):
     nvml.put("wddm", 1)
     nvml.put("total", 1024 * MIB)

@@ -153,6 +153,7 @@ def test_automatic_collections_of_a_large_heap():
 
 def test_emptying_the_cache_in_each_step():
     def empty(net, loss):
+        torch.empty(1 << 30, dtype=torch.uint8, device=DEVICE)  # CUDA waits only to free a block
         torch.get_device_module(DEVICE).empty_cache()
         time.sleep(0.012)
 
