@@ -11,6 +11,7 @@ from .adapters.extras import installed
 from .lifecycle.monitor import Monitor
 from .lifecycle.options import OptionArguments
 from .outputs.console import Console
+from .probes.finalizers import delays_interrupts, raise_held, when_dropped
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -70,22 +71,20 @@ class GPUMonitor(Monitor):
         self._entered_by, self._awaits_start, self._report = _caller(), True, None
         return self
 
+    @delays_interrupts  # a `break` out of the last loop leads straight here
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         try:
             if self._awaits_start:  # no loader was iterated, perhaps for lack of memory
                 self._start(failed=error is not None)
-            if self._follower:
-                self._follower.close(failed=error is not None)
+            self._close(error)
         except BaseException as interruption:
-            error = interruption
+            self._close(interruption)
             raise
         finally:
             self._entered_by = self._follower = None
-            self._subjects.release()
-            if self._fit:
-                self._fit.finish(error)
+            raise_held()
 
     def __getstate__(self) -> dict[str, Any]:
         idle = {"_entered_by": None, "_follower": None, "_awaits_start": False}
@@ -101,6 +100,14 @@ class GPUMonitor(Monitor):
     def validation(self, loader: Iterable[_Batch]) -> "Batches[_Batch]":
         """The loader's batches, unchanged, as validation: between epochs, or within one."""
         return Batches(self, loader, validation=True)
+
+    def _close(self, error: BaseException | None) -> None:
+        """It may run twice. Without an `error`, it may raise `FindingError`."""
+        if self._follower:
+            self._follower.close(failed=error is not None)
+        self._subjects.release()
+        if self._fit:
+            self._fit.finish(error)
 
     def _follow(self) -> "HandLoop | None":
         """May raise `FindingError`."""
@@ -167,12 +174,15 @@ class _Iterator(Iterator[Any]):
     def __init__(self, loop: "HandLoop", one: "Pass") -> None:
         self._loop, self._pass = loop, one
         self._batches = loop.iterate(one)
+        self._finalizer = when_dropped(self, partial(_leave, loop, one, self._batches))
 
     def __next__(self) -> Any:
         return self._loop.next(self._pass, self._batches)
 
-    def __del__(self) -> None:
-        self._loop.leave(self._pass)
+
+def _leave(loop: "HandLoop", one: "Pass", batches: Iterator[Any]) -> None:
+    """An interrupt's traceback keeps `batches`, or it would be raised in their own `__del__`."""
+    loop.leave(one)
 
 
 def _caller() -> tuple[int, int]:

@@ -6,10 +6,14 @@ from functools import partial
 
 import pytest
 
+from tests.interrupts import SIGNAL, send
+from utilcallbacks.cli import attach
+from utilcallbacks.hardware.host import usable_cores
+from utilcallbacks.lifecycle import launcher
 from utilcallbacks.lifecycle.guard import Guard
+from utilcallbacks.lifecycle.options import parse
+from utilcallbacks.probes import libraries
 from utilcallbacks.probes.interrupts import from_signal_handler
-
-SIGNAL = signal.SIGUSR1
 
 
 @pytest.fixture(autouse=True)
@@ -67,6 +71,23 @@ def test_a_handlers_error_passes_the_guard_and_the_part_stays_on(handler, how):
     with pytest.raises(TimeoutError):
         getattr(guard, how)("timing", signal.raise_signal, SIGNAL)
     assert not guard.off
+
+
+@pytest.mark.parametrize(
+    ("interrupted", "call"),
+    [
+        ("pathlib.Path.read_text", usable_cores),
+        ("pathlib.Path.touch", lambda: launcher.check_in(parse({}))),
+        ("ctypes.CDLL", lambda: libraries.missing(["libabsent.so"])),
+        ("importlib.import_module", lambda: attach._new_monitor("keras")),
+    ],
+)
+def test_a_handlers_error_passes_other_places_that_catch(monkeypatch, tmp_path, interrupted, call):
+    signal.signal(SIGNAL, plain)
+    monkeypatch.setenv(launcher.MAILBOX, str(tmp_path))
+    with pytest.raises(TimeoutError), monkeypatch.context() as patch:
+        patch.setattr(interrupted, send)
+        call()
 
 
 def test_the_same_error_from_our_own_code_is_contained():

@@ -1,17 +1,24 @@
 """Brings the report back from a spawned fit. Lightning returns none of a callback's state."""
 
-import contextlib
+import atexit
 import os
 import pickle
 import secrets
 import tempfile
-import weakref
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from ..probes.finalizers import when_dropped
+from ..probes.interrupts import from_signal_handler, suppress
 
 if TYPE_CHECKING:
     from ..lifecycle.fit import Fit
     from ..reports.report import RunReport
+
+
+# The owner of each file that may yet be made, and what discards the file with its `Handover`.
+_FINALIZERS: dict[str, tuple[int, object]] = {}
 
 
 class Handover:
@@ -20,7 +27,7 @@ class Handover:
     def __init__(self, owner: int | None = None, name: str | None = None) -> None:
         if owner is None or name is None or owner == os.getpid():  # a copy here is on its own
             owner, name = os.getpid(), f"utilcallbacks-{secrets.token_hex(16)}.report"
-            weakref.finalize(self, _discard, owner, name)
+            _FINALIZERS[name] = owner, when_dropped(self, partial(_finalize, name))
         self._owner, self._name = owner, name
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -43,7 +50,9 @@ class Handover:
             with _path(self._name).open("rb") as file:
                 ours = not hasattr(os, "getuid") or os.fstat(file.fileno()).st_uid == os.getuid()
                 report: RunReport | None = pickle.load(file) if ours else None
-        except OSError:
+        except OSError as error:
+            if from_signal_handler(error):
+                raise
             return None
         _discard(self._owner, self._name)
         return report
@@ -55,8 +64,19 @@ def _path(name: str) -> Path:
 
 def _discard(owner: int, name: str) -> None:
     if os.getpid() == owner:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             _path(name).unlink()
+
+
+def _finalize(name: str) -> None:
+    if found := _FINALIZERS.pop(name, None):
+        _discard(found[0], name)
+
+
+@atexit.register
+def _finalize_all() -> None:
+    for name in list(_FINALIZERS):
+        _finalize(name)
 
 
 def end_on_errors(fit: "Fit", trainer: Any) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ..lifecycle.monitor import Monitor
 from ..outputs.console import Console
+from ..probes.interrupts import from_signal_handler
 
 _CALLBACKS_AT = 5  # in Keras's fit(x, y, batch_size, epochs, verbose, callbacks)
 
@@ -87,5 +88,7 @@ def _new_monitor(adapter: str) -> Any:
     try:
         return importlib.import_module(f"..{adapter}", __package__).GPUMonitor()
     except Exception as error:  # such as a framework that is too old: the script must still run
+        if from_signal_handler(error):
+            raise
         Console().say(f"could not attach the monitor, and training goes on: {error!r}")
         return None

@@ -37,7 +37,9 @@ def _quotas(root: Path) -> list[float]:
 def _text(path: Path) -> str:
     try:
         return path.read_text(errors="replace")
-    except OSError:
+    except OSError as error:
+        if error.errno is None:  # not the system's, but such as a signal handler's TimeoutError
+            raise
         return ""
 
 

@@ -10,6 +10,7 @@ from ..records.environment import Machine
 from ..records.placement import Device
 from . import gil
 from .card import CardReader
+from .flag import Flag
 from .machine import survey
 from .nvml import Nvml
 from .others import OtherCardReader
@@ -30,11 +31,11 @@ class Sampler:
         self.readers: list[CardReader] = []
         self.other_cards: tuple[OtherCard, ...] = ()
         self.failed = False
-        self.surveyed = threading.Event()
-        self.reading = threading.Event()  # set once the cards have been read for the first time
+        self.surveyed = Flag()
+        self.reading = Flag()  # set once the cards have been read for the first time
         self._interval, self._detailed, self._on_error = interval, detailed, on_error
         self._devices: tuple[Device, ...] = ()
-        self._wake = threading.Event()
+        self._wake = Flag()
         self._stopped = False
         self._thread = threading.Thread(target=self._run, name="utilcallbacks-sampler", daemon=True)
 

@@ -5,15 +5,15 @@ of a phase, the device's time between the two is the time for which it had nothi
 are read later, once the device has passed them, so nothing here waits.
 """
 
-import gc
 import os
-import sys
 import threading
 from collections import deque
 from functools import partial
 from time import perf_counter
+from types import FrameType
 from typing import Any
 
+from ..probes.collector import FullCollections
 from ..probes.engine import DeviceQueue
 from ..probes.sites import Sources
 from ..records.base import Mode, Site
@@ -101,7 +101,10 @@ class Clock:
         self._mark: Any = None
         self._pending: deque[tuple[Phase, Any, Any, float]] = deque(maxlen=_MOST_PENDING)
         self._collection: tuple[float, Any] | None = None
-        self._collection_hook: Any = None
+        self._collections = FullCollections(
+            on_start=partial(guard.run, TIMING, self._collection_started),
+            on_stop=partial(guard.run, TIMING, self._collection_stopped),
+        )
 
     def phase(
         self, kind: PhaseKind, mode: Mode = "train", name: str = "", site: Site | None = None
@@ -141,13 +144,11 @@ class Clock:
         return tuple(p.take() for p in list(self._phases.values()) if p.seconds or p.waits)
 
     def watch_collections(self) -> None:
-        self._collection_hook = partial(self._guard.run, TIMING, self._on_collection)
-        gc.callbacks.append(self._collection_hook)
+        self._collections.attach()
 
     def close(self) -> None:
-        if self._collection_hook in gc.callbacks:
-            gc.callbacks.remove(self._collection_hook)
-        self.queue, self._mark = DeviceQueue(), None
+        self._collections.close()
+        self.queue, self._mark, self._collection = DeviceQueue(), None, None
         self._pending.clear()
 
     def _leave_late(self, old: Phase, new: Phase, spent: float) -> None:
@@ -177,22 +178,24 @@ class Clock:
             self._pending.popleft()
             phase.add_marked(spent, min(waited, spent))
 
-    def _on_collection(self, event: str, info: dict[str, int]) -> None:
-        """A collection can interrupt any line, these included, so it stays off the stack."""
-        if info["generation"] < 2 or threading.get_ident() != self.thread:
-            return
-        if os.getpid() != self._pid:  # a forked worker must not touch the device
-            return
-        if event == "start":
+    def _on_training_thread(self) -> bool:
+        """A forked worker has the thread's number too, and must not touch the device."""
+        return threading.get_ident() == self.thread and os.getpid() == self._pid
+
+    def _collection_started(self) -> None:
+        if self._on_training_thread():
             self._collection = (perf_counter(), self.queue.mark())
-        elif self._collection:
-            (started, mark), self._collection = self._collection, None
-            spent = perf_counter() - started
-            caller = sys._getframe(1).f_back  # past the guard
-            called = caller is not None and "collect" in caller.f_code.co_names
-            site = self._sources.site_of(caller) if called else None
-            phase = self.phase("garbage-collection", name="gc.collect" if called else "", site=site)
-            phase.seconds += spent
-            self.since += spent
-            self.collecting_s += spent
-            self._measure_wait(phase, mark, spent)
+
+    def _collection_stopped(self, caller: FrameType | None) -> None:
+        """A collection can interrupt any line, these included, so it stays off the stack."""
+        if not self._on_training_thread() or self._collection is None:
+            return
+        (started, mark), self._collection = self._collection, None
+        spent = perf_counter() - started
+        called = caller is not None and "collect" in caller.f_code.co_names
+        site = self._sources.site_of(caller) if called else None
+        phase = self.phase("garbage-collection", name="gc.collect" if called else "", site=site)
+        phase.seconds += spent
+        self.since += spent
+        self.collecting_s += spent
+        self._measure_wait(phase, mark, spent)

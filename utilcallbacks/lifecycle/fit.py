@@ -18,7 +18,7 @@ from ..probes.patches import Patches
 from ..probes.sites import Sources
 from ..records.base import Mode, Site
 from ..records.events import FORMAT, FORMAT_VERSION, Stall, Start
-from ..records.findings import FindingError
+from ..records.findings import Finding, FindingError
 from ..records.setup import Pipeline
 from ..records.timing import PhaseKind
 from ..reports.report import RunReport
@@ -39,7 +39,7 @@ def is_end_of_data(error: BaseException) -> bool:
 
 
 class Fit:
-    """No method raises, except `FindingError` from those that say so."""
+    """No method raises, except an interrupt, and `FindingError` from those that say so."""
 
     def __init__(
         self,
@@ -73,6 +73,7 @@ class Fit:
         self._mode: Mode | None = None  # of the step that is open
         self._traced = False
         self._finishing = threading.RLock()
+        self._report: RunReport | None = None
 
     def start(self) -> None:
         """Call when the weights are where they will train. May raise `FindingError`."""
@@ -198,18 +199,11 @@ class Fit:
             if self.finished:
                 return
             self.finished = True
-            if self._traced:
-                self._end_trace(failed=True)
-            self._mode = None
-            kit = self._kit
-            self.guard.always("the last readings", self._checks.read_last)
-            kit.stop(self.patches.undo)
-            end = round(perf_counter() - self._started, 4), error, kit.memory.latest, self.sources
-            self.guard.always("the last readings", kit.evidence.end, *end)
-            self._team.gather()
-            report = self.journal.close()
-            failing = self._team.close(self.journal.failing)
-            self._on_finish(report)
+            try:
+                failing = self._conclude(error)
+            except BaseException as interruption:
+                self._abort(error or interruption)
+                raise
         if error is None and failing:
             raise FindingError(failing)
 
@@ -225,6 +219,36 @@ class Fit:
         except BaseException as error:
             self.end_on(error)
             raise
+
+    def _conclude(self, error: BaseException | None) -> list[Finding]:
+        """Returns the findings that fail the fit."""
+        if self._traced:
+            self._end_trace(failed=True)
+        self._mode = None
+        self.guard.always("the last readings", self._checks.read_last)
+        self._kit.stop(self.patches.undo)
+        self._record_end(error)
+        self._team.gather()
+        self._report = self.journal.close()
+        failing = self._team.close(self.journal.failing)
+        self._on_finish(self._report)
+        return failing
+
+    def _abort(self, error: BaseException) -> None:
+        """`_conclude` was interrupted. Do the rest of it, but wait for no reading and no rank."""
+        self._traced, self._mode = False, None
+        try:
+            self._kit.stop(self.patches.undo)
+        finally:
+            self._team.stop()
+        self._record_end(error)
+        self._on_finish(self._report or self.journal.close())
+
+    def _record_end(self, error: BaseException | None) -> None:
+        end_s, kit = round(perf_counter() - self._started, 4), self._kit
+        self.guard.always(
+            "the last readings", kit.evidence.end, end_s, error, kit.memory.latest, self.sources
+        )
 
     def _after_step(self, mode: Mode, traced: bool) -> None:
         if self._stopwatch:

@@ -1,6 +1,7 @@
 """All that measures one fit, wired together, and started and stopped together."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 
 from ..hardware.sampler import Sampler
 from ..probes.engine import Engine
@@ -66,6 +67,9 @@ class Instruments:
         self._guard.run(TIMING, self.clock.watch_collections)
 
     def stop(self, undo_patches: Callable[[], None]) -> None:
-        for stop in (self.watcher.stop, self.sampler.stop, self.clock.close, self.steps.close,
-                     undo_patches, self.tracing.close, self.engine.close):  # fmt: skip
-            self._guard.always("clean-up", stop)
+        """It may run twice. An interrupt in one part does not keep the others from stopping."""
+        stops = (self.watcher.stop, self.sampler.stop, self.clock.close, self.steps.close,
+                 undo_patches, self.tracing.close, self.engine.close)  # fmt: skip
+        with ExitStack() as stack:
+            for stop in reversed(stops):
+                stack.callback(self._guard.always, "clean-up", stop)

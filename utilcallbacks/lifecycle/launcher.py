@@ -1,10 +1,10 @@
 """What `utilcallbacks run` and the monitors under it tell each other, through the environment."""
 
-import contextlib
 import dataclasses
 import os
 from pathlib import Path
 
+from ..probes.interrupts import suppress
 from .options import Options
 
 MAILBOX = "UTILCALLBACKS_RUN"  # a folder that the command watches
@@ -17,7 +17,7 @@ def check_in(options: Options) -> Options:
     mailbox, folder = os.environ.get(MAILBOX), os.environ.get(OUTPUT_DIR)
     if not mailbox:
         return options
-    with contextlib.suppress(OSError):  # a rank on another host has no such folder
+    with suppress(OSError):  # a rank on another host has no such folder
         Path(mailbox, MONITORED).touch()
     if folder and options.output_dir is None:
         return dataclasses.replace(options, output_dir=Path(folder))

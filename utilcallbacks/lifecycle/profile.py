@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from time import perf_counter
 
 from ..hardware import gil
+from ..hardware.flag import Flag
 from ..probes.stacks import Place, Snapshot, Stacks
 from ..records.timing import StackTime
 from .clock import Clock, Phase
@@ -68,7 +69,7 @@ class Profile:
             with self._lock:
                 self._unsampled_s += seconds
 
-    def sample(self, stop: threading.Event) -> None:
+    def sample(self, stop: Flag) -> None:
         """Take a sample a moment after `due`, at a time that does not depend on the GIL.
 
         All else is done first: the GIL changes hands often in a hurry.

@@ -6,6 +6,7 @@ from time import perf_counter
 
 from ..hardware import gil
 from ..hardware.card import CLOSELY_FOR_S, LATER_GAPS
+from ..hardware.flag import Flag
 from ..hardware.host import Workers
 from ..hardware.sampler import Sampler
 from ..records.events import Stall
@@ -50,7 +51,7 @@ class Watcher:
         self._checked_at = self._memory_at = 0.0
         self._closely_until = perf_counter() + CLOSELY_FOR_S
         self._gpu_idles = True
-        self._stop = threading.Event()
+        self._stop = Flag()
         self._thread = threading.Thread(target=self._run, name="utilcallbacks-watcher", daemon=True)
 
     def start(self) -> None:

@@ -7,6 +7,8 @@ alarm can come out of any line of ours, and has to reach the user all the same.
 import inspect
 import signal
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from types import CodeType, FrameType
@@ -23,6 +25,16 @@ def from_signal_handler(error: BaseException) -> bool:
         frame.f_code in installed or _has_handler_arguments(frame, caller)
         for caller, frame in pairwise(frames)
     )
+
+
+@contextmanager
+def suppress(*kinds: type[Exception]) -> Iterator[None]:
+    """`contextlib.suppress`, except for a handler's error: `TimeoutError` is an `OSError`."""
+    try:
+        yield
+    except kinds as error:
+        if from_signal_handler(error):
+            raise
 
 
 def _code_of(handler: object) -> CodeType | None:

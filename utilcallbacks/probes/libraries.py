@@ -7,6 +7,8 @@ import re
 import sys
 from collections.abc import Iterable
 
+from .interrupts import suppress
+
 
 def missing(names: Iterable[str]) -> tuple[str, ...]:
     """The Linux libraries that are neither in NVIDIA's wheels nor on the loader's path."""
@@ -27,8 +29,7 @@ def _in_wheel(name: str) -> bool:
 
 
 def _loads(name: str) -> bool:
-    try:
+    with suppress(OSError):
         ctypes.CDLL(name)  # loading one opens no CUDA context
-    except OSError:
-        return False
-    return True
+        return True
+    return False

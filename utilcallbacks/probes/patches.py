@@ -70,4 +70,5 @@ class Patches:
 
     def undo(self) -> None:
         while self._wrappers:
-            self._wrappers.pop().undo()
+            self._wrappers[-1].undo()  # it stays listed until then, in case of an interrupt
+            del self._wrappers[-1:]

@@ -92,6 +92,8 @@ def _fragmentation(run: Run, failure: OutOfMemory | None) -> Finding | None:
     if failure:  # the allocator has given its whole free segments back before it failed
         if not (scattered or free >= (failure.requested_bytes or state.reserved_bytes)):
             return None
+        if (limit := _limit(run)) and state.in_use_bytes + (failure.requested_bytes or 0) > limit:
+            return None  # it would not have fitted in one piece either
     elif not (scattered and run.steady_retries > 1):
         return None
     return _pressure(

@@ -7,6 +7,7 @@ from time import perf_counter
 
 from msgspec.structs import replace
 
+from ...hardware.flag import Flag
 from ...outputs.metrics import Metrics
 from ...probes.engine import Engine
 from ...probes.job import Job
@@ -55,13 +56,17 @@ class Member(Team):
         self._stall: tuple[Whereabouts, float] | None = None
         self._answer: tuple[Whereabouts, float] | None = None
         self._spoken_for = False
-        self._stop = threading.Event()
+        self._stop = Flag()
         self._thread = threading.Thread(target=self._run, name="utilcallbacks-job", daemon=True)
 
     def stamp(self, start: Start) -> Start:
         job, wire = self._job, self._wire
         self._guard.run(PART, wire.start)
-        wire.wait(lambda: wire.job_id or PART in self._guard.off, PATIENCE_S)
+        try:
+            wire.wait(lambda: wire.job_id or PART in self._guard.off, PATIENCE_S)
+        except BaseException:  # an interrupt, and there is no fit yet that could be ended
+            wire.stop()
+            raise
         name, host = wire.job_id or start.run_id, platform.node() or None
         return replace(start, job=name, rank=job.rank, world_size=job.world_size, host=host)
 
@@ -116,11 +121,7 @@ class Member(Team):
         return [] if leader else own
 
     def gather(self) -> None:
-        self._stop.set()
-        if self._thread.is_alive():
-            self._thread.join(2 * PATIENCE_S)
-        self._guard.always("clean-up", self._job.close)
-        self.stopwatch.close()
+        self._stop_watching(patience_s=2 * PATIENCE_S)
         if self._leader:
             self._guard.run(PART, self._gather)
 
@@ -129,6 +130,17 @@ class Member(Team):
             leader.close(own)
         self._wire.stop()
         return own or list(self._wire.orders.failing if self._wire.orders else ())
+
+    def stop(self) -> None:
+        self._stop_watching(patience_s=0)
+        self._wire.stop()
+
+    def _stop_watching(self, patience_s: float) -> None:
+        self._stop.set()
+        if self._thread.is_alive():
+            self._thread.join(patience_s)
+        self._guard.always("clean-up", self._job.close)
+        self.stopwatch.close()
 
     @property
     def _leading(self) -> Leader | None:

@@ -74,3 +74,6 @@ class Team:
     def close(self, own: list[Finding]) -> list[Finding]:
         """The verdict has been given. Returns what to raise, as `failing` does."""
         return own
+
+    def stop(self) -> None:
+        """Leave the job at once, after an interrupt. `gather` and `close` may have run in part."""

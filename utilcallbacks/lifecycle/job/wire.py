@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from time import perf_counter
 
+from ...hardware.flag import Flag
 from ...probes.job import Job
 from ...records.job import Figures, Orders
 from .board import Board, Peer
@@ -36,7 +37,8 @@ class Wire:
         self._ended = self._stopping = False
         self._waiters, self._gap_s = 0, self.poll_s
         self.touched_at = perf_counter()
-        self._wake, self._changed = threading.Event(), threading.Condition()
+        self._wake, self._lock = Flag(), threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._thread = threading.Thread(target=self._run, name="utilcallbacks-store", daemon=True)
 
     def start(self) -> None:
@@ -59,7 +61,7 @@ class Wire:
 
     def wait(self, done: Callable[[], object], seconds: float) -> bool:
         """Whether `done` came true in time. The store is asked more often meanwhile."""
-        with self._changed:
+        with self._lock:  # an interrupt could leave the condition's own `with` holding it
             if not done() and not self.out_of_touch:
                 self._waiters, self._gap_s = self._waiters + 1, self._first_gap_s
                 self._wake.set()

@@ -14,6 +14,7 @@ import jax
 import jax.extend.backend
 
 from ...records.environment import Build
+from ..interrupts import from_signal_handler
 from ..libraries import missing
 from . import devices
 
@@ -60,6 +61,8 @@ def _count(target: str | None) -> tuple[int, str | None]:
         if not gpus and target in ("cuda", "rocm"):
             gpus = len(jax.local_devices(backend=target))  # raises with the plug-in's reason
     except RuntimeError as error:
+        if from_signal_handler(error):
+            raise
         return 0, str(error)
     return gpus, None
 

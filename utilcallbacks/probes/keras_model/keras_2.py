@@ -1,12 +1,12 @@
 """Keras 2's input, which is set up by the arguments of `fit` and kept in a data handler."""
 
-import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from ...records.setup import Pipeline
+from ..weak import WeakKeys
 from . import private
 
 
@@ -43,7 +43,7 @@ class EpochIterator:
         return self
 
 
-_ITERATORS: "weakref.WeakKeyDictionary[Any, EpochIterator]" = weakref.WeakKeyDictionary()
+_ITERATORS: WeakKeys[EpochIterator] = WeakKeys()
 
 
 def epoch_iterator(handler: Any) -> EpochIterator | None:

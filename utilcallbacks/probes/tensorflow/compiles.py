@@ -1,7 +1,6 @@
 """When TensorFlow traced a step again, or XLA compiled it for a new shape."""
 
 import time
-import weakref
 from typing import Any
 
 import tensorflow as tf
@@ -9,6 +8,7 @@ import tensorflow as tf
 from ...records.base import Mode
 from ...records.setup import Compile
 from .. import keras_model
+from ..weak import WeakKeys
 from . import private
 from .functions import is_function, step_functions
 
@@ -17,7 +17,7 @@ Shapes = tuple[tuple[int | None, ...], ...]
 # XLA needs longer for the smallest model, so a step this near a usual one compiled nothing.
 _SHORTEST_COMPILE = 0.02
 # XLA's programs last as long as their function, so a later fit must know the shapes of an earlier.
-_COMPILED: "weakref.WeakKeyDictionary[Any, set[Shapes]]" = weakref.WeakKeyDictionary()
+_COMPILED: WeakKeys[set[Shapes]] = WeakKeys()
 
 
 class Compiles:

@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from ..interrupts import from_signal_handler
 from ..keras_model import LayerNames
 from ..patches import Patches
 from ..sites import Sources
@@ -109,6 +110,8 @@ class EagerWatch:
             try:
                 note(*args)
             except Exception as error:
+                if from_signal_handler(error):
+                    raise
                 self._error = error
 
     def _called(self, op: str, inputs: Any, outputs: Any) -> None:

@@ -1,7 +1,6 @@
 """Where TensorFlow placed the ops of a step."""
 
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ from ...records.placement import Placement
 from ..engine import Tracer
 from ..keras_model import LayerNames
 from ..sites import Sources
+from ..weak import WeakKeys
 from . import placed, private
 from .devices import any_accelerator, is_cpu
 from .eager import EagerWatch
@@ -20,7 +20,7 @@ from .functions import step_functions
 from .work import Explainer
 
 # A function's placement never changes, and asking again takes seconds on a large model.
-_KNOWN: "weakref.WeakKeyDictionary[Any, dict[str, Trace]]" = weakref.WeakKeyDictionary()
+_KNOWN: WeakKeys[dict[str, Trace]] = WeakKeys()
 # A profile covers a few steps. One that is still on after this many may never end.
 _PATIENCE = 50
 _RECORDING = "ops, while TensorBoard was recording a trace"
@@ -92,11 +92,13 @@ class StepTracer(Tracer):
             self._announced.append(Trace("train", unseen=_RECORDING))
 
     def _stop(self) -> list[Any] | None:
-        eager, self._eager = self._eager, None
-        if eager:
-            eager.stop()
-        collecting, self._collecting = self._collecting, False
-        return private.collected_graphs() if collecting else None
+        """Each part is forgotten only once it is undone, as an interrupt may come between."""
+        if self._eager:
+            self._eager.stop()
+        self._eager = None
+        collected = private.collected_graphs() if self._collecting else None
+        self._collecting = False
+        return collected
 
     def _known(self) -> Trace | None:
         return _KNOWN.get(self._functions[0], {}).get(private.device_scope())

@@ -1,13 +1,17 @@
 """The accelerators that hold the weights, and their allocator."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 
 from ...records.placement import Allocator, Device
+from ..interrupts import suppress
+from .capture import load_driver
 
 _OTHER_VENDORS = ("mps", "xpu", "xla", "hpu", "mtia")
+
+_Result = TypeVar("_Result")
 
 
 def module_of(device: Any) -> Any:
@@ -21,12 +25,12 @@ class Cards:
     def __init__(self, labels: Sequence[str]) -> None:
         self.devices = [torch.device(label) for label in labels]
         self.described = tuple(map(_describe, self.devices))
-        limits = [_limit(*pair) for pair in zip(self.devices, self.described, strict=True)]
+        limits = [_ask(_limit, *pair) for pair in zip(self.devices, self.described, strict=True)]
         self._limit = sum(filter(None, limits)) if all(limits) else None
 
     def allocator(self) -> Allocator | None:
         """Safe on any thread, and during a graph capture."""
-        each = [stats for device in self.devices if (stats := _stats(device))]
+        each = [stats for device in self.devices if (stats := _ask(_stats, device))]
 
         def total(key: str) -> int | None:
             values = [value for stats in each if (value := _figure(stats, key)) is not None]
@@ -44,6 +48,12 @@ class Cards:
             retries=total("num_alloc_retries"),
             device_frees=total("num_device_free"),
         )
+
+
+def _ask(read: Callable[..., _Result], device: Any, *args: Any) -> _Result:
+    """Some allocators ask the driver for their figures, which could break a graph capture."""
+    driver = load_driver() if device.type == "cuda" else None
+    return driver.relaxed(read, device, *args) if driver else read(device, *args)
 
 
 def _describe(device: Any) -> Device:
@@ -72,11 +82,11 @@ def _limit(device: Any, described: Device) -> int | None:
     module = module_of(device)
     if not hasattr(module, "get_per_process_memory_fraction"):
         return None
-    try:
-        with module.device(device):  # torch 2.6 would leave the device as the current one
-            fraction = module.get_per_process_memory_fraction(device)
-    except RuntimeError:  # a plugged-in allocator, such as RMM's, need not answer
-        return None
+    fraction = 1.0
+    # A plugged-in allocator, such as RMM's, need not answer.
+    # And torch 2.6 would leave the device as the current one.
+    with suppress(RuntimeError), module.device(device):
+        fraction = module.get_per_process_memory_fraction(device)
     return int(fraction * described.total_bytes) if fraction < 1 and described.total_bytes else None
 
 

@@ -40,5 +40,6 @@ class _TorchJob(Job):
         collectives.attach()
 
     def close(self) -> None:
-        while self._watchers:
-            self._watchers.pop().close()
+        for watcher in self._watchers:
+            watcher.close()
+        self._watchers = []

@@ -47,9 +47,10 @@ class Collectives:
         with _lock:
             _listeners = tuple(listener for listener in _listeners if listener is not self)
             while _wrapped and not _listeners:
-                owner, name, before, wrapper = _wrapped.pop()
+                owner, name, before, wrapper = _wrapped[-1]
                 if vars(owner).get(name) is wrapper:  # under someone else's, it passes calls on
                     setattr(owner, name, before)
+                del _wrapped[-1]
 
     def begin(self, new: bool) -> tuple[Any, DeviceQueue | None] | None:
         stopwatch = self.stopwatch

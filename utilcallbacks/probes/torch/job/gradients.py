@@ -99,5 +99,6 @@ class Gradients:
 
     def _keep(self, indices: set[int]) -> None:
         for index in self._hooks.keys() - indices:
-            for hook in self._hooks.pop(index, ()):
+            for hook in self._hooks.get(index, ()):
                 hook.remove()
+            self._hooks.pop(index, None)

@@ -16,7 +16,7 @@ class Purpose:
         self._models, self._trains = models, has_optimizer
         self._trains_in_eval = False
         self._trained_in_train_mode = False
-        self._trained_on: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._trained_on: list[weakref.ref[Any]] = []  # the loaders
         self._witnesses: list[tuple[Any, int]] = []
 
     @property
@@ -33,7 +33,7 @@ class Purpose:
         self._witnesses = []
         if not torch.is_grad_enabled():
             return self._trains
-        if not self.has_turned_to_eval or id(loader) in self._trained_on:
+        if not self.has_turned_to_eval or self._has_trained_on(loader):
             return False
         weights = (w for model in self._models for w in model.parameters() if w.requires_grad)
         self._witnesses = [(weight, private.writes(weight)) for weight in weights][-8:]
@@ -51,8 +51,12 @@ class Purpose:
         if torch.is_grad_enabled():
             self._trains = True
             self._trained_in_train_mode |= not self.in_eval
-            if hasattr(loader, "__weakref__"):
-                self._trained_on[id(loader)] = loader
+            if hasattr(loader, "__weakref__") and not self._has_trained_on(loader):
+                alive = [known for known in self._trained_on if known() is not None]
+                self._trained_on = [*alive, weakref.ref(loader)]
+
+    def _has_trained_on(self, loader: Any) -> bool:
+        return any(known() is loader for known in self._trained_on)
 
 
 graph_nodes = private.graph_nodes

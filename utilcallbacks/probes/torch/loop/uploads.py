@@ -54,9 +54,10 @@ class Uploads:
             self._mark(tensor)
 
     def release(self) -> None:
-        while self._marked:
-            if (tensor := self._marked.pop()()) is not None:
+        for marked in self._marked:
+            if (tensor := marked()) is not None:
                 _unmark(tensor)
+        self._marked = []
 
     def _mark(self, tensor: Any) -> None:
         attributes = vars(tensor)
