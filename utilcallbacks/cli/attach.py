@@ -9,6 +9,7 @@ from typing import Any
 from ..lifecycle.monitor import Monitor
 from ..outputs.console import Console
 from ..probes.interrupts import from_signal_handler
+from ..records.masking import mask_text
 
 _CALLBACKS_AT = 5  # in Keras's fit(x, y, batch_size, epochs, verbose, callbacks)
 
@@ -90,5 +91,6 @@ def _new_monitor(adapter: str) -> Any:
     except Exception as error:  # such as a framework that is too old: the script must still run
         if from_signal_handler(error):
             raise
-        Console().say(f"could not attach the monitor, and training goes on: {error!r}")
+        why = mask_text(repr(error))
+        Console().say(f"could not attach the monitor, and training goes on: {why}")
         return None

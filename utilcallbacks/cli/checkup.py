@@ -16,7 +16,9 @@ import psutil
 
 from ..hardware.machine import survey
 from ..hardware.nvml import Nvml
+from ..records.encoding import encodable
 from ..records.environment import Build, Machine
+from ..records.masking import mask_text
 
 DRIVER = "driver"
 # The probe finds modules where this process does, and not in the working directory.
@@ -65,7 +67,7 @@ def probe(subject: str, result: str) -> None:
     checkup = Checkup()
 
     def save() -> None:
-        Path(f"{result}.new").write_bytes(msgspec.json.encode(checkup))
+        Path(f"{result}.new").write_bytes(msgspec.json.encode(encodable(checkup)))
         os.replace(f"{result}.new", result)
 
     try:
@@ -86,7 +88,7 @@ def probe(subject: str, result: str) -> None:
             checkup.on_gpu = on_gpu
         checkup.stage = "done"
     except Exception as error:  # whatever the framework raises is the answer
-        said = " ".join(str(error).encode(errors="replace").decode().split())
+        said = " ".join(mask_text(str(error)).split())
         checkup.failure = f"raised {type(error).__name__}: {said[:_LONGEST_TEXT]}".rstrip(": .")
     save()
     os._exit(0)  # frameworks also hang or crash while they shut down
@@ -121,4 +123,4 @@ def _last_line(output: Path) -> str:
     with output.open("rb") as log:
         log.seek(max(output.stat().st_size - 4096, 0))
         lines = log.read(4096).decode(errors="replace").strip().splitlines()
-    return lines[-1].strip()[:_LONGEST_TEXT] if lines else ""
+    return mask_text(lines[-1].strip())[:_LONGEST_TEXT] if lines else ""

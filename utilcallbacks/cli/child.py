@@ -9,6 +9,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 
+from ..records.masking import mask_text
 from .terminal import CommandError
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGBREAK")
@@ -97,9 +98,11 @@ def _start(command: Sequence[str], environment: Mapping[str, str]) -> "subproces
     except FileNotFoundError:
         known = os.path.isfile(command[0])
         advice = ". For a Python script, put python before it" * known
-        raise CommandError(f"{command[0]}: command not found{advice}.", _NOT_FOUND) from None
+        raise CommandError(
+            f"{mask_text(command[0])}: command not found{advice}.", _NOT_FOUND
+        ) from None
     except OSError as error:
-        raise CommandError(f"{command[0]}: {error.strerror}.", _NOT_EXECUTABLE) from None
+        raise CommandError(f"{mask_text(command[0])}: {error.strerror}.", _NOT_EXECUTABLE) from None
 
 
 def _tie_to_us() -> Callable[[], object] | None:

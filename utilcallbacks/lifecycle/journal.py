@@ -8,6 +8,7 @@ from ..outputs import text
 from ..outputs.announcer import Announcer
 from ..outputs.console import Console
 from ..outputs.record import RecordWriter
+from ..records.encoding import encodable
 from ..records.events import Degraded, Start
 from ..records.findings import Finding
 from ..records.run import AnyEntry, Run
@@ -32,6 +33,7 @@ class Journal:
     """Safe to call from any thread."""
 
     def __init__(self, start: Start, options: Options, guard: Guard, team: Team) -> None:
+        start = encodable(start)
         self.run, self.team = Run(start), team
         self.console = Console()
         self.announcer = Announcer(self.console, options.verbose)
@@ -47,6 +49,7 @@ class Journal:
                 self._write(failure)
 
     def add(self, entry: AnyEntry) -> None:
+        entry = self._guard.run("the record", encodable, entry) or entry
         with self.lock:
             if self.run.end is None:
                 self.run.add(entry)
@@ -140,6 +143,7 @@ class Journal:
         return clear or seconds >= LIMITS.settled_after_s
 
     def _degraded(self, failure: Degraded) -> None:
+        failure = encodable(failure)
         with self.lock:
             if self.run.end is None:
                 self._write(failure)

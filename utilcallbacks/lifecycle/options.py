@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict
 
 from ..records.findings import CODES
+from ..records.masking import mask_text
 
 MetricSet = Literal["core", "all", "none"]
 
@@ -65,7 +66,7 @@ def _folder(name: str, value: Any) -> Path | None:
     if not isinstance(value, str | os.PathLike):
         raise TypeError(f"{name} must be a path or None, not {value!r}.")
     if "://" in os.fspath(value):
-        raise ValueError(f"{name} must be a local folder, not {value!r}.")
+        raise ValueError(f"{name} must be a local folder, not {mask_text(os.fspath(value))!r}.")
     path = Path(os.path.abspath(os.path.expanduser(value)))
     if os.path.isfile(path):
         raise ValueError(f"{name} must be a folder, but {os.fspath(value)!r} is a file.")

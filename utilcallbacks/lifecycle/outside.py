@@ -22,8 +22,10 @@ from ..outputs.console import Console
 from ..outputs.metrics import Stretch, card_metrics, core_metrics
 from ..outputs.record import RecordWriter
 from ..records.cards import Cards, CardUse
+from ..records.encoding import encodable
 from ..records.environment import Machine
 from ..records.events import FORMAT, FORMAT_VERSION, Degraded, End, Epoch, Start
+from ..records.masking import mask_text
 from ..records.run import AnyEntry, Run
 from ..records.timing import Window
 from ..records.totals import highest
@@ -208,6 +210,7 @@ class OutsideWatch:
             self._add(self._machine)
 
     def _add(self, entry: AnyEntry) -> None:
+        entry = encodable(entry)
         self._run.add(entry)
         self._write(entry)
 
@@ -230,7 +233,7 @@ class OutsideWatch:
             self._console.say(outside.no_card_line(None if self._meter else self._machine))
         if note:
             advice = "Install utilcallbacks for that Python, which must be 3.10 or later."
-            self._console.say(text.plain(f"Placement was not seen: {note}. {advice}"))
+            self._console.say(text.plain(f"Placement was not seen: {mask_text(note)}. {advice}"))
         else:
             self._console.say(outside.NOT_SEEN)
 

@@ -8,12 +8,12 @@ from ..records.findings import Finding, Verdict
 from ..records.run import Run
 from ..records.units import GIB, MIB, amount, duration, percent, ranks, size
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _MOST_SPEED_UP = 20
 
 
 def plain(text: str) -> str:
-    """Users' names and source stay text: a terminal gets no control character to act on."""
+    """Users' names and source stay text: control characters and undecodable bytes are escaped."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 

@@ -11,6 +11,7 @@ import sysconfig
 from types import CodeType, FrameType
 
 from ..records.base import Site
+from ..records.masking import mask_code
 
 # One call in the source: file, line, and columns (before Python 3.11, its bytecode offset).
 Position = tuple[object, ...]
@@ -53,9 +54,9 @@ class Sources:
         return frame
 
     def site(self, filename: str, line: int, function: str = "") -> Site:
-        """A line, with its text and the codes that a comment on its statement ignores."""
+        """A line, with its masked text and the codes that a comment on its statement ignores."""
         if (filename, line) not in self._sites:
-            text = linecache.getline(filename, line).strip()[:_LONGEST_TEXT]
+            text = mask_code(linecache.getline(filename, line).strip())[:_LONGEST_TEXT]
             site = Site(_shown_name(filename), line, function, text, _ignored(filename, line))
             self._sites[filename, line] = site
         return self._sites[filename, line]

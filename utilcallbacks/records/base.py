@@ -4,6 +4,9 @@ from pathlib import PureWindowsPath
 from typing import Literal
 
 import msgspec
+from msgspec.structs import force_setattr
+
+from .masking import mask_code
 
 Mode = Literal["train", "validation"]
 
@@ -24,6 +27,10 @@ class Site(Part, frozen=True):
     function: str = ""
     text: str = ""
     ignored: tuple[str, ...] = ()  # codes in a `# utilcallbacks: ignore[...]` comment; "*" is all
+
+    def __post_init__(self) -> None:
+        """It also runs as a record is read, and an earlier release's has its lines unmasked."""
+        force_setattr(self, "text", mask_code(self.text))
 
     def __str__(self) -> str:
         return f"{PureWindowsPath(self.file).name}:{self.line}"  # splits at both kinds of slash

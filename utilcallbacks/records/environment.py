@@ -3,6 +3,7 @@
 import msgspec
 
 from .base import Entry, Part
+from .masking import mask_text
 
 
 class Card(Part, frozen=True):
@@ -46,3 +47,6 @@ class Build(Entry, frozen=True, tag="build"):
     hidden_by: str | None = None  # a variable of the engine's own that hides GPUs, with its value
     pinned_by: str | None = None  # a setting of the engine's own that chooses the CPU
     error: str | None = None  # what the engine said when it looked for a GPU
+
+    def __post_init__(self) -> None:
+        msgspec.structs.force_setattr(self, "error", self.error and mask_text(self.error))

@@ -2,7 +2,10 @@
 
 from typing import Literal
 
+from msgspec.structs import force_setattr
+
 from .base import Entry, Part, Site
+from .masking import mask_text
 from .placement import Allocator
 
 FORMAT = "utilcallbacks"
@@ -53,6 +56,9 @@ class Degraded(Entry, frozen=True, tag="degraded"):
 
     part: str
     error: str
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "error", mask_text(self.error))
 
 
 class OutOfMemory(Part, frozen=True):

@@ -6,6 +6,7 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from ...records.encoding import encodable
 from ...records.findings import Finding, subject
 from ...records.job import Figures, Notes, Standing, Status
 from ...records.thresholds import LIMITS
@@ -19,7 +20,7 @@ _LONGEST_TEXT = 600
 
 
 def pack(message: object) -> bytes:
-    return zlib.compress(msgspec.msgpack.encode(message))
+    return zlib.compress(msgspec.msgpack.encode(encodable(message)))
 
 
 def unpack(packed: bytes, kind: type[_Message]) -> _Message:

@@ -106,7 +106,7 @@ def _readable(value: object) -> object:
     if not isinstance(value, str) or hasattr(value, "__html__"):
         return value
     short = value if len(value) <= _MOST_CHARACTERS else f"{value[:_MOST_CHARACTERS]}…"
-    return text.plain(short).encode("utf-8", "backslashreplace").decode()
+    return text.plain(short)
 
 
 def _asset(name: str) -> str:

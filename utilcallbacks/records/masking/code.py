@@ -1,0 +1,90 @@
+"""Secrets on one line of Python, which may be part of a statement, or cut short."""
+
+import functools
+import re
+from dataclasses import dataclass
+
+from .names import Secrecy, looks_secret, secrecy
+from .text import MASK, MAX_MASKED, is_placeholder, mask_shapes, mask_text
+
+_TOKEN = re.compile(
+    r"""(?P<open>[rRbBfFuU]{0,2}(?P<quote>"{3}|'{3}|["']))
+          (?P<body>(?:\\.?|(?!(?P=quote))[^\\])*)(?P<close>(?P=quote))?
+      | (?P<comment>\#.*)
+      | (?P<name>\w+)
+      | [=!:+]=|\S""",
+    re.VERBOSE,
+)
+_BINDS = ("=", ":", ":=", "+=", "==", "!=")
+_TARGETS = re.compile(r"\s*([\w.]+(?:\s*,\s*[\w.]+)+)\s*=(?!=)")  # user, password = ...
+_TAKES_CREDENTIALS = re.compile(r"(?i)log_?in$|sign_?in$|authenticate|auth$")
+_VOCABULARY = re.compile(r"\[[A-Z]+\]|\W{1,2}|\\n")  # tokens such as "[CLS]" and "."
+
+
+@dataclass
+class _Bracket:
+    """The secrecy of the literals inside one pair of brackets."""
+
+    of_all: Secrecy | None = None
+    of_item: Secrecy | None = None  # until the next comma
+
+
+@functools.lru_cache(maxsize=4096)  # a record quotes the same lines in each window
+def mask_code(line: str) -> str:
+    """Mask the literals that are given to a secret-sounding name, and any other's secrets."""
+    line = mask_shapes(line[:MAX_MASKED])
+    targets = _TARGETS.match(line)
+    unpacks_secret = targets and "certain" in map(secrecy, targets[1].split(","))
+    brackets = [_Bracket("certain" if unpacks_secret else None)]
+    pieces, done = [], 0
+    subject = ""  # the latest name or literal: `password`, or that of `config["password"]`
+    previous: re.Match[str] | None = None
+    for token in _TOKEN.finditer(line):
+        text, inner = token[0], brackets[-1]
+        if token["quote"]:
+            subject = token["body"]
+            body = _masked(subject, inner.of_all or inner.of_item)
+            text = token["open"] + body + (token["close"] or "")
+        elif token["comment"]:
+            text = mask_text(text)
+        elif token["name"]:
+            subject = text
+        elif text in _BINDS:
+            inner.of_item = _assigned(subject) or inner.of_item
+        elif text in (",", ";"):
+            inner.of_item = _paired(subject) if previous and previous["quote"] else None
+        elif text in "([{":
+            brackets.append(_opened(text, previous, inner))
+        elif text in ")]}" and len(brackets) > 1:
+            brackets.pop()
+        pieces += [line[done : token.start()], text]
+        done, previous = token.end(), token
+    return "".join([*pieces, line[done:]])
+
+
+def _masked(literal: str, kind: Secrecy | None) -> str:
+    is_secret = kind == "certain" or (kind == "possible" and looks_secret(literal))
+    if is_secret and not is_placeholder(literal) and not _VOCABULARY.fullmatch(literal):
+        return MASK
+    return mask_text(literal)
+
+
+def _assigned(name: str) -> Secrecy | None:
+    """In code, `token="..."` is how most clients take theirs."""
+    return "certain" if name.lower() == "token" else secrecy(name)
+
+
+def _paired(literal: str) -> Secrecy | None:
+    """Of the item after `literal`, as in `getenv("HF_TOKEN", ...)` or `["--token", ...]`."""
+    if not re.fullmatch(r"[\w-]+", literal):
+        return None
+    return "certain" if literal == "--token" else secrecy(literal)
+
+
+def _opened(bracket: str, previous: re.Match[str] | None, outer: _Bracket) -> _Bracket:
+    """A tuple is part of the value around it. A call's arguments and a subscript are not."""
+    callee = previous[0] if previous and (previous["name"] or previous[0] in ")]") else None
+    if callee is None or callee in ("or", "and", "else", "dict"):
+        return _Bracket(outer.of_all or outer.of_item)
+    takes_secret = _TAKES_CREDENTIALS.search(callee) or secrecy(callee) == "certain"
+    return _Bracket("certain" if bracket == "(" and takes_secret else None)
