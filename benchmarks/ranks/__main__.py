@@ -22,7 +22,7 @@ from utilcallbacks.lifecycle.job.wire import Wire
 from utilcallbacks.probes.job import Job, Store
 from utilcallbacks.probes.torch.job.store import TorchStore
 from utilcallbacks.reports.conclude import conclude
-from utilcallbacks.rules.diagnose import directly
+from utilcallbacks.rules.attempt import directly
 
 from .synthetic import SLOW_RANK, messages, run_of_rank_0
 

@@ -15,6 +15,7 @@ from ..records.run import AnyEntry, Run
 from ..records.thresholds import LIMITS
 from ..reports.conclude import conclude
 from ..reports.report import RunReport
+from ..rules.attempt import ALL_RULES
 from ..rules.diagnose import diagnose
 from ..rules.readings import degraded_findings
 from .guard import Guard
@@ -87,7 +88,7 @@ class Journal:
     def own_findings(self) -> list[Finding]:
         """Those of this process. Call with the lock held."""
         run = self._guard.run
-        if found := run("the rules", diagnose, self.run, run):
+        if found := run(ALL_RULES, diagnose, self.run, run):
             return found
         failures = run("failure reports", degraded_findings, self.run) or []
         return [finding for finding in failures if finding.code not in self._options.ignore]

@@ -226,7 +226,7 @@ class OutsideWatch:
 
     def _say_last(self, note: str | None) -> None:
         self._say_cards()
-        for finding in diagnose(self._run):
+        for finding in diagnose(self._run, self._guard.run):
             if finding.severity == "warning":
                 self._console.say(text.warning(finding), logging.WARNING)
         if not self._run.cards:

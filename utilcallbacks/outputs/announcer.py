@@ -61,7 +61,9 @@ class Announcer:
     def close(self, verdict: Verdict, findings: Sequence[Finding]) -> None:
         clauses, self._clauses = self._clauses, []
         standing = {finding.code for finding in findings if finding.severity == "warning"}
-        gone = (code for code in self._warned if code not in standing)
+        # A warning is also missing if its rule has failed since.
+        degraded = any(finding.code == "monitor-degraded" for finding in findings)
+        gone = (code for code in self._warned if code not in standing and not degraded)
         clauses += [f"the {code} warning above did not hold over the whole run" for code in gone]
         if self._skipped:
             self.line(self._skipped)

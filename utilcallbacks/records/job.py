@@ -55,6 +55,7 @@ class Notes(Part, frozen=True):
     strangers: int = 0  # the most other processes on one of its cards
     fail_on: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()
+    unjudged_cpu_work: bool = False  # some was seen, and the rule that judges it has failed
 
 
 class Standing(Part, frozen=True, array_like=True):

@@ -6,7 +6,7 @@ from pathlib import Path
 from ..records.findings import Finding, Verdict
 from ..records.job import Summary
 from ..records.run import Run
-from ..rules.diagnose import Attempt
+from ..rules.attempt import Attempt
 from ..rules.job import job_findings, rank_rows, summarize
 from ..rules.verdict import verdict
 from .report import RunReport
@@ -22,7 +22,7 @@ def conclude(
     findings, ranks = own, []
     if run.start.world_size > 1 and (summary := attempt(_JOB, summarize, run, own)):
         ranks = sorted([summary, *others], key=lambda rank: rank.rank)
-        merged = attempt(_JOB, job_findings, run, ranks)
+        merged = attempt(_JOB, job_findings, run, ranks, attempt)
         findings = own if merged is None else merged
     summed = attempt("the verdict", verdict, run, findings, ranks) or _NO_VERDICT
     report = RunReport(run, findings, summed, path)

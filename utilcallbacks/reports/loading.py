@@ -10,6 +10,7 @@ from ..records.events import Epoch
 from ..records.findings import Finding
 from ..records.run import Run
 from ..records.series import EpochTable
+from ..rules.attempt import ALL_RULES
 from ..rules.diagnose import diagnose
 from ..rules.job import summarize
 from ..rules.split import time_split
@@ -47,7 +48,7 @@ def load(path: str | os.PathLike[str]) -> RunReport:
 def _diagnosed(file: Path) -> tuple[Run, list[Finding]]:
     run = read(file)
     attempt = attempt_for(file, run)
-    return run, attempt("the rules", diagnose, run, attempt) or []
+    return run, attempt(ALL_RULES, diagnose, run, attempt) or []
 
 
 def _merged(run: Run, others: dict[int, dict[int, Metrics]]) -> EpochTable:

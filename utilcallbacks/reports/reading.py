@@ -12,7 +12,7 @@ from ..outputs.text import plain
 from ..records.events import FORMAT, FORMAT_VERSION, Start
 from ..records.run import AnyEntry, Run
 from ..records.units import size
-from ..rules.diagnose import Attempt
+from ..rules.attempt import Attempt
 from .errors import LongLineError, NotARecordError, RecordError
 from .lines import MOST_FILE_BYTES, is_cut_short, lines, past_limit
 
@@ -83,9 +83,11 @@ def attempt_for(file: Path, run: Run) -> Attempt:
             return function(*args)
         except RecordError:
             raise
-        except _NONSENSE as error:
+        except Exception as error:
             if any(failure.part == part for failure in run.degraded):
                 return None
+            if not isinstance(error, _NONSENSE):
+                raise
             raise RecordError(
                 f"{file} holds values that {part} cannot use ({_quoted(error)}). "
                 "If it was not edited, please report this."

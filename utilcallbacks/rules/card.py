@@ -5,20 +5,24 @@ from ..records.findings import Finding
 from ..records.run import Run
 from ..records.thresholds import LIMITS
 from ..records.units import duration, size
+from .attempt import Attempt, directly
 from .budget import severity
 
 _THERMAL = 0x20 | 0x40
 _POWER_BRAKE = 0x80
 
 
-def card_findings(run: Run) -> list[Finding]:
+def card_findings(run: Run, attempt: Attempt = directly) -> list[Finding]:
     """One finding of each code, for the card that has it worst."""
     pairs = [(card, use) for card in run.cards if (use := run.uses.get(card.device.label))]
     if not pairs:
         return []
     slowed = max(pairs, key=lambda pair: pair[1].throttled_s)
     shared = max(pairs, key=lambda pair: (pair[1].strangers_busy_s, pair[1].strangers_bytes))
-    found = (_throttled(run, *slowed), _shared(run, *shared))
+    found = (
+        attempt("the throttled rule", _throttled, run, *slowed),
+        attempt("the gpu-shared rule", _shared, run, *shared),
+    )
     return [finding for finding in found if finding]
 
 

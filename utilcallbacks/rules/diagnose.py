@@ -1,10 +1,8 @@
 """All the rules, in the order in which a cause hides its symptoms."""
 
-from collections.abc import Callable
-from typing import Any
-
 from ..records.findings import Finding, ranked
 from ..records.run import Run
+from .attempt import SPEED_RULES, Attempt, directly
 from .card import card_findings
 from .job.waiting import without_waiting
 from .memory import memory_findings
@@ -14,14 +12,6 @@ from .speed import speed_findings
 from .stall import stall_findings
 from .unused import unused_findings
 
-# Runs one part, named for the user, and may give None if it failed.
-Attempt = Callable[..., Any]
-
-
-def directly(part: str, function: Callable[..., Any], *args: Any) -> Any:
-    """The `Attempt` that catches nothing."""
-    return function(*args)
-
 
 def diagnose(run: Run, attempt: Attempt = directly) -> list[Finding]:
     """The findings that stand: warnings first, then by cost. It reads only the record."""
@@ -30,15 +20,13 @@ def diagnose(run: Run, attempt: Attempt = directly) -> list[Finding]:
         found += filter(None, [attempt("the gpu-not-used rule", explain, run.machine, run.build)])
     # A model that is on the CPU by mistake is one finding. All else would change with the fix.
     if not any(finding.severity == "warning" for finding in found):
-        in_time = attempt("the rules about ops and time", speed_findings, run) or []
-        found += without_waiting(run, in_time)
-    for name, rule in (
-        ("memory", memory_findings),
-        ("the card", card_findings),
-        ("other cards", unused_findings),
-        ("stalls", stall_findings),
-        ("missing readings", reading_findings),
-    ):
-        found += attempt(f"the rules about {name}", rule, run) or []
+        in_time = attempt(SPEED_RULES, speed_findings, run, attempt) or []
+        own = attempt("the rule about time in collectives", without_waiting, run, in_time)
+        found += in_time if own is None else own
+    found += attempt("the rules about memory", memory_findings, run, attempt) or []
+    found += attempt("the rules about the card", card_findings, run, attempt) or []
+    found += attempt("the rules about other cards", unused_findings, run, attempt) or []
+    found += attempt("the rules about stalls", stall_findings, run) or []
+    found += attempt("the rules about missing readings", reading_findings, run) or []
     found += degraded_findings(run)
     return ranked(finding for finding in found if finding.code not in run.start.ignore)

@@ -12,27 +12,38 @@ from ..records.run import Run
 from ..records.thresholds import LIMITS
 from ..records.units import duration
 from . import host_code
+from .attempt import OP_COSTS, OP_RULE, Attempt
 from .budget import Budget, Sampled, severity
 from .ops import Merged, op_findings
 from .prices import Prices
 
 
-def host_findings(run: Run, budget: Budget) -> list[Finding]:
+def host_findings(run: Run, budget: Budget | None, attempt: Attempt) -> list[Finding]:
     """Findings about ops with their costs, then the host code that none of them explains."""
+    prices = attempt(OP_COSTS, Prices, budget) if budget else None
+
+    def price(work: HostWork) -> float | None:
+        return attempt(OP_COSTS, prices.of, work) if prices else None
+
+    ops = attempt(OP_RULE, op_findings, run.worst_placement, run.work(), price, run.on_gpu) or []
+    merged = ops
+    if budget and budget.judged and run.on_gpu:
+        merged = ops + (attempt("the rule about synchronize", _untraced_syncs, budget, ops) or [])
+        merged = attempt("the host-code rule", _all_host_code, budget, ops, merged) or merged
+    return [finding for finding, _ in merged]
+
+
+def _all_host_code(budget: Budget, ops: Sequence[Merged], merged: list[Merged]) -> list[Merged]:
+    """`merged`, with the host code that `ops` do not explain."""
     prices = Prices(budget)
-    merged = op_findings(run.worst_placement, run.work(), prices.of, run.on_gpu)
-    if not budget.judged or not run.on_gpu:
-        return [finding for finding, _ in merged]
-    explained = {s for _, works in merged for work in works for s in prices.samples(work)}
-    merged += _untraced_syncs(budget, merged)
+    explained = {s for _, works in ops for work in works for s in prices.samples(work)}
     small: list[Sampled] = []
     for piece in host_code.pieces(budget, explained):
         if budget.share(_exposed_s(budget, piece)) >= LIMITS.warn_cost:
             merged = _with_host_code(budget, prices, piece, merged)
         elif _idle_s(piece) >= LIMITS.least_wait_s / 4 * budget.steps:
             small += piece
-    merged = _with_host_code(budget, prices, small, merged)
-    return [finding for finding, _ in merged]
+    return _with_host_code(budget, prices, small, merged)
 
 
 def logged_reads(budget: Budget, explained: float) -> Finding | None:

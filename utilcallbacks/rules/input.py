@@ -6,11 +6,12 @@ from ..records.setup import Pipeline
 from ..records.thresholds import LIMITS
 from ..records.units import duration
 from . import input_advice
+from .attempt import Attempt
 from .budget import Budget, Sampled, is_silenced, severity
 from .host_code import function_of, hottest
 
 
-def input_findings(budget: Budget) -> list[Finding]:
+def input_findings(budget: Budget, attempt: Attempt) -> list[Finding]:
     """The wait for an epoch's first batch is split into a batch's usual wait and the rest."""
     steady, fetches = budget.steady, [p for p in budget.phases if p.kind == "input"]
     train = budget.wait_s(phase for phase in fetches if phase.mode == "train")
@@ -28,10 +29,11 @@ def input_findings(budget: Budget) -> list[Finding]:
     if train:
         train += starting - stall
     mode: Mode = "validation" if validation > train else "train"
+    waited_s = min(train + validation, budget.idle_s)
     found = [
-        _input_bound(budget, mode, min(train + validation, budget.idle_s)),
-        _transfer(budget),
-        _epoch_start(budget, pipeline, stall, epochs),
+        attempt("the input-bound rule", _input_bound, budget, mode, waited_s),
+        attempt("the rule about a batch's transfer", _transfer, budget),
+        attempt("the epoch-start-stall rule", _epoch_start, budget, pipeline, stall, epochs),
     ]
     return [finding for finding in found if finding]
 

@@ -12,6 +12,7 @@ from ..records.findings import Finding, at
 from ..records.thresholds import LIMITS
 from ..records.timing import PhaseTime
 from ..records.units import duration
+from .attempt import Attempt
 from .budget import Budget, Sampled, is_silenced, severity
 from .host_code import hottest, recurs
 
@@ -52,11 +53,22 @@ def hook_findings(budget: Budget) -> list[Overhead]:
     return found
 
 
-def overheads(budget: Budget) -> list[Overhead]:
-    """The hooks' findings, and the others of a run on the GPU."""
-    found = [_collections(budget, p) for p in budget.phases if p.kind == "garbage-collection"]
-    found += [_empty_cache(budget), _validation(budget), _no_async_dispatch(budget)]
-    return [*hook_findings(budget), *filter(None, found)]
+def overheads(budget: Budget, attempt: Attempt) -> list[Overhead]:
+    """The hooks' findings, and on a GPU the others too."""
+    hooks: list[Overhead] = attempt("the rule about hooks", hook_findings, budget) or []
+    if not budget.run.on_gpu:
+        return hooks
+    found = [
+        attempt("the rule about garbage collection", _collections, budget, phase)
+        for phase in budget.phases
+        if phase.kind == "garbage-collection"
+    ]
+    found += [
+        attempt("the rule about empty_cache", _empty_cache, budget),
+        attempt("the rule about validation", _validation, budget),
+        attempt("the rule about async dispatch", _no_async_dispatch, budget),
+    ]
+    return [*hooks, *filter(None, found)]
 
 
 def _overhead(

@@ -6,6 +6,7 @@ from ..records.placement import Allocator
 from ..records.run import Run
 from ..records.thresholds import LIMITS
 from ..records.units import size
+from .attempt import Attempt, directly
 from .growth import memory_growth
 
 _SMALLER = (
@@ -18,17 +19,23 @@ _ON_DEMAND = {
 }
 
 
-def memory_findings(run: Run) -> list[Finding]:
+def memory_findings(run: Run, attempt: Attempt = directly) -> list[Finding]:
     """At most one finding about pressure: the most specific."""
     failure = run.end.out_of_memory if run.end else None
     if not run.on_gpu:  # the weights themselves may not have fitted
         return [_out_of_memory(run, failure, None)] if failure else []
-    growth = memory_growth(run, _limit(run))
-    pressure = _spill(run) or _second_framework(run) or _fragmentation(run, failure)
+    growth = attempt("the memory-growth rule", lambda: memory_growth(run, _limit(run)))
+    pressure = (
+        attempt("the rule about spilled memory", _spill, run)
+        or attempt("the rule about a second framework", _second_framework, run)
+        or attempt("the rule about fragmentation", _fragmentation, run, failure)
+    )
     if not (pressure or failure or growth):
-        pressure = _nearly_full(run)
-    found = [failure and _out_of_memory(run, failure, pressure or growth), growth, pressure]
-    return [finding for finding in (*found, _preallocated(run)) if finding]
+        pressure = attempt("the rule about a nearly full card", _nearly_full, run)
+    cause = pressure or growth
+    ran_out = failure and attempt("the out-of-memory rule", _out_of_memory, run, failure, cause)
+    pool = attempt("the memory-preallocated rule", _preallocated, run)
+    return [finding for finding in (ran_out, growth, pressure, pool) if finding]
 
 
 def _limit(run: Run) -> int | None:

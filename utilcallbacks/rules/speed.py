@@ -9,21 +9,32 @@ from ..records.run import Run
 from ..records.thresholds import LIMITS
 from ..records.units import duration
 from . import steps
+from .attempt import TIME_SHARES, Attempt, directly
 from .between import between_findings
 from .budget import Budget, severity
 from .host import host_findings, logged_reads
 from .input import input_findings, unseen_input
-from .loop import Overhead, hook_findings, overheads
+from .loop import Overhead, overheads
 
 _IN_STEP = ("cpu-op", "cpu-tensor", "host-transfer", "host-sync", "host-code")
 _BESIDE_INPUT = ("host-code", "host-sync", "loop-overhead")
 _IN_EACH_STEP = ("input-bound", "host-code", "host-sync", "loop-overhead")
+# If this part fails, findings stand as their rules gave them.
+_WEIGHING = "the weighing of causes against their symptoms"
+_REST = "the rules about what is left unexplained"
 
 
-def speed_findings(run: Run) -> list[Finding]:
+def speed_findings(run: Run, attempt: Attempt = directly) -> list[Finding]:
     """Of the whole steady run, and of its latest stretch if steps have become slower."""
-    budget = Budget(run)
-    found = _behind_the_loader(budget, _findings(budget))
+    budget = attempt(TIME_SHARES, Budget, run)
+    if budget is None:
+        return host_findings(run, None, attempt)
+    found = _findings(budget, attempt)
+    found = attempt(_WEIGHING, _behind_the_loader, budget, found) or found
+    return attempt("the rule about slowed steps", _with_new_faults, run, found, attempt) or found
+
+
+def _with_new_faults(run: Run, found: list[Finding], attempt: Attempt) -> list[Finding]:
     latest = run.latest
     step_s, before_s = latest.totals.step_s, latest.step_s_before
     if not (step_s and before_s and step_s > (1 + LIMITS.step_change) * before_s):
@@ -35,7 +46,7 @@ def speed_findings(run: Run) -> list[Finding]:
     since = f" Steps took {duration(before_s)} before; the cost is of the time since."
     new = [
         replace(finding, message=finding.message + since)
-        for finding in _findings(Budget(run, latest.totals))
+        for finding in _findings(Budget(run, latest.totals), attempt)
         if finding.code in _IN_EACH_STEP and finding.code not in warned
         # Steps are what slowed, so a validation that fell in the stretch is not why.
         if finding.cause != "validation"
@@ -44,39 +55,62 @@ def speed_findings(run: Run) -> list[Finding]:
     return [*new, *(f for f in found if not any(_is_same(f, other) for other in new))]
 
 
-def _findings(budget: Budget) -> list[Finding]:
-    host, slow = host_findings(budget.run, budget), steps.slow_settings(budget)
+def _findings(budget: Budget, attempt: Attempt) -> list[Finding]:
+    host = host_findings(budget.run, budget, attempt)
+    slow: list[Finding] = attempt("the rule about slow settings", steps.slow_settings, budget) or []
     if any(finding.cause != "no-cudnn-rnn" for finding in slow):  # a debugging mode
         host = [finding for finding in host if finding.code not in ("host-code", "host-sync")]
     if not budget.judged:
         return host + slow
-    found = input_findings(budget) + steps.recompiling(budget)
+    found: list[Finding] = attempt("the rules about input", input_findings, budget, attempt) or []
+    found += attempt("the recompiling rule", steps.recompiling, budget) or []
+    loop = attempt("the loop-overhead rules", overheads, budget, attempt) or []
+    found += [one.finding for one in loop]
     if not budget.run.on_gpu:
-        return [*host, *slow, *found, *(hook.finding for hook in hook_findings(budget))]
-    loop = overheads(budget)
-    host = [finding for finding in host if not _is_symptom(finding, loop)]
-    found += [one.finding for one in loop] + steps.arithmetic(budget) + between_findings(budget)
+        return host + slow + found
+    host = [finding for finding in host if not attempt(_WEIGHING, _is_symptom, finding, loop)]
+    found += attempt("the rule about precision", steps.arithmetic, budget) or []
+    found += attempt("the rule about work between epochs", between_findings, budget) or []
     exposed = [one.finding for one in loop if one.in_each_step]
     exposed += [f for f in host + found if f.code in ("input-bound", "host-code")]
-    host = [_beside(f, exposed, budget) if f.code == "host-sync" else f for f in host]
-    found = [_behind_a_sync(f, host, budget) if f.code == "input-bound" else f for f in found]
+    host = [attempt(_WEIGHING, _beside, f, exposed, budget) or f for f in host]
+    found = [attempt(_WEIGHING, _behind_a_sync, f, host, budget) or f for f in found]
     if any(finding.severity == "warning" for finding in slow):
         return host + slow + found
-    if looped := steps.per_sample_loop(budget):
+    if looped := attempt("the rule about per-sample loops", steps.per_sample_loop, budget):
         # Python's own time in the loop, and a read for each sample, are its symptoms.
         symptoms = ("host-code", "host-sync")
-        host = [f for f in host if f.code not in symptoms or not _near(f, looped)]
+        host = [
+            f for f in host if not (f.code in symptoms and attempt(_WEIGHING, _near, f, looped))
+        ]
         return [*host, *slow, *found, looped]
+    whole = attempt(_REST, _with_rest, budget, host, slow, found, loop, exposed, attempt)
+    return whole or host + slow + found
+
+
+def _with_rest(
+    budget: Budget,
+    host: list[Finding],
+    slow: list[Finding],
+    found: list[Finding],
+    loop: Sequence[Overhead],
+    exposed: list[Finding],
+    attempt: Attempt,
+) -> list[Finding]:
+    """All the findings, with those that take the idle time that the others leave."""
     chores = [one.finding for one in loop if _explains_step(one)]
     explained = _cost([f for f in host if f.code in _IN_STEP] + chores) + _silenced(budget)
-    reads = logged_reads(budget, _cost([f for f in host if f.code != "host-code"] + exposed))
+    blamed = _cost([f for f in host if f.code != "host-code"] + exposed)
+    reads = attempt("the rule about logged values", logged_reads, budget, blamed)
     if reads and reads.severity == "warning":
         explained += reads.cost or 0
     warned = _cost(f for f in found if f.code == "input-bound" and f.severity == "warning")
-    rest = None if explained >= LIMITS.mention_cost else unseen_input(budget)
+    rest = None
+    if explained < LIMITS.mention_cost:
+        rest = attempt("the rule about untimed input", unseen_input, budget)
     if rest and warned and budget.steady.input_seen:  # the timed wait and this are one cause
         return [*host, *slow, *(_with(f, rest) for f in found), *filter(None, [reads])]
-    rest = rest or steps.small_steps(budget, explained, warned)
+    rest = rest or attempt("the small-steps rule", steps.small_steps, budget, explained, warned)
     if rest and not warned:  # its cost holds the short waits for input
         found = [finding for finding in found if finding.code != "input-bound"]
     return [*host, *slow, *found, *filter(None, (reads, rest))]
@@ -104,7 +138,8 @@ def _behind_the_loader(budget: Budget, found: list[Finding]) -> list[Finding]:
 def _beside(sync: Finding, exposed: Sequence[Finding], budget: Budget) -> Finding:
     """A sync that only exposes a larger cause keeps the cost that fixing that would leave."""
     cost = sync.cost or 0
-    if not any(cost < LIMITS.sync_hides * (finding.cost or 0) for finding in exposed):
+    smaller = any(cost < LIMITS.sync_hides * (finding.cost or 0) for finding in exposed)
+    if sync.code != "host-sync" or not smaller:
         return sync
     left = round(max(min(cost, budget.share(budget.cycle_idle_s) - _cost(exposed)), 0), 4)
     return replace(sync, cost=left, severity=severity(left) or "info")
@@ -112,6 +147,8 @@ def _beside(sync: Finding, exposed: Sequence[Finding], budget: Budget) -> Findin
 
 def _behind_a_sync(waiting: Finding, host: Sequence[Finding], budget: Budget) -> Finding:
     """A loader that would fit in the time blocked in a sync is only a symptom of that sync."""
+    if waiting.code != "input-bound":
+        return waiting
     cost = waiting.cost or 0
     syncs = _cost(f for f in host if f.code == "host-sync" and f.severity == "warning")
     blocked = budget.share(sum(sample.hidden_s for sample in budget.sampled if sample.waits))

@@ -7,6 +7,7 @@ from ..records.findings import Finding, Severity
 from ..records.run import Run
 from ..records.thresholds import LIMITS
 from ..records.units import size
+from .attempt import Attempt, directly
 
 _SPREAD = {
     "tensorflow": "build and compile the model in a tf.distribute.MirroredStrategy scope",
@@ -17,7 +18,7 @@ _SPREAD = {
 _NAMES = {"tensorflow": "TensorFlow", "jax": "JAX"}
 
 
-def unused_findings(run: Run) -> list[Finding]:
+def unused_findings(run: Run, attempt: Attempt = directly) -> list[Finding]:
     """A card that another process holds or works on is that process's business."""
     if not run.on_gpu or run.steady.seconds < LIMITS.least_steady_s:
         return []
@@ -31,8 +32,13 @@ def unused_findings(run: Run) -> list[Finding]:
     strays = [card for card in idle if is_torch and (ranked or not _is_pool(card))]
     held = [card for card in idle if card not in strays]
     free = [] if ranked else [card for card in run.other_cards if card.free]
-    unused = _held(run, held) or _given_weights(run) or _free(run, free)
-    return [finding for finding in (unused, _stray(run, strays)) if finding]
+    unused = attempt("the gpus-unused rule", _gpus_unused, run, held, free)
+    stray = attempt("the stray-context rule", _stray, run, strays)
+    return [finding for finding in (unused, stray) if finding]
+
+
+def _gpus_unused(run: Run, held: Sequence[OtherCard], free: Sequence[OtherCard]) -> Finding | None:
+    return _held(run, held) or _given_weights(run) or _free(run, free)
 
 
 def _is_pool(card: OtherCard) -> bool:

@@ -10,6 +10,7 @@ from ..records.thresholds import LIMITS
 from ..records.units import coverage, percent, plural, ranks
 from .budget import Budget
 from .job.merge import missing
+from .unjudged import has_unjudged_cpu_work
 
 _ENDINGS = {"failed": "Stopped by {error}.", "interrupted": "Interrupted.", "finished": ""}
 
@@ -46,8 +47,11 @@ def _ran_on(run: Run, warnings: Sequence[Finding], job: Sequence[Summary]) -> Ra
     on_gpu = {rank.standing.on_gpu for rank in job} | {run.on_gpu if run.placement else None}
     if True not in on_gpu:
         return "cpu" if False in on_gpu else "unknown"
-    some_on_cpu = False in on_gpu or any(f.code in ("cpu-op", "cpu-tensor") for f in warnings)
-    return "mixed" if some_on_cpu else "gpu"
+    # The ranks' own findings count even if the rule that merges them has failed.
+    found = [*warnings, *(finding for rank in job for finding in rank.notes.findings)]
+    codes = {f.code for f in found if f.severity == "warning"}.difference(run.start.ignore)
+    unjudged = has_unjudged_cpu_work(run) or any(rank.notes.unjudged_cpu_work for rank in job)
+    return "mixed" if False in on_gpu or codes & {"cpu-op", "cpu-tensor"} or unjudged else "gpu"
 
 
 def _where(run: Run, ran_on: RanOn, job: Sequence[Summary]) -> str:

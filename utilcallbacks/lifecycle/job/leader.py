@@ -7,6 +7,7 @@ from ...records.findings import Finding, subject
 from ...records.job import Hang, Orders, Summary, Whereabouts
 from ...records.run import Run
 from ...records.thresholds import LIMITS
+from ...rules.attempt import Attempt, directly
 from ...rules.job import job_findings, summarize
 from ...rules.job.hang import blame
 from ...rules.job.waiting import BY_COST
@@ -21,10 +22,10 @@ _MOST_FAILING = 3
 class Leader:
     """It knows the other ranks through `wire.peers` alone."""
 
-    def __init__(self, wire: Wire, run: Run) -> None:
+    def __init__(self, wire: Wire, run: Run, attempt: Attempt = directly) -> None:
         self.holds = False  # a finding waits to see whether other ranks have it too
         self.orders = Orders(wire.rank)
-        self._wire, self._run = wire, run
+        self._wire, self._run, self._attempt = wire, run, attempt
         self._first_seen: dict[object, float] = {}
         self._called = self._stalls = 0
         self._acknowledged: set[int] = set()
@@ -35,7 +36,8 @@ class Leader:
     def to_tell(self, own: list[Finding], now: bool) -> list[Finding]:
         """A finding is said once, so it waits a moment for the other ranks that may have it."""
         at, running = perf_counter(), self._running()
-        found = job_findings(self._run, [summarize(self._run, own), *self.others()])
+        summaries = [summarize(self._run, own), *self.others()]
+        found = job_findings(self._run, summaries, self._attempt)
         early = any(p.status.standing.steady_s < LIMITS.certain_after_s for p in running)
         grace_s, ripe = 4 * self._wire.poll_s, []
         ended = len(running) < len(self._wire.peers)

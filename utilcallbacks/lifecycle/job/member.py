@@ -72,7 +72,7 @@ class Member(Team):
 
     def start(self, journal: Journal, locator: Locator) -> None:
         self._journal, self._locator = journal, locator
-        self._leader = Leader(self._wire, journal.run)
+        self._leader = Leader(self._wire, journal.run, self._guard.run)
         journal.announcer.quiet = not self._wire.leads
         self.stopwatch.attempt(self._job.watch, self.stopwatch)
         self._guard.run(PART, self._post)

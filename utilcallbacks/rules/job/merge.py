@@ -8,22 +8,29 @@ from msgspec.structs import replace
 from ...records.findings import Finding, RankReport, ranked, subject
 from ...records.job import Hang, Summary
 from ...records.run import Run
+from ..attempt import Attempt, directly
 from .balance import Lag, communication, straggler
 from .hang import hang_finding
 from .waiting import BY_COST, cheaper
 
 
-def job_findings(run: Run, summaries: Sequence[Summary]) -> list[Finding]:
+def job_findings(
+    run: Run, summaries: Sequence[Summary], attempt: Attempt = directly
+) -> list[Finding]:
     """`summaries` are of the ranks that are known, and `run` is of the one that speaks for them."""
     hangs, ignore, world_size = run.hangs, run.start.ignore, run.start.world_size
-    lag = straggler(summaries)
+    lag = attempt("the straggler rule", straggler, summaries)
     pairs = list(_own(summaries, lag, hangs))
     found = _merged(pairs)
     if lag and "straggler" not in ignore:
         found = _with_straggler(found, lag)
-    found += filter(None, [communication(summaries, missing(summaries, world_size))])
+    absent = missing(summaries, world_size)
+    found += filter(
+        None, [attempt("the communication-bound rule", communication, summaries, absent)]
+    )
     firsts = {(h.ranks, h.state in ("behind", "together") and h.stall.site): h for h in hangs[::-1]}
-    found += (hang_finding(hang) for hang in firsts.values() if hang.state != "excused")
+    told = (hang for hang in firsts.values() if hang.state != "excused")
+    found += filter(None, (attempt("the rule about hangs", hang_finding, hang) for hang in told))
     return ranked(finding for finding in found if finding.code not in ignore)
 
 

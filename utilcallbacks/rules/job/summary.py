@@ -12,6 +12,7 @@ from ...records.thresholds import LIMITS
 from ...records.timing import PhaseKind
 from ...records.totals import Totals
 from ...records.units import MIB
+from ..unjudged import has_unjudged_cpu_work
 from .waiting import held_share
 
 
@@ -26,6 +27,7 @@ def summarize(run: Run, findings: Sequence[Finding]) -> Summary:
         batch_size=pipeline.batch_size if pipeline else None,
         strangers=max((use.strangers for use in run.uses.values()), default=0),
         findings=tuple(findings),
+        unjudged_cpu_work=has_unjudged_cpu_work(run),
     )
     return Summary(run.start.rank, notes, _standing(run))
 
