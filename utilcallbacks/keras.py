@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .adapters.extras import installed
+from .adapters.keras_frames import model_being_fit
 from .lifecycle.monitor import Monitor
 from .lifecycle.options import OptionArguments
 from .probes.keras_backend import backend_of
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from keras.callbacks import Callback as _Callback
     from typing_extensions import Unpack
 
+    from .lifecycle.fit import Fit
     from .probes.engine import Engine
     from .probes.sites import Sources
 else:
@@ -60,7 +62,12 @@ class GPUMonitor(Monitor, _Callback):
         self._prepare("adapters.keras_loop", f"probes.{backend_of(model)}.engine")
 
     def on_train_begin(self, logs: Any = None) -> None:
-        model = self._trained and self._trained()
+        if self._fit and not self._own_fit():
+            return
+        # An earlier callback's run may have called `set_model` again, with another model.
+        model = model_being_fit(self)
+        if model is None:
+            model = self._trained and self._trained()
         if fit := self._begin("keras", [model], partial(_engine, model)):
             from .adapters.keras_loop import KerasLoop
 
@@ -69,32 +76,37 @@ class GPUMonitor(Monitor, _Callback):
             fit.start()
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if fit := self._fit:
+        if fit := self._own_fit():
             fit.guard.run("loop timing", self._loop.epoch_begin)
             fit.epoch_begin(epoch)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if self._fit and not self._loop.marks_steps:
-            self._fit.step_begin("train")
+        if self._loop and not self._loop.marks_steps and (fit := self._own_fit()):
+            fit.step_begin("train")
 
     def on_test_begin(self, logs: Any = None) -> None:
-        if fit := self._fit:
+        if fit := self._own_fit():
             fit.guard.run("loop timing", self._loop.validation_begin)
             fit.validation_begin()
 
     def on_test_end(self, logs: Any = None) -> None:
-        if fit := self._fit:
+        if fit := self._own_fit():
             fit.guard.always("loop timing", self._loop.validation_end)
             fit.validation_end()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if (fit := self._fit) and not self._loop.closes_epochs:
+        if (fit := self._own_fit()) and not self._loop.closes_epochs:
             self._loop.close_epoch(logs)
             fit.say_epoch()
 
     def on_train_end(self, logs: Any = None) -> None:
-        if self._fit:
-            self._fit.finish()
+        if fit := self._own_fit():
+            fit.finish()
+
+    def _own_fit(self) -> "Fit | None":
+        """A run that shares the callbacks and starts within the fit is its starter's time."""
+        loop = self._loop
+        return None if loop is None or loop.is_in_other_run() else self._fit
 
     def _implements_train_batch_hooks(self) -> bool:
         """Keras 2 asks these three of every callback."""

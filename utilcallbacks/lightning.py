@@ -5,6 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from .adapters.lightning_base import Callback, without_trainer
+from .adapters.lightning_frames import FitCall
 from .adapters.lightning_spawn import Handover, end_on_errors
 from .lifecycle.guard import Guard
 from .lifecycle.monitor import Monitor
@@ -13,6 +14,7 @@ from .lifecycle.options import OptionArguments
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+    from .lifecycle.fit import Fit
     from .probes.engine import Engine
     from .probes.sites import Sources
     from .reports.report import RunReport
@@ -46,6 +48,7 @@ class GPUMonitor(Monitor, Callback):
         self._set_up(options)
         self._awaits_start = self._is_placed = self._spawned = False
         self._handover = Handover()
+        self._call: FitCall | None = None  # from a fit's set-up to its end
 
     @property
     def report(self) -> "RunReport | None":
@@ -54,33 +57,38 @@ class GPUMonitor(Monitor, Callback):
         return super().report
 
     def __getstate__(self) -> dict[str, Any]:
-        return without_trainer(super().__getstate__())
+        return without_trainer(super().__getstate__()) | {"_call": None}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if stage == "fit":
+        if stage == "fit" and not self._is_in_other_run():
+            self._call = FitCall()
             self._handover.receive()  # an earlier fit's, if nobody asked for it
             self._awaits_start, self._is_placed, self._report = True, False, None
             self._prepare("adapters.lightning_loop", "probes.torch.engine")
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self._is_placed = True
-        self._spawned = self._handover.is_needed(trainer)
+        if not self._is_in_other_run():
+            self._is_placed = True
+            self._spawned = self._handover.is_needed(trainer)
 
     def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
         """torch announces a CPU fallback only once, which may be before the fit begins."""
-        if self._options.trace_ops:
+        if self._options.trace_ops and not self._is_in_other_run():
             Guard().run("op tracing", _listen_early, pl_module, True)
 
     def on_sanity_check_end(self, trainer: Any, pl_module: Any) -> None:
         Guard().run("op tracing", _listen_early, pl_module, False)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._is_in_other_run():
+            return
         self._awaits_start = False
         engine = partial(_engine, [pl_module], trainer.optimizers, trainer.world_size == 1)
         if fit := self._begin("lightning", [pl_module], engine):
             from .adapters.lightning_loop import LightningLoop
 
-            self._loop = LightningLoop(fit, trainer)
+            self._call = FitCall()
+            self._loop = LightningLoop(fit, trainer, self._call)
             fit.guard.run("loop timing", self._loop.attach)
             fit.guard.run("loop timing", end_on_errors, fit, trainer)
             if self._loop.marks_steps:
@@ -92,42 +100,46 @@ class GPUMonitor(Monitor, Callback):
                 fit.guard.run(_HANDOVER, self._handover.send, fit.report())
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        if fit := self._fit:
-            fit.describe_input("train", lambda: trainer.train_dataloader)
+        if fit := self._own_fit():
+            batches = trainer.num_training_batches
+            fit.describe_input("train", lambda: trainer.train_dataloader, batches=batches)
             fit.epoch_begin(trainer.current_epoch)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
-        if self._loop and not self._loop.marks_steps:
+        if self._loop and not self._loop.marks_steps and self._own_fit():
             self._loop.step_begin(batch)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, *_: Any
     ) -> None:
-        if self._fit and not self._loop.marks_steps:
-            self._fit.step_end(batch)
+        if self._loop and not self._loop.marks_steps and (fit := self._own_fit()):
+            fit.step_end(batch)
 
     on_validation_batch_start: Callable[..., None] = on_train_batch_start
     on_validation_batch_end: Callable[..., None] = on_train_batch_end
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        if fit := self._fit:
-            fit.describe_input("validation", lambda: trainer.val_dataloaders)
+        if fit := self._own_fit():
+            batches = sum(trainer.num_val_batches)
+            fit.describe_input("validation", lambda: trainer.val_dataloaders, batches=batches)
             fit.validation_begin()
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit:
-            self._fit.validation_end()
+        if fit := self._own_fit():
+            fit.validation_end()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if fit := self._fit:
+        if fit := self._own_fit():
             self._loop.close_epoch()
             fit.say_epoch()
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._fit:
-            self._fit.finish()
+        if fit := self._own_fit():
+            fit.finish()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self._is_in_other_run():  # the user may catch it; if not, it reaches the fit too
+            return
         if self._awaits_start:  # the set-up or the sanity check failed, perhaps for lack of memory
             self.on_sanity_check_end(trainer, pl_module)
             self._awaits_start = False
@@ -135,15 +147,26 @@ class GPUMonitor(Monitor, Callback):
             self._begin("lightning", [pl_module], partial(_engine, placed, (), True))
         if self._fit:
             self._fit.finish(exception)
+        self._call = None
         self._forget_trainer()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._awaits_start = False
+        if self._is_in_other_run():
+            return
+        self._awaits_start, self._call = False, None
         self._forget_trainer()
         if self._fit:
             self._fit.finish()
 
+    def _is_in_other_run(self) -> bool:
+        """A run that shares the callbacks and starts within the fit is its starter's time."""
+        return self._call is not None and self._call.is_in_other_run()
+
+    def _own_fit(self) -> "Fit | None":
+        return None if self._is_in_other_run() else self._fit
+
     def _keep(self, report: "RunReport") -> None:
+        self._call = None
         if self._spawned and self._fit:
             self._fit.guard.run(_HANDOVER, self._handover.send, report)
         super()._keep(report)

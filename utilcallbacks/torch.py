@@ -136,48 +136,91 @@ class GPUMonitor(Monitor):
             fit.start()
 
 
-class Batches(Generic[_Batch]):
-    """Stands in for a loader: it has its length and its attributes."""
+class _StandIn:
+    """Has the length and the attributes of the object that it stands in for."""
+
+    __slots__ = ("_target",)
+    _target: Any
+
+    def __len__(self) -> int:
+        return len(self._target)
+
+    def __bool__(self) -> bool:
+        return bool(self._target)
+
+    def __getattr__(self, name: str) -> Any:
+        # Special names are asked for by `copy` and `pickle`, also before the slots are filled.
+        if name.startswith("__") or hasattr(type(self), name):
+            raise AttributeError(name)
+        return getattr(self._target, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(type(self), name) or name.startswith("__"):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._target, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._target, name)
+
+    def __dir__(self) -> list[str]:
+        return dir(self._target)
+
+
+class Batches(_StandIn, Generic[_Batch]):
+    """Stands in for a loader: it has its length, its items and its attributes."""
+
+    __slots__ = ("__dict__", "__weakref__", "_by_hand", "_monitor", "_validation")
 
     def __init__(self, monitor: GPUMonitor, loader: Iterable[_Batch], validation: bool) -> None:
-        self._monitor, self._loader, self._validation = monitor, loader, validation
+        self._monitor, self._target, self._validation = monitor, loader, validation
         self._by_hand: Iterator[_Batch] | None = None
 
     def __iter__(self) -> Iterator[_Batch]:
-        if loop := self._monitor._follow():
-            from .adapters.hand_loop import Pass
-
-            return _Iterator(loop, Pass(self._loader, self._validation))
-        return iter(self._loader)
+        return self._start(is_iterator=False)
 
     def __next__(self) -> _Batch:
         """For a loader that is an iterator, such as an endless generator."""
         if self._by_hand is None:
-            self._by_hand = iter(self)
+            self._by_hand = self._start(is_iterator=hasattr(type(self._target), "__next__"))
         return next(self._by_hand)
 
-    def __len__(self) -> int:
-        return len(self._loader)  # type: ignore[arg-type]
+    def __getitem__(self, index: Any) -> Any:
+        return self._target[index]
 
-    def __bool__(self) -> bool:
-        return bool(self._loader)
+    def __contains__(self, item: object) -> bool:
+        return item in self._target
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._loader, name)
+    def __reversed__(self) -> Iterator[_Batch]:
+        return iter(Batches(self._monitor, reversed(self._target), self._validation))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batches, (self._monitor, self._target, self._validation)
+
+    def _start(self, is_iterator: bool) -> Iterator[_Batch]:
+        if loop := self._monitor._follow():
+            from .adapters.hand_loop import Pass
+
+            return _Iterator(loop, Pass(self._target, self._validation, is_iterator))
+        batches: Iterator[_Batch] = self._target if is_iterator else iter(self._target)
+        return batches
 
 
-class _Iterator(Iterator[Any]):
+class _Iterator(_StandIn, Iterator[Any]):
     """Python drops it at `break`, which is how the monitor hears of that."""
+
+    __slots__ = ("__dict__", "__weakref__", "_finalizer", "_loop", "_pass")
 
     def __init__(self, loop: "HandLoop", one: "Pass") -> None:
         self._loop, self._pass = loop, one
-        self._batches = loop.iterate(one)
-        self._finalizer = when_dropped(self, partial(_leave, loop, one, self._batches))
+        self._target = loop.iterate(one)
+        self._finalizer = when_dropped(self, partial(_leave, loop, one, self._target))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return next, (iter([self._target]),)  # a copy is the loader's own iterator
 
     def __next__(self) -> Any:
-        return self._loop.next(self._pass, self._batches)
+        return self._loop.next(self._pass, self._target)
 
 
 def _leave(loop: "HandLoop", one: "Pass", batches: Iterator[Any]) -> None:

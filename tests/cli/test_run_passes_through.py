@@ -2,6 +2,7 @@
 
 import os
 import pty
+import select
 import signal
 import subprocess
 import sys
@@ -67,6 +68,8 @@ def test_a_command_that_cannot_start(tmp_path):
         (signal.SIGTERM, os.kill),
         (signal.SIGTERM, os.killpg),
         (signal.SIGUSR1, os.kill),
+        (signal.SIGXCPU, os.kill),
+        (signal.SIGWINCH, os.killpg),
     ],
 )
 def test_a_signal_arrives_once(number, send):
@@ -74,6 +77,102 @@ def test_a_signal_arrives_once(number, send):
     send(process.pid, number)
     out, err = process.communicate(timeout=30)
     assert (process.returncode, out) == (7, "got 1\n") and "Traceback" not in err
+
+
+ECHOES_SIGNALS = """
+import signal
+signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+print("ready", flush=True)
+while (number := signal.sigwait(signal.valid_signals())) != signal.SIGTERM:
+    print(int(number), flush=True)
+"""
+
+
+def test_every_signal_that_can_be_caught_is_passed_on():
+    process, _ = started(sys.executable, "-c", ECHOES_SIGNALS)
+    left_out = {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD, signal.SIGTERM}
+    for number in [*sorted(set(range(1, 32)) - left_out), signal.SIGRTMIN, signal.SIGRTMAX]:
+        process.send_signal(number)
+        assert process.stdout.readline() == f"{int(number)}\n"
+    process.terminate()
+    assert (process.communicate(timeout=30)[0], process.returncode) == ("", 0)
+
+
+def wait_until_stopped(process):
+    deadline = time.monotonic() + 20
+    while process.status() != psutil.STATUS_STOPPED:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.fixture
+def job():
+    """`run` and its command, in a process group of their own, as a shell has them."""
+    process = subprocess.Popen(
+        [*CLI, "run", "--", "sh", "-c", "echo $$; read line; exit 7"], env=environment(),
+        stdin=subprocess.PIPE, stdout=subprocess.PIPE, preexec_fn=os.setpgrp,
+    )  # fmt: skip
+    with process:
+        command = psutil.Process(int(process.stdout.readline()))
+        yield process, command
+        process.kill()
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_both_stop_and_both_go_on(job, send):
+    process, command = job
+    send(process.pid, signal.SIGTSTP)
+    for one in (command, psutil.Process(process.pid)):
+        wait_until_stopped(one)
+    assert os.WSTOPSIG(os.waitpid(process.pid, os.WUNTRACED)[1]) == signal.SIGTSTP
+    send(process.pid, signal.SIGCONT)
+    process.communicate(b"\n", timeout=30)
+    assert process.returncode == 7
+
+
+def test_a_command_that_is_paused_by_its_own_pid_does_not_leave_run_stopped(job):
+    process, command = job
+    command.suspend()
+    wait_until_stopped(command)
+    time.sleep(0.2)
+    command.resume()
+    process.communicate(b"\n", timeout=30)
+    assert process.returncode == 7
+
+
+def test_the_command_inherits_what_it_would_alone():
+    def unusual():
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2])
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+
+    plain = {"PATH": os.environ["PATH"], "PYTHONPATH": str(ROOT), "LANG": "C"}
+    command = ["grep", "-E", "^Sig(Blk|Ign)", "/proc/self/status", "/no-such-file"]
+    alone = cli(start=command, env=plain, preexec_fn=unusual)
+    under = cli("run", "--", *command, env=plain, preexec_fn=unusual)
+    assert (under.returncode, under.stdout) == (2, alone.stdout)
+    variables = {line.partition("=")[0] for line in cli("run", "env", env=plain).stdout.split()}
+    assert {name for name in variables if not name.startswith("UTILCALLBACKS_")} == set(plain)
+
+
+def test_a_pipe_that_the_command_closes_is_closed():
+    script = "exec >&-; read line; exit 7"
+    process = subprocess.Popen(
+        [*CLI, "run", "--", "sh", "-c", script], env=environment(), stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+    )  # fmt: skip
+    with process:
+        assert select.select([process.stdout], [], [], 20)[0]
+        assert (process.stdout.read(), process.poll()) == (b"", None)
+    assert process.returncode == 7
+
+
+@pytest.mark.parametrize("on_the_path", [False, True])
+def test_a_script_with_no_interpreter_line_is_run_by_the_shell(tmp_path, on_the_path):
+    script = write(tmp_path / "my job", 'printf "%s|" "$0" "$@"; exit 7')
+    script.chmod(0o755)
+    variables = environment(PATH=f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    done = cli("run", "--", script.name if on_the_path else script, "a b", env=variables)
+    assert (done.returncode, done.stdout) == (7, f"{script}|a b|")
 
 
 def test_ctrl_c_at_a_terminal_arrives_once():

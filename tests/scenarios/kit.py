@@ -1,5 +1,6 @@
 """What scenarios of every bed share. It imports no framework."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -53,3 +54,49 @@ def run_script(folder, source, timeout=120, **variables):
         [sys.executable, script], cwd=folder, env=environment, capture_output=True, text=True,
         timeout=timeout, check=False,
     )  # fmt: skip
+
+
+def in_a_fork(function):
+    """What `function` returns in a forked child, which must not hang."""
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    child = context.Process(target=lambda: theirs.send(function()))
+    child.start()
+    theirs.close()
+    try:
+        assert ours.poll(20), "the child hangs"
+        return ours.recv()
+    finally:
+        child.kill()
+        child.join()
+
+
+def ours_on(*owners):
+    """The names of these objects' attributes that are the monitor's."""
+    return [
+        attribute
+        for owner in owners
+        for attribute, value in vars(owner).items()
+        if type(value).__module__.startswith("utilcallbacks")
+    ]
+
+
+def spy(base, calls, *names):
+    """A subclass that counts in `calls` its `__getattr__` and these methods and properties."""
+
+    def counted(attribute):
+        def method(self, *args, **kwargs):
+            calls[base.__name__, attribute, *(args if attribute == "__getattr__" else ())] += 1
+            if attribute == "__getattr__" and not hasattr(base, attribute):
+                raise AttributeError(*args)
+            if attribute == "__bool__":
+                return True
+            found = getattr(super(subclass, self), attribute)
+            return found if is_property else found(*args, **kwargs)
+
+        is_property = isinstance(getattr(base, attribute, None), property)
+        return property(method) if is_property else method
+
+    every = ("__getattr__", "__bool__", "__repr__", *names)
+    subclass = type(base.__name__, (base,), {attribute: counted(attribute) for attribute in every})
+    return subclass

@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from ..lifecycle.fit import Fit
 from ..probes.torch.loop.purpose import Purpose, graph_nodes
@@ -22,6 +22,7 @@ class Pass:
 
     loader: Iterable[Any]
     validation: bool  # the user has said so
+    is_iterator: bool = False  # the user calls `next` on the loader itself, and never `iter`
     made_at: int = 0  # how many passes had begun by then
     mode: Mode | None = None  # once it has begun
     number: int = 0
@@ -36,6 +37,7 @@ class HandLoop:
         self._transfers = Transfers(fit, subjects.compiled)
         self._pid = os.getpid()
         self._leading: dict[Mode, Pass] = {}
+        self._lengths: dict[Mode, int] = {}  # of the latest whole pass; `len` is the user's code
         self._begun = self._epochs = self._epoch_first_step = 0
         self._open: Pass | None = None  # whose step is under way
         self._batch: object = None
@@ -57,7 +59,7 @@ class HandLoop:
         one.made_at = self._begun
         validation = one.validation or self._validates(one)
         with self._fit.timed(*(("input", "validation") if validation else ("epoch-start",))):
-            return iter(one.loader)
+            return cast(Iterator[Any], one.loader) if one.is_iterator else iter(one.loader)
 
     def next(self, one: Pass, batches: Iterator[Any]) -> Any:
         """May raise `FindingError`."""
@@ -135,7 +137,7 @@ class HandLoop:
             self._end_epoch()
         self._begun += 1
         one.mode, one.number, self._leading[mode] = mode, self._begun, one
-        fit.describe_input(mode, lambda: one.loader)
+        fit.describe_input(mode, lambda: one.loader, batches=self._lengths.get(mode))
         if mode == "validation":
             fit.validation_begin()
         elif not fit.in_epoch:
@@ -166,6 +168,8 @@ class HandLoop:
         self._end_step()
 
     def _end_pass(self, one: Pass, whole: bool) -> None:
+        if whole and one.mode:
+            self._lengths[one.mode] = one.batches
         if one.mode == "validation":
             self._end_validation()
         else:

@@ -4,9 +4,15 @@ import sys
 from types import FrameType
 from typing import Any, NamedTuple
 
+from ..probes.attributes import stored
 from ..probes.keras_model import keras_2, private
+from .calls import calls_of, frames_until, package_of
 
 _MOST_FRAMES = 16
+_KERAS = frozenset({"keras", "tf_keras"})
+_RUNS = frozenset({"fit", "evaluate", "predict", "train_on_batch", "test_on_batch"})
+# These let an error pass, unless it is the data's end.
+_NEVER_CATCH = _KERAS | {"tensorflow", "jax", "torch", "contextlib", "utilcallbacks"}
 
 
 class FitCall(NamedTuple):
@@ -27,7 +33,7 @@ def find_fit(callback: object, model: object) -> FitCall:
             break
         name = frame.f_code.co_name
         names = frame.f_locals if name in ("on_train_begin", "fit") else {}
-        siblings = getattr(names.get("self"), "callbacks", None)
+        siblings = stored(names.get("self"), "callbacks")
         if name == "fit" and names.get("self") is model and "validation_freq" in names:
             data, iterator = [names.get("x"), names.get("val_x")], names.get("epoch_iterator")
             if "data_handler" in names:
@@ -38,6 +44,26 @@ def find_fit(callback: object, model: object) -> FitCall:
             callback_list = names["self"]
         frame = frame.f_back
     return FitCall(None, callback_list)
+
+
+def model_being_fit(callback: object) -> Any:
+    """That of the latest `fit` that has `callback`; None if there is none."""
+    for call in calls_of({"fit"}, _KERAS):
+        names = call.f_locals
+        if any(one is callback for one in stored(names.get("callbacks"), "callbacks") or ()):
+            return names.get("self")
+    return None
+
+
+def runs_within(frame: FrameType | None) -> list[str]:
+    """Keras's `fit`, `evaluate` and the like that are under way within `frame`, latest first."""
+    return [call.f_code.co_name for call in calls_of(_RUNS, _KERAS, frame)]
+
+
+def error_ends(fit_frame: FrameType | None) -> bool:
+    """Whether an error raised here must leave `fit`, with no code of the user's to catch it."""
+    packages = map(package_of, frames_until(fit_frame))
+    return fit_frame is not None and _NEVER_CATCH.issuperset(packages)
 
 
 def validation_iterator(model: object) -> Any:

@@ -5,17 +5,19 @@ A hook at the end of a batch would turn async dispatch off for every callback, s
 
 import inspect
 import math
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from ..lifecycle.fit import Fit, is_end_of_data
+from ..lifecycle.fit import Fit
 from ..lifecycle.timed import Timed
+from ..probes.attributes import has
 from ..probes.patches import Patches
 from ..probes.threads import is_in
 from ..records.base import Mode
-from .keras_frames import FitCall, find_fit, validation_iterator
+from .keras_frames import FitCall, error_ends, find_fit, runs_within, validation_iterator
 from .keras_siblings import watch_siblings
 
 # Keras calls the first, and `next` in a step function of the user's calls the second.
@@ -30,7 +32,7 @@ def _gives_batches(iterator: Any) -> bool:
 
 
 class KerasLoop:
-    """Keras has no hook for an exception, so each wrapper ends the fit when one passes."""
+    """Keras has no hook for an exception, so a wrapper ends the fit when one passes uncaught."""
 
     def __init__(self, fit: Fit, model: Any) -> None:
         self.marks_steps = self.closes_epochs = False  # otherwise the monitor's hooks have to
@@ -42,6 +44,9 @@ class KerasLoop:
         self._validation_iterator: object = None
         self._batch: object = None
         self._count = 1
+        self._outer_runs = len(runs_within(None))  # those around the hooks, `fit` included
+        self._in_step = self._validates = False
+        self._our_keys: set[str] = set()
 
     def attach(self, monitor: object) -> None:
         fit, model = self._fit, self._model
@@ -49,10 +54,10 @@ class KerasLoop:
         fit.patches.include(self._validating)
         fit.patches.include(self._iterating)
         if call.callback_list is not None:
-            watch_siblings(fit, call.callback_list.callbacks)
+            watch_siblings(fit, call.callback_list.callbacks, self._ending, self._our_keys)
             fit.patches.wrap(call.callback_list, "on_epoch_end", self._on_epoch_end)
             for hook in ("on_epoch_begin", "on_epoch_end"):
-                fit.patches.wrap(call.callback_list, hook, fit.ending)
+                fit.patches.wrap(call.callback_list, hook, self._ending)
             self.closes_epochs = True
         for name in ("save", "save_weights"):
             fit.patches.wrap(model, name, fit.timed("checkpoint", name=f"model.{name}").around)
@@ -60,13 +65,26 @@ class KerasLoop:
             fit.watcher.on_check = self._finish_if_gone
             self.marks_steps = True
             fit.patches.wrap(model, "evaluate", self._evaluate)
-            fit.patches.wrap(model, "reset_metrics", fit.ending)
+            fit.patches.wrap(model, "reset_metrics", self._ending)
             if self._engine != "torch" and hasattr(call.epoch_iterator, "catch_stop_iteration"):
                 fit.patches.wrap(call.epoch_iterator, "catch_stop_iteration", self._around_steps)
-        self._count = int(getattr(model, "steps_per_execution", None) or 1)
+        self._count = int((has(model, "steps_per_execution") and model.steps_per_execution) or 1)
         in_graph = self._engine == "tensorflow" and self._count > 1
         fit.windows.input_seen = _gives_batches(call.epoch_iterator) and not in_graph
         self._watch_input("train", call.train_data, call.epoch_iterator)
+
+    def is_in_other_run(self) -> bool:
+        """Whether the caller works for a run that began within the fit, such as a callback's.
+
+        A loop of the user's that calls the hooks may be left for good, so only its hooks count.
+        """
+        thread, frame = self._fit.clock.thread, self._call.frame
+        if frame is None:
+            runs = runs_within(None)[::-1][self._outer_runs :]
+            return bool(runs) and len(self._fit.clock.stack) > 1
+        if threading.get_ident() == thread and runs_within(frame) == ["evaluate"] * self._validates:
+            return False
+        return is_in(thread, frame)
 
     def epoch_begin(self) -> None:
         """A callback may have compiled the model again since the last epoch."""
@@ -93,12 +111,27 @@ class KerasLoop:
         self._fit.guard.always(_INPUT, self._time_fetches, None)
         metrics = self._fit.epoch_end()
         if logs is not None:
+            self._our_keys.update(metrics)
             logs.update({key: math.nan if v is None else v for key, v in metrics.items()})
 
-    def _on_epoch_end(self, original: Any, epoch: int, logs: Any = None) -> None:
+    def _on_epoch_end(self, original: Any, epoch: int, logs: Any = None) -> Any:
+        if self.is_in_other_run():
+            return original(epoch, logs)
         self.close_epoch(logs)
-        original(epoch, logs)
+        result = original(epoch, logs)
         self._fit.say_epoch()
+        return result
+
+    def _ending(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            self._end_on(error)
+            raise
+
+    def _end_on(self, error: BaseException) -> None:
+        if error_ends(self._call.frame):
+            self._fit.end_on(error)
 
     def _finish_if_gone(self) -> None:
         if not is_in(self._fit.clock.thread, self._call.frame):
@@ -120,8 +153,11 @@ class KerasLoop:
 
     def _step(self, mode: Mode, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         fit = self._fit
+        if self._in_step or self.is_in_other_run():
+            return function(*args, **kwargs)
         data: Any = args[-1] if args else None
         try:
+            self._in_step = True
             if self._engine == "tensorflow" and data is not self._iterator:
                 fit.guard.run(_INPUT, self._time_fetches, data)
                 fit.windows.input_seen &= _INPUT not in fit.guard.off
@@ -137,10 +173,11 @@ class KerasLoop:
                 fit.windows.input_seen = False
             fit.step_end(batch, len(data) if isinstance(data, list) else self._count)
         except BaseException as error:
-            if is_end_of_data(error):
-                fit.step_abandon()
-            fit.end_on(error)
+            self._end_on(error)
+            fit.step_abandon()
             raise
+        finally:
+            self._in_step = False
         return result
 
     def _time_fetches(self, iterator: object) -> None:
@@ -157,22 +194,30 @@ class KerasLoop:
             with self._fit.fetching:
                 self._batch = batch = get()
         except BaseException as error:
-            self._fit.end_on(error)
+            self._end_on(error)
             raise
         return batch
 
     def _batches(self, starting: Timed, get: Callable[[], Any]) -> Iterator[Any]:
         with starting:
-            batches: Iterator[Any] = self._fit.ending(lambda: iter(get()))
+            batches: Iterator[Any] = self._ending(lambda: iter(get()))
         if self._engine == "tensorflow":  # the step function fetches
             return batches
         return _Batches(partial(self._fetch, batches.__next__))
 
     def _evaluate(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """A callback that calls `evaluate` itself may catch what that raises."""
-        if kwargs.get("_use_cached_eval_dataset"):
-            return self._fit.ending(original, *args, **kwargs)
-        return original(*args, **kwargs)
+        """`fit` passes this keyword for its validation, and a callback that evaluates does not."""
+        if not kwargs.get("_use_cached_eval_dataset") or self.is_in_other_run():
+            return original(*args, **kwargs)
+        self._validates = True
+        try:
+            return self._ending(original, *args, **kwargs)
+        finally:
+            self._validates = False
+            # An error that the user caught has skipped `on_test_end`.
+            if self._fit.clock.mode == "validation" and not self._fit.finished:
+                self.validation_end()
+                self._fit.validation_end()
 
     @contextmanager
     def _around_steps(self, original: Callable[[], Any]) -> Iterator[None]:

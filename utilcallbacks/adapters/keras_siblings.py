@@ -1,18 +1,22 @@
-"""Times the other callbacks of a Keras fit, and keeps its progress bar whole."""
+"""Times the other callbacks of a Keras fit, and keeps its progress bar and its CSV file whole."""
 
 import contextlib
+import inspect
 import re
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from typing import Any
 
 from ..lifecycle.fit import Fit
 from ..lifecycle.monitor import Monitor
+from ..probes.attributes import has, stored
 from ..probes.keras_model.tree import is_a
+from ..probes.patches import function_behind
 from ..records.base import Mode
 from ..records.timing import PhaseKind
+from .keras_csv import adopt_header
 
 _HOOKS = (
     "on_train_begin", "on_train_end", "on_epoch_begin", "on_epoch_end", "on_batch_begin",
@@ -24,21 +28,32 @@ _LOGGERS = ("TensorBoard", "CSVLogger", "ProgbarLogger", "RemoteMonitor")
 _LOGGER_NAME = re.compile(r"(?i)logger$|^(wandb|mlflow|neptune|comet)")
 
 
-def watch_siblings(fit: Fit, callbacks: list[Any]) -> None:
-    """Only hooks that a callback has of its own are wrapped, so async dispatch stays as it is."""
+def watch_siblings(
+    fit: Fit, callbacks: list[Any], ending: Callable[..., Any], our_keys: Collection[str]
+) -> None:
+    """Only hooks that a callback has of its own are wrapped, so async dispatch stays as it is.
+
+    `ending` runs around each hook. `our_keys` fills with the keys that the monitor adds to logs.
+    """
     for callback in callbacks:
-        if isinstance(callback, Monitor) or not hasattr(callback, "__dict__"):
+        if isinstance(callback, Monitor) or not has(callback, "__dict__"):
             continue
         if is_a(callback, "ProgbarLogger"):
-            _ProgressBar(fit, callback)
-        for name in _HOOKS:
-            hook = getattr(callback, name, None)
-            if hook is None or getattr(hook, "__qualname__", "").startswith("Callback."):
-                continue
+            _ProgressBar(fit, callback, our_keys)
+        if is_a(callback, "CSVLogger"):
+            fit.patches.wrap(callback, "on_epoch_end", partial(_log_row, fit, callback, our_keys))
+        for name in filter(partial(_has_own_hook, callback), _HOOKS):
             mode: Mode = "validation" if name.startswith("on_test_batch") else "train"
-            title, site = f"{type(callback).__name__}.{name}", fit.sources.definition(hook)
-            timed = fit.timed(_kind(callback), mode, title, site)
-            fit.patches.wrap(callback, name, partial(fit.ending, timed.around))
+            site = fit.sources.definition(getattr(callback, name))
+            timed = fit.timed(_kind(callback), mode, f"{type(callback).__name__}.{name}", site)
+            fit.patches.wrap(callback, name, partial(ending, timed.around))
+
+
+def _has_own_hook(callback: object, name: str) -> bool:
+    """One that a property or `__getattr__` gives is left alone: it may differ at each call."""
+    hook = inspect.getattr_static(callback, name, None)
+    function = function_behind(hook)
+    return callable(hook) and not (function and function.__qualname__.startswith("Callback."))
 
 
 def _kind(callback: object) -> PhaseKind:
@@ -48,26 +63,56 @@ def _kind(callback: object) -> PhaseKind:
     return "logging" if logs else "callback"
 
 
+def _log_row(
+    fit: Fit, logger: Any, our_keys: Collection[str], original: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Under a header that cannot be matched, the rows are those of a fit with no monitor."""
+    logs = _logs_among(args, kwargs)
+    if stored(logger, "writer") is not None or stored(logger, "append_header", True):
+        return original(*args, **kwargs)
+    with _hidden(logs, our_keys):
+        if not fit.guard.run("the CSV header check", adopt_header, logger, list(logs)):
+            return original(*args, **kwargs)  # the first row settles the logger's columns
+    return original(*args, **kwargs)
+
+
+def _logs_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Of `on_epoch_end(epoch, logs)`."""
+    return (args[1] if len(args) > 1 else kwargs.get("logs")) or {}
+
+
+@contextlib.contextmanager
+def _hidden(logs: dict[str, Any], keys: Collection[str]) -> Iterator[None]:
+    """In place, since what a callback adds to the logs is meant for those after it."""
+    taken = {key: logs.pop(key) for key in list(logs) if key in keys}
+    try:
+        yield
+    finally:
+        logs.update(taken)
+
+
 class _ProgressBar:
     """Keras draws it from another thread, and leaves its line open until the epoch ends."""
 
-    def __init__(self, fit: Fit, callback: Any) -> None:
-        self._callback, self._open, self._lock = callback, False, threading.RLock()
+    def __init__(self, fit: Fit, callback: Any, our_keys: Collection[str]) -> None:
+        self._callback, self._our_keys = callback, our_keys
+        self._open, self._lock = False, threading.RLock()
         fit.patches.wrap(callback, "on_train_batch_end", self._draw)
         fit.patches.wrap(callback, "on_epoch_end", self._finish)
         fit.journal.console.make_room = self._on_a_new_line
 
-    def _draw(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+    def _draw(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self._lock:
-            original(*args, **kwargs)
-            self._open = self._callback.verbose == 1
+            result = original(*args, **kwargs)
+            self._open = stored(self._callback, "verbose") == 1
+        return result
 
-    def _finish(self, original: Callable[..., Any], epoch: int, logs: Any = None) -> None:
+    def _finish(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The monitor's own line has its metrics."""
-        ours = ("gpu/", "host/")
-        with self._lock:
-            original(epoch, logs and {k: v for k, v in logs.items() if not k.startswith(ours)})
+        with self._lock, _hidden(_logs_among(args, kwargs), self._our_keys):
+            result = original(*args, **kwargs)
             self._open = False
+        return result
 
     @contextlib.contextmanager
     def _on_a_new_line(self) -> Iterator[None]:

@@ -4,34 +4,21 @@ The names of the profiler's actions, and the logger connector, are Lightning's o
 is not recognised is left in the rest of the loop's time, and callbacks' hooks mark the steps.
 """
 
+import inspect
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ..lifecycle.fit import Fit
 from ..lifecycle.monitor import Monitor
+from ..probes.patches import function_behind
 from ..records.base import Mode
 from ..records.timing import PhaseKind
+from .lightning_frames import FitCall, callback_being_called
 from .lightning_metrics import publish
+from .lightning_profiler import ProfilerHooks
 
-
-class _Untimed:
-    """A context whose methods are a builtin that takes anything and gives "": no Python runs."""
-
-    __enter__ = __exit__ = staticmethod("".format)
-
-
-class _Actions(dict[str, AbstractContextManager[Any]]):
-    def __init__(self, learn: Callable[[str], AbstractContextManager[Any]]) -> None:
-        self._learn = learn
-
-    def __missing__(self, action: str) -> AbstractContextManager[Any]:
-        self[action] = context = self._learn(action)
-        return context
-
-
-_UNTIMED: Any = _Untimed()
 _STEP_HOOKS = (
     "training_step", "validation_step", "backward", "optimizer_step", "optimizer_zero_grad",
     "configure_gradient_clipping", "lr_scheduler_step", "on_before_backward", "on_after_backward",
@@ -45,23 +32,17 @@ _BASES = ("Callback.", "ModelHooks.", "DataHooks.", "CheckpointHooks.", "Lightni
 class LightningLoop:
     """`close_epoch` runs before any callback's `on_train_epoch_end`, so all see the metrics."""
 
-    def __init__(self, fit: Fit, trainer: Any) -> None:
+    def __init__(self, fit: Fit, trainer: Any, call: FitCall) -> None:
         self.marks_steps = False  # otherwise the monitor's batch hooks have to
         self._fit, self._trainer = fit, trainer
-        self._actions = _Actions(self._learn)
+        # A run inside the fit may use the same Trainer or profiler, and so passes our wrappers.
+        self._is_in_other_run = call.is_in_other_run
         self._batch: object = None
         self._began = False
 
     def attach(self) -> None:
         trainer, wrap = self._trainer, self._fit.patches.wrap
-        profiler = trainer.profiler
-        wrap(profiler, "start", self._start)
-        wrap(profiler, "stop", self._stop)
-        if type(profiler).__name__ == "PassThroughProfiler":
-            if "profile" in vars(profiler):  # another monitor's, which bypasses `start` and `stop`
-                wrap(profiler, "profile", self._profile_too)
-            else:  # quicker than the idle profiler's own, which pays for much of what we add
-                self._fit.patches.replace(profiler, "profile", self._actions.__getitem__)
+        ProfilerHooks(self._learn).attach(trainer.profiler, self._fit.patches)
         for logger in trainer.loggers:
             site = self._fit.sources.definition(type(logger).log_metrics)
             timed = self._fit.timed("logging", name=type(logger).__name__, site=site)
@@ -74,7 +55,7 @@ class LightningLoop:
             self.marks_steps = True
 
     def close_epoch(self) -> None:
-        if self._fit.in_epoch:
+        if self._fit.in_epoch and not self._is_in_other_run():
             publish(self._trainer, self._fit.epoch_end(), self._fit.guard)
 
     def step_begin(self, batch: object, counted: bool = True) -> None:
@@ -89,6 +70,8 @@ class LightningLoop:
 
     def _on_batch_start(self, original: Any, batch: Any, *args: Any, **kwargs: Any) -> None:
         original(batch, *args, **kwargs)
+        if self._is_in_other_run():
+            return
         began, self._began, self._batch = self._began, False, batch
         if not began:
             self.step_begin(batch)
@@ -98,34 +81,27 @@ class LightningLoop:
         return original(batch, *args, **kwargs)
 
     def _begin_early(self) -> None:
-        if self.marks_steps and not self._began:
+        if self.marks_steps and not self._began and not self._is_in_other_run():
             self._began = True
             self.step_begin(self._batch, counted=False)
 
     def _on_batch_end(self, original: Any) -> None:
         original()
+        if self._is_in_other_run():
+            return
         batch, self._batch = self._batch, None
         self._fit.step_end(batch)
 
-    @contextmanager
-    def _profile_too(self, original: Any, action_name: str) -> Iterator[None]:
-        with original(action_name), self._actions[action_name]:
-            yield
+    def _on_exception(self) -> None:
+        if not self._is_in_other_run():
+            self._fit.finish(sys.exc_info()[1] or Exception())
 
-    def _start(self, original: Any, action_name: str) -> None:
-        original(action_name)
-        self._actions[action_name].__enter__()
-
-    def _stop(self, original: Any, action_name: str) -> None:
-        self._actions[action_name].__exit__(None, None, None)
-        original(action_name)
-
-    def _learn(self, action: str) -> AbstractContextManager[Any]:
-        context = self._fit.guard.run("loop timing", self._context, action) or _UNTIMED
+    def _learn(self, action: str) -> AbstractContextManager[Any] | None:
+        context = self._fit.guard.run("loop timing", self._context, action)
         if action.endswith(".on_train_epoch_end"):
-            context = _After(self.close_epoch, context)
-        elif action.endswith(".on_exception"):  # another callback's may raise before ours runs
-            context = _After(lambda: self._fit.finish(sys.exc_info()[1] or Exception()), context)
+            return _After(self.close_epoch, context or nullcontext())
+        if action.endswith(".on_exception"):  # another callback's may raise before ours runs
+            return _After(self._on_exception, context or nullcontext())
         return context
 
     def _context(self, action: str) -> AbstractContextManager[Any] | None:
@@ -137,8 +113,9 @@ class LightningLoop:
         if hook == "batch_to_device":
             return fit.timed("transfer", None)
         owner = self._owner(owner_name)
-        function = getattr(owner, hook, None)
-        if function is None or getattr(function, "__qualname__", "").startswith(_BASES):
+        method = inspect.getattr_static(owner, hook, None)
+        function = function_behind(method)
+        if method is None or (function and function.__qualname__.startswith(_BASES)):
             return None
         if hook == "on_after_batch_transfer":  # augmentation on the device: the step begins here
             fit.patches.wrap(self._trainer.strategy, "batch_to_device", self._note_batch)
@@ -158,8 +135,8 @@ class LightningLoop:
             return trainer.lightning_module
         if name.startswith("[LightningDataModule]"):
             return trainer.datamodule
-        named = (cb for cb in trainer.callbacks if name == f"[Callback]{cb.state_key}")
-        return next((callback for callback in named if not isinstance(callback, Monitor)), None)
+        callback = callback_being_called() if name.startswith("[Callback]") else None
+        return None if isinstance(callback, Monitor) else callback
 
 
 def _is_a(value: object, name: str) -> bool:

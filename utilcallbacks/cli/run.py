@@ -2,14 +2,17 @@
 
 import argparse
 import os
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from ..lifecycle import launcher
 from ..lifecycle.options import Options, parse
 from ..lifecycle.outside import OutsideWatch
-from . import child
+from .child import PosixChild, WindowsChild
 from .terminal import CommandError
 
 _STARTUP = str(Path(__file__).with_name("startup"))
@@ -38,6 +41,11 @@ def _run(arguments: argparse.Namespace) -> int:
         raise CommandError("run needs a command, as in: utilcallbacks run -- python train.py")
     # Under another `run`, this one reports, as a monitor would.
     options = launcher.check_in(_options(arguments.output_dir))
+    with WindowsChild() if sys.platform == "win32" else PosixChild() as child:
+        return child.leave(_watched(child, command, options))
+
+
+def _watched(child: PosixChild | WindowsChild, command: list[str], options: Options) -> int:
     with tempfile.TemporaryDirectory(prefix="utilcallbacks-", ignore_cleanup_errors=True) as folder:
         mailbox = Path(folder)
         watch = OutsideWatch(options, lambda: os.path.exists(mailbox / launcher.MONITORED))
@@ -49,7 +57,7 @@ def _run(arguments: argparse.Namespace) -> int:
             raise
         note = mailbox / _UNATTACHED
         watch.finish(code, note.read_text(errors="replace") if note.exists() else None)
-    return child.leave(code)
+    return code
 
 
 def _options(output_dir: str | None) -> Options:
@@ -68,8 +76,16 @@ def _options(output_dir: str | None) -> Options:
 def _environment(mailbox: Path, options: Options) -> dict[str, str]:
     given = os.environ.get("PYTHONPATH")
     others = [entry for entry in given.split(os.pathsep) if entry != _STARTUP] if given else []
-    return os.environ | {
+    return _as_given() | {
         "PYTHONPATH": os.pathsep.join([_STARTUP, *others]),
         launcher.MAILBOX: str(mailbox),
         launcher.OUTPUT_DIR: str(options.output_dir or ""),
     }
+
+
+def _as_given() -> dict[str, str]:
+    """Our environment. In the C locale Python has set LC_CTYPE in it, for its own sake."""
+    environment = {name: value for name, value in os.environ.items() if name != "LC_CTYPE"}
+    if (given := psutil.Process().environ().get("LC_CTYPE")) is not None:
+        environment["LC_CTYPE"] = given
+    return environment

@@ -9,6 +9,7 @@ from ..hardware.sampler import Sampler
 from ..probes.engine import Engine
 from ..probes.sites import Sources
 from ..records.cards import Card, Cards, OtherCards
+from ..records.encoding import encodable
 from ..records.events import End, OutOfMemory
 from ..records.placement import Allocator, Device
 from .guard import Guard
@@ -35,7 +36,7 @@ class Evidence:
         placement = self._guard.run("weight placement", self._engine.placement)
         took = perf_counter() - started
         self._placement_due = started + took / _PLACEMENT_SHARE if took > _CHEAP_S else 0
-        if placement is None or placement == self._run.placement:
+        if placement is None or encodable(placement) == self._run.placement:
             return False
         self._journal.add(placement)
         if set(placement.devices) - {device.label for device in self.devices}:
@@ -46,7 +47,7 @@ class Evidence:
 
     def settings(self) -> bool:
         settings = self._guard.run("the settings check", self._engine.settings)
-        if settings is None or settings == self._run.settings:
+        if settings is None or encodable(settings) == self._run.settings:
             return False
         self._journal.add(settings)
         return True

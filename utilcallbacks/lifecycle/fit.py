@@ -1,5 +1,6 @@
 """One fit, from its first step to its report. Adapters call this and nothing below it."""
 
+import math
 import os
 import secrets
 import threading
@@ -17,6 +18,7 @@ from ..probes.engine import Engine
 from ..probes.patches import Patches
 from ..probes.sites import Sources
 from ..records.base import Mode, Site
+from ..records.encoding import encodable
 from ..records.events import FORMAT, FORMAT_VERSION, Stall, Start
 from ..records.findings import Finding, FindingError
 from ..records.setup import Pipeline
@@ -53,6 +55,7 @@ class Fit:
         self.guard, self.options, self.sources = guard, options, sources
         self.patches = Patches()  # undone when the fit ends
         self.finished = False
+        self.cancel_in_child: Callable[[], object] = lambda: None  # from `undo_in_child`
         self.engine, self._on_finish = engine, on_finish
         self._started, self._pid = perf_counter(), os.getpid()
         start = Start(
@@ -91,13 +94,16 @@ class Fit:
         modes = {m: self.clock.phase(kind, mode or m, name, site) for m in self.steps.done}
         return Timed(self.clock, modes)
 
-    def describe_input(self, mode: Mode, source: Callable[[], object], **known: int | None) -> None:
+    def describe_input(
+        self, mode: Mode, source: Callable[[], object], **known: float | None
+    ) -> None:
         """`source` gives the user's loader. `known` fills in fields that it does not tell."""
 
         def read() -> Pipeline:
             told = self.engine.pipeline(mode, source())
-            missing = {k: int(v) for k, v in known.items() if v and getattr(told, k) is None}
-            return replace(told, **missing)
+            finite = {k: int(v) for k, v in known.items() if v and v < math.inf}
+            missing = {k: v for k, v in finite.items() if getattr(told, k) is None}
+            return encodable(replace(told, **missing))
 
         pipeline = self.guard.run("the input pipeline check", read)
         if pipeline and pipeline != self.journal.run.pipelines.get(mode):
@@ -149,8 +155,8 @@ class Fit:
     def validation_begin(self) -> None:
         self.step_end()
         pipeline = self.journal.run.pipelines.get("validation")
-        done, batches = self.steps.done["validation"], pipeline.batches if pipeline else None
-        self._tracing.schedule.validation_begin(done, batches)
+        batches = (pipeline and pipeline.batches) or 1  # if it is not known, there may be no second
+        self._tracing.schedule.validation_begin(self.steps.done["validation"], batches)
         self._checks.validation_begin()
         self.clock.mode = "validation"
         self.guard.run(TIMING, self.steps.validation_begin)
@@ -204,8 +210,15 @@ class Fit:
             except BaseException as interruption:
                 self._abort(error or interruption)
                 raise
+            finally:
+                self.cancel_in_child()
         if error is None and failing:
             raise FindingError(failing)
+
+    def disown(self) -> None:
+        """Call in a forked child: the fit and its record are the parent's."""
+        self.finished = True
+        self.journal.close_file()
 
     def end_on(self, error: BaseException) -> None:
         """End the fit for an error on its way out of the loop, unless it is the data's end."""

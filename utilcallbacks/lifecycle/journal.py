@@ -78,12 +78,15 @@ class Journal:
     def close(self) -> RunReport:
         """Say the rest and the verdict. The `End` entry has been added."""
         with self.lock:
-            if self._writer:
-                self._guard.always("the record", self._writer.close)
+            self.close_file()
             report = self.report()
             self._tell(self.team.last_words(self.own_findings, report.findings))
             self.say(self.announcer.close, report.verdict, report.findings)
             return report
+
+    def close_file(self) -> None:
+        if self._writer:
+            self._guard.always("the record", self._writer.close)
 
     def own_findings(self) -> list[Finding]:
         """Those of this process. Call with the lock held."""

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from ..probes.forks import undo_in_child
 from .guard import Guard
 from .options import OptionArguments, parse
 
@@ -64,11 +66,18 @@ class Monitor:
             from .launcher import check_in
 
             options, sources = check_in(self._options), Sources(*models)
-            return Fit(options, adapter, make(sources), sources, guard, self._keep)
+            fit = Fit(options, adapter, make(sources), sources, guard, self._keep)
+            fit.cancel_in_child = undo_in_child(partial(self._leave_to_parent, fit))
+            return fit
 
         self._report = None
         self._fit = guard.run("the monitor", create)
         return self._fit
+
+    def _leave_to_parent(self, fit: Fit) -> None:
+        """In a forked child, it has no part in the fit, and takes none of its locks."""
+        self._fit = self._loop = None
+        fit.disown()
 
     def _keep(self, report: RunReport) -> None:
         self._report, self._fit, self._loop = report, None, None

@@ -2,10 +2,20 @@
 
 import contextlib
 import logging
+import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 
 LOGGER = logging.getLogger("utilcallbacks")
+
+# A fork waits for a line that another thread is writing, or the child would inherit the locks of
+# tqdm and of stderr held for good.
+_writing = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_writing.acquire, after_in_parent=_writing.release, after_in_child=_writing.release
+    )
 
 
 class _UnlessHandled(logging.Handler):
@@ -39,7 +49,7 @@ class Console:
 
     def say(self, text: str, level: int = logging.INFO) -> None:
         if LOGGER.isEnabledFor(level):
-            with self.make_room(), _bars_cleared():
+            with self.make_room(), _writing, _bars_cleared():
                 LOGGER.log(level, "utilcallbacks: %s", text)
 
 

@@ -2,7 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
+
+from .attributes import stored
+from .forks import undo_in_child
 
 _ABSENT: Any = object()
 
@@ -11,26 +15,30 @@ class Wrapper(partial[Any]):
     """Stands in for a callable. As a `partial`, it adds no Python frame to a call.
 
     A copy or a pickle of its owner gets the original, so that nothing of ours is saved with a
-    model. Wrappers of one attribute may be undone in any order.
+    model. Wrappers of one attribute may be undone in any order, and all are in a forked child.
     """
 
     def take_place(self, owner: Any, name: str) -> None:
         self.__wrapped__ = getattr(owner, name)
         self._owner, self._name, self._undone = owner, name, False
         self._before = vars(owner).get(name, _ABSENT)
+        if function := function_behind(self.__wrapped__):  # the class's own would show otherwise
+            self.__doc__, self.__module__ = function.__doc__, function.__module__
+        self._forget = undo_in_child(self.undo)
         vars(owner)[name] = self  # past `__setattr__`, which frameworks use for tracking
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._before is _ABSENT:  # a method: look it up on the class, then bind it to the copy
-            return partial, (getattr(type(self._owner), self._name), self._owner)
-        return next, (iter([self._before]),)
+        if self._before is _ABSENT and hasattr(type(self._owner), self._name):
+            return getattr, (self._owner, self._name)  # a method, which is then the copy's own
+        return next, (iter([self.__wrapped__]),)
 
     def undo(self) -> None:
         """Put the original back. Under someone else's wrapper, stay and pass calls through."""
         self._undone = True
+        self._forget()
         self.__setstate__((self.__wrapped__, (), {}, vars(self)))
         attributes = vars(self._owner)
         top = attributes.get(self._name)
@@ -40,6 +48,13 @@ class Wrapper(partial[Any]):
                 del attributes[self._name]
             else:
                 attributes[self._name] = top
+
+
+def function_behind(value: object) -> FunctionType | None:
+    """The Python function of a method or a wrapper. Any other callable is asked nothing."""
+    while isinstance(value, Wrapper | MethodType | staticmethod):
+        value = value.__wrapped__ if isinstance(value, Wrapper) else value.__func__
+    return value if isinstance(value, FunctionType) else None
 
 
 class Patches:
@@ -65,7 +80,7 @@ class Patches:
     def is_under(self, value: object) -> bool:
         """Whether `value` is one of these wrappers, or wraps one."""
         while value is not None and not any(value is wrapper for wrapper in self._wrappers):
-            value = getattr(value, "__wrapped__", None)
+            value = stored(value, "__wrapped__")
         return value is not None
 
     def undo(self) -> None:

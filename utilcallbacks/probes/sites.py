@@ -1,20 +1,19 @@
 """Whose code a frame runs, and the user's line with its text."""
 
 import ast
-import functools
-import itertools
 import linecache
 import os
 import re
 import sys
 import sysconfig
-from types import CodeType, FrameType
+from types import FrameType
 
 from ..records.base import Site
 from ..records.masking import mask_code
+from .offsets import Position, line_at, position
+from .patches import function_behind
 
-# One call in the source: file, line, and columns (before Python 3.11, its bytecode offset).
-Position = tuple[object, ...]
+__all__ = ["FRAMEWORKS", "GENERATED", "STDLIB", "Position", "Sources", "line_at", "position"]
 
 # Packages whose code is the machinery of training, never the user's, wherever it is installed.
 FRAMEWORKS = frozenset({
@@ -39,6 +38,7 @@ class Sources:
         self._own -= {"transformers", "torchvision", "timm", "keras_hub", "diffusers"}
         self._libraries: dict[str, str | None] = {}
         self._sites: dict[tuple[str, int], Site] = {}
+        self._ignored: dict[str, tuple[list[str], dict[int, tuple[str, ...]]]] = {}
 
     def library(self, filename: str) -> str | None:
         """The package that a file belongs to, or None for the user's own."""
@@ -57,7 +57,9 @@ class Sources:
         """A line, with its masked text and the codes that a comment on its statement ignores."""
         if (filename, line) not in self._sites:
             text = mask_code(linecache.getline(filename, line).strip())[:_LONGEST_TEXT]
-            site = Site(_shown_name(filename), line, function, text, _ignored(filename, line))
+            site = Site(
+                _shown_name(filename), line, function, text, self._ignored_at(filename, line)
+            )
             self._sites[filename, line] = site
         return self._sites[filename, line]
 
@@ -67,28 +69,22 @@ class Sources:
         if frame is None:
             return None
         code = frame.f_code
-        return self.site(code.co_filename, frame.f_lineno or code.co_firstlineno, code.co_name)
+        return self.site(code.co_filename, line_at(code, frame.f_lasti), code.co_name)
 
     def definition(self, function: object) -> Site | None:
         """The first line of a function, if it is the user's."""
-        code = getattr(function, "__code__", None)
+        plain = function_behind(function)
+        code = plain.__code__ if plain else None
         if code is None or self.library(code.co_filename) is not None:
             return None
         return self.site(code.co_filename, code.co_firstlineno, code.co_name)
 
-
-def position(code: CodeType, offset: int) -> Position:
-    """Name the call at a frame's `f_lasti`. Offsets shift as Python specializes; columns do not."""
-    if sys.version_info >= (3, 11):
-        span = next(itertools.islice(code.co_positions(), max(offset, 0) // 2, None), ())
-        return (code.co_filename, *span)
-    return (code.co_filename, code.co_firstlineno, offset)
-
-
-def line_at(code: CodeType, offset: int) -> int:
-    """A frame's `f_lineno`, from its `f_lasti`, which is quicker to read."""
-    lines = (line for start, end, line in code.co_lines() if start <= offset < end)
-    return next(lines, None) or code.co_firstlineno
+    def _ignored_at(self, filename: str, line: int) -> tuple[str, ...]:
+        """A file is searched once, unless `linecache` has read it again."""
+        lines = linecache.getlines(filename)
+        if filename not in self._ignored or self._ignored[filename][0] is not lines:
+            self._ignored[filename] = lines, _ignored_by_line(lines)
+        return self._ignored[filename][1].get(line, ())
 
 
 def _package(filename: str) -> str | None:
@@ -115,18 +111,21 @@ def _shown_name(filename: str) -> str:
     return filename if filename.startswith("<") else os.path.abspath(filename)
 
 
-def _ignored(filename: str, line: int) -> tuple[str, ...]:
-    lines = linecache.getlines(filename)
-    source = "".join(lines)
-    if "utilcallbacks:" not in source:
-        return ()
-    spans = (span for span in _statements(source) if span[0] <= line <= span[1])
-    first, last = next(spans, (line, line))
-    comments = filter(None, map(_IGNORE.search, lines[first - 1 : last]))
-    return tuple(code.strip() for found in comments for code in (found[1] or "*").split(","))
+def _ignored_by_line(lines: list[str]) -> dict[int, tuple[str, ...]]:
+    """A comment holds for all the lines of its statement."""
+    own = {
+        number: tuple(code.strip() for code in (found[1] or "*").split(","))
+        for number, found in enumerate(map(_IGNORE.search, lines), 1)
+        if found
+    }
+    by_line = dict(own)
+    for first, last in _statements("".join(lines)) if own else ():
+        span = range(first, last + 1)
+        if codes := tuple(code for number in span for code in own.get(number, ())):
+            by_line.update(dict.fromkeys(span, codes))
+    return by_line
 
 
-@functools.lru_cache(maxsize=8)
 def _statements(source: str) -> list[tuple[int, int]]:
     """The first and last line of each statement that has no body."""
     try:

@@ -7,6 +7,8 @@ from typing import Any
 
 import jax.monitoring
 
+from ..forks import undo_in_child
+
 
 def _module(name: str) -> Any:
     try:
@@ -26,9 +28,11 @@ def listen(listener: Callable[..., None]) -> Callable[[], None]:
     add(listener)
 
     def stop() -> None:
+        forget()
         with contextlib.suppress(AssertionError, ValueError):  # it has been removed already
             remove(listener)
 
+    forget = undo_in_child(stop)
     return stop
 
 

@@ -29,6 +29,8 @@ class Program:
     def __init__(self, sources: Sources, names: LayerNames) -> None:
         self._sources, self._names = sources, names
         self._work: dict[object, HostWork] = {}
+        # By the id of a jaxpr with no host work, which is held too: its device and float64 ops.
+        self._counted: dict[int, tuple[Any, int, int]] = {}
         self.device_ops = self.host_ops = self.float64_ops = 0
 
     def work(self, on_gpu: bool) -> tuple[HostWork, ...]:
@@ -47,7 +49,7 @@ class Program:
                 self._add_equation("host-callback", chain)
             elif inner and not name.startswith(("scatter", "reduce", "select_and")):
                 for called in inner:
-                    self.add(called, chain)
+                    self._add_called(called, chain)
             elif name in _VIEWS:
                 continue
             elif any(map(private.computes_on_host, chain)):
@@ -56,6 +58,20 @@ class Program:
                 self.device_ops += 1
                 dtypes = (getattr(output.aval, "dtype", None) for output in equation.outvars)
                 self.float64_ops += "float64" in map(str, dtypes)
+
+    def _add_called(self, jaxpr: Any, chain: tuple[Any, ...]) -> None:
+        """JAX traces a jitted function once however often it is called, and it is read once."""
+        on_host = any(map(private.computes_on_host, chain))
+        if id(jaxpr) in self._counted and not on_host:
+            _, device_ops, float64_ops = self._counted[id(jaxpr)]
+            self.device_ops += device_ops
+            self.float64_ops += float64_ops
+            return
+        host_ops, device_ops, float64_ops = self.host_ops, self.device_ops, self.float64_ops
+        self.add(jaxpr, chain)
+        if self.host_ops == host_ops and not on_host:
+            added = self.device_ops - device_ops, self.float64_ops - float64_ops
+            self._counted[id(jaxpr)] = (jaxpr, *added)
 
     def add_call(self, name: str, frame: FrameType | None, inputs: Any, outputs: Any) -> None:
         """Take in a callback as an eager step makes it."""

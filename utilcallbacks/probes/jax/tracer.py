@@ -11,7 +11,9 @@ import jax
 from ...records.base import Mode
 from ...records.ops import Trace
 from ...records.placement import Placement
+from ..attributes import has
 from ..engine import Tracer
+from ..forks import undo_in_child
 from ..keras_model import LayerNames, step_functions
 from ..patches import Patches
 from ..sites import Sources
@@ -33,6 +35,7 @@ class StepTracer(Tracer):
         self._cells: list[tuple[Any, Any]] = []
         self._call: tuple[Any, tuple[Any, ...]] | None = None
         self._patches = Patches()
+        self._forget: Callable[[], object] = lambda: None
         self._eager: Program | None = None
 
     def begin(self, mode: Mode, batch: object) -> bool:
@@ -50,6 +53,7 @@ class StepTracer(Tracer):
         # JAX gives its cached program only for the very same arguments, and Keras shows them to
         # no callback. So for this one step a stand-in takes the function's place in the closure.
         self._cells = [(cell, function) for function, cell in jitted if cell is not None]
+        self._forget = undo_in_child(self._restore_cells)
         for cell, function in self._cells:
             cell.cell_contents = _StandIn(function, self._called)
         return True
@@ -101,6 +105,7 @@ class StepTracer(Tracer):
 
     def _restore_cells(self) -> None:
         cells, self._cells = self._cells, []
+        self._forget()
         for cell, function in cells:
             cell.cell_contents = function
 
@@ -122,4 +127,5 @@ class _StandIn:
 
 
 def _is_jitted(value: object) -> bool:
-    return callable(value) and hasattr(value, "eval_shape") and hasattr(value, "trace")
+    jitted = callable(value) and has(value, "eval_shape") and has(value, "trace")
+    return jitted or isinstance(value, _StandIn)

@@ -5,13 +5,17 @@ from typing import Any
 
 from ...records.base import Mode
 from ...records.setup import Pipeline
+from ..attributes import first_items, has
 from ..sites import Sources
 from . import private
 from .tree import is_a
 
+# A few are enough: it may be a long list of samples, and each a list of lists.
+_MAX_ITEMS, _MAX_DEPTH = 8, 3
+
 
 def pipeline(mode: Mode, source: Any, sources: Sources) -> Pipeline | None:
-    """Describe a source of a kind that Keras takes; None for anything else."""
+    """Describe a source of a kind that Keras takes, less its length; None for anything else."""
     # Each backend takes the others' loaders too. Whoever made one has imported its framework.
     if _is_from("tensorflow", "DatasetV2", source):
         from ..tensorflow.pipeline import describe as describe_dataset
@@ -21,12 +25,11 @@ def pipeline(mode: Mode, source: Any, sources: Sources) -> Pipeline | None:
         from ..torch.loaders import describe as describe_loader
 
         return describe_loader(mode, source, sources)
-    if is_a(source, "PyDataset", "Sequence") and hasattr(source, "on_epoch_end"):
+    if is_a(source, "PyDataset", "Sequence") and has(source, "on_epoch_end"):
         workers, processes = private.workers(source)
         return Pipeline(
             mode,
             "pydataset",
-            batches=_batches(source),
             workers=workers if workers > 1 or processes else 0,  # Keras starts no lone thread
             processes=processes,
             site=sources.definition(type(source).__getitem__),
@@ -44,17 +47,9 @@ def _is_from(package: str, name: str, source: object) -> bool:
     return any((c.__module__.partition(".")[0], c.__name__) == (package, name) for c in classes)
 
 
-def _batches(dataset: Any) -> int | None:
-    try:
-        count = dataset.num_batches if hasattr(type(dataset), "num_batches") else len(dataset)
-    except NotImplementedError:  # it is endless
-        return None
-    return None if count is None else int(count)
-
-
-def _all_arrays(source: Any) -> bool:
-    if isinstance(source, dict):
-        source = list(source.values())
-    if isinstance(source, list | tuple):  # a few are enough: it may be a long list of samples
-        return bool(source) and all(part is None or _all_arrays(part) for part in source[:8])
-    return hasattr(source, "shape") or isinstance(source, int | float)
+def _all_arrays(source: Any, depth: int = 0) -> bool:
+    parts = first_items(source, _MAX_ITEMS)
+    if parts is None:
+        return has(source, "shape") or isinstance(source, int | float)
+    looked_at = parts if depth < _MAX_DEPTH else []
+    return bool(parts) and all(part is None or _all_arrays(part, depth + 1) for part in looked_at)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...records.placement import TensorKind
+from ..attributes import has, stored
 
 
 def stored_value(variable: Any) -> Any:
@@ -19,7 +20,7 @@ def sublayers(layer: Any) -> list[Any]:
 
 def own_variables(layer: Any) -> Iterator[tuple[TensorKind, Any]]:
     """A frozen weight stays in the private list of trainable ones, which tells it from a buffer."""
-    if hasattr(layer, "_trainable_variables"):
+    if has(layer, "_trainable_variables"):
         weights, buffers = layer._trainable_variables, layer._non_trainable_variables
         weights = [*weights, *_untracked(layer)]
     elif hasattr(layer, "_trainable_weights"):  # Keras 2 lists its lookup tables there too
@@ -41,12 +42,12 @@ def _untracked(layer: Any) -> list[Any]:
 
 def workers(dataset: Any) -> tuple[int, bool]:
     """The public properties warn when a subclass has not called `super().__init__`."""
-    return getattr(dataset, "_workers", 1), bool(getattr(dataset, "_use_multiprocessing", False))
+    return stored(dataset, "_workers", 1), bool(stored(dataset, "_use_multiprocessing", False))
 
 
 def validation_input(model: Any) -> tuple[Any, Any]:
     """What `fit` keeps for its validation passes: Keras 3's iterator, and Keras 2's handler."""
-    return getattr(model, "_eval_epoch_iterator", None), getattr(model, "_eval_data_handler", None)
+    return stored(model, "_eval_epoch_iterator"), stored(model, "_eval_data_handler")
 
 
 def handler_batch_size(handler: Any) -> int | None:

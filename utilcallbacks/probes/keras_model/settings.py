@@ -1,10 +1,13 @@
 """The settings of a model that make its steps slow."""
 
+import numbers
 import sys
 from typing import Any
 
 from ...records.setup import SlowSetting
+from ..attributes import has, stored
 from ..keras_backend import backend_of
+from ..patches import function_behind
 from .tree import SEPARATOR, is_a, layers
 
 # The recurrent layers that each backend hands to cuDNN.
@@ -45,8 +48,14 @@ def slow_settings(model: Any) -> tuple[SlowSetting, ...]:
 
 def _without_cudnn(layer: Any) -> str | None:
     """The arguments that rule cuDNN out, unless the user turned it down by name."""
-    if getattr(layer, "use_cudnn", "auto") is False:
+    if stored(layer, "use_cudnn") is False:
         return None
-    given = {name: getattr(layer, name, needed) for name, needed in _CUDNN_NEEDS.items()}
-    given = {name: getattr(value, "__name__", value) for name, value in given.items()}
+    given = {name: _plain(getattr(layer, name)) for name in _CUDNN_NEEDS if has(layer, name)}
     return ", ".join(f"{k}={v!r}" for k, v in given.items() if v != _CUDNN_NEEDS[k]) or None
+
+
+def _plain(value: object) -> object:
+    """A number as it is, and an activation by name, so that no `__repr__` of the user's runs."""
+    if value is None or isinstance(value, numbers.Number | str):
+        return value
+    return (function_behind(value) or type(value)).__name__

@@ -6,6 +6,7 @@ from types import CellType, FunctionType
 from typing import Any
 
 from ...records.base import Mode
+from ..attributes import own_attributes
 from ..patches import Wrapper
 
 
@@ -18,9 +19,9 @@ def step_functions(
     todo: list[tuple[Any, CellType | None]] = [(step, None)]
     while todo:
         value, cell = todo.pop()
-        if id(cell or value) in seen:
+        if (key := id(value if cell is None else cell)) in seen:
             continue
-        seen.add(id(cell or value))
+        seen.add(key)
         if isinstance(value, Wrapper):  # it would answer for the function inside it
             todo.append((value.__wrapped__, None))
         elif is_compiled(value):
@@ -29,7 +30,7 @@ def step_functions(
             for inner in value.__closure__ or ():
                 with contextlib.suppress(ValueError):  # the cell is empty
                     todo.append((inner.cell_contents, inner))
-        elif callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
+        elif callable(value) and "__wrapped__" in own_attributes(value):
             todo.append((value.__wrapped__, None))
     return found
 

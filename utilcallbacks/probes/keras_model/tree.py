@@ -7,6 +7,7 @@ from typing import Any
 from . import private
 
 SEPARATOR = "/"
+_PACKAGES = ("keras.", "tf_keras.")
 Path = tuple[str, ...]
 
 
@@ -27,17 +28,26 @@ def is_a(value: object, *names: str) -> bool:
     return any(cls.__name__ in names and "keras" in cls.__module__ for cls in type(value).__mro__)
 
 
+def keras_property(owner: object, name: str) -> Any:
+    """The value that Keras's own class gives, past a subclass's property of the same name."""
+    classes = (cls for cls in type(owner).__mro__ if cls.__module__.startswith(_PACKAGES))
+    return next(vars(cls)[name] for cls in classes if name in vars(cls)).__get__(owner)
+
+
 class LayerNames:
     """Finds the layer that an op belongs to, in the form that `Stray.layer` has."""
 
     def __init__(self, model: Any) -> None:
         self._model = model.name
-        self._paths: dict[str, list[Path]] = {}
+        # By an outer layer's path and a name: the shortest path to a layer of that name within it.
+        self._inside: dict[tuple[Path, str], Path] = {}
         self._by_id: dict[int, Path] = {}
         for path, layer in layers(model):
             if path:
-                self._paths.setdefault(path[-1], []).append(path)
                 self._by_id[id(layer)] = path
+        for path in sorted(self._by_id.values(), key=len):
+            for depth in range(len(path)):
+                self._inside.setdefault((path[:depth], path[-1]), path)
 
     def in_scope(self, scopes: list[str]) -> str | None:
         """The innermost layer among nested name scopes, given from the outside in."""
@@ -50,8 +60,7 @@ class LayerNames:
                 root = scope
             elif scope != root:
                 preferred = names if root in (None, self._model) else names[::-1]
-                options = [path for name in preferred for path in self._paths.get(name, ())]
-                inside = [p for p in options if len(p) > len(found) and p[: len(found)] == found]
+                inside = filter(None, (self._inside.get((found, name)) for name in preferred))
                 found = min(inside, key=len, default=found)
         return SEPARATOR.join(found) or None
 

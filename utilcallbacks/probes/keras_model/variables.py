@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ...records.placement import Placement, TensorKind
+from ..attributes import has
 from ..weights import Held, summarize
 from . import private
-from .tree import SEPARATOR, Path, is_a, layers
+from .tree import SEPARATOR, Path, is_a, keras_property, layers
 
 _OPTIMIZERS = ("BaseOptimizer", "_BaseOptimizer", "OptimizerV2")  # the last two are Keras 2's
 
@@ -65,8 +66,8 @@ def _variables(model: Any) -> Iterator[tuple[Path, TensorKind, Any]]:
                 seen.add(id(variable))
                 owner = _owner(_name(variable), owners) or (type(optimizer).__name__,)
                 yield owner, "optimizer-state", variable
-    for metric in model.metrics:
-        for part in getattr(metric, "metrics", None) or (metric,):
+    for metric in keras_property(model, "metrics"):
+        for part in (metric.metrics if has(metric, "metrics") else None) or (metric,):
             for variable in part.variables:
                 if id(variable) not in seen:
                     seen.add(id(variable))

@@ -9,6 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from ..attributes import has
+from ..forks import undo_in_child
 from ..interrupts import from_signal_handler
 from ..keras_model import LayerNames
 from ..patches import Patches
@@ -39,6 +41,7 @@ class EagerWatch:
         self._stop_reads = private.watch_reads(self._reading)
         if hasattr(private.constant_op, "convert_to_eager_tensor"):
             self._patches.wrap(private.constant_op, "convert_to_eager_tensor", self._converting)
+        self._forget = undo_in_child(self.stop)
 
     def result(self) -> Seen | None:
         """None if this TensorFlow does not tell of its ops."""
@@ -47,6 +50,7 @@ class EagerWatch:
         return self._seen if self._unwatch else None
 
     def stop(self) -> None:
+        self._forget()
         self._patches.undo()
         self._stop_reads()
         if self._unwatch:
@@ -66,12 +70,7 @@ class EagerWatch:
 
     def _converting(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         tensor = original(*args, **kwargs)
-        if (
-            self._seen.reads
-            and args
-            and hasattr(args[0], "__array_interface__")
-            and self._in_step()
-        ):
+        if self._seen.reads and args and has(args[0], "__array_interface__") and self._in_step():
             self._apart(self._uploaded, tensor)
         return tensor
 

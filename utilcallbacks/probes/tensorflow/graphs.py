@@ -1,5 +1,6 @@
 """The ops of a traced function, under the names that they have once its calls are inlined."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -37,6 +38,29 @@ def walk(graph: Any, prefix: str = "", callers: tuple[Any, ...] = ()) -> Iterato
         for scope, function in _called(op):
             if (inner := private.inner_graph(graph, function)) is not None:
                 yield from walk(inner, f"{name}/{scope}", (*callers, op))
+
+
+def counted_ops(graph: Any) -> Iterator[tuple[Any, int]]:
+    """The ops that `walk` gives, but each once, with how many calls lead to it.
+
+    Functions that call each other twice double `walk`'s length at each level.
+    """
+    callees: dict[Any, list[Any]] = {}  # in order: a function comes after all that it calls
+
+    def visit(caller: Any) -> None:
+        names = (name for op in caller.get_operations() for _, name in _called(op))
+        called = [inner for name in names if (inner := private.inner_graph(caller, name))]
+        for inner in called:
+            if inner not in callees:
+                visit(inner)
+        callees[caller] = called
+
+    visit(graph)
+    calls = Counter({graph: 1})
+    for caller in reversed(callees):
+        for inner in callees[caller]:
+            calls[inner] += calls[caller]
+        yield from ((op, calls[caller]) for op in caller.get_operations())
 
 
 def _called(op: Any) -> Iterator[tuple[str, str]]:

@@ -9,7 +9,7 @@ from ...records.base import Mode, Site
 from ...records.setup import Pipeline
 from ..sites import Sources
 from . import private
-from .graphs import PYTHON_OPS, walk
+from .graphs import PYTHON_OPS, counted_ops
 
 # Stages that do no work to speak of, so that a prefetch before them still ends the pipeline.
 _LIGHT = (
@@ -25,6 +25,8 @@ _LIGHT = (
 _IN_MEMORY = ("TensorSlice", "Tensor", "Range", "Batch", "Zip", "Prefetch", "Shuffle")
 # Ops that are marked stateful, yet do not keep a map from being run in parallel.
 _NO_EFFECT = ("Assert", "If", "While")
+# Datasets that are joined in a loop have thousands of stages, all alike.
+_MAX_STAGES, _MAX_SHUFFLES = 4096, 8
 
 
 def describe(mode: Mode, dataset: Any, sources: Sources) -> Pipeline:
@@ -43,7 +45,8 @@ def describe(mode: Mode, dataset: Any, sources: Sources) -> Pipeline:
     sites = [python and python[1], *sequential, *(site for _, site in own)]
     batches = int(dataset.cardinality())
     sizes = (_number(stage, "batch_size") for stage in stages if "Batch" in _kind(stage))
-    buffers = [_shuffle_buffer(stage) for stage in steady if _kind(stage) == "Shuffle"]
+    shuffles = [stage for stage in steady if _kind(stage) == "Shuffle"]
+    buffers = map(_shuffle_buffer, shuffles[:_MAX_SHUFFLES])  # each reads the stages before it
     return Pipeline(
         mode,
         "tf.data",
@@ -63,9 +66,9 @@ def _kind(stage: Any) -> str:
 
 
 def _stages(dataset: Any, stop: str | None = None) -> Iterator[Any]:
-    """Each stage once, from the last towards the sources."""
-    todo, seen = [dataset], set()
-    while todo:
+    """Each stage once, from the last towards the sources, up to `_MAX_STAGES`."""
+    todo, seen = [dataset], set[int]()
+    while todo and len(seen) < _MAX_STAGES:
         stage = todo.pop()
         if id(stage) not in seen and _kind(stage) != stop:
             seen.add(id(stage))
@@ -94,15 +97,26 @@ def _is_sequential(stage: Any, parallelizes: bool) -> bool:
     calls = _number(stage, "num_parallel_calls")
     if calls is not None or not parallelizes:
         return calls in (None, 1)
-    ops = (traced.op for graph in private.stage_graphs(stage) for traced in walk(graph))
+    ops = (op for graph in private.stage_graphs(stage) for op, _ in counted_ops(graph))
     return any(op.op_def.is_stateful and op.type not in _NO_EFFECT for op in ops)
 
 
-def _runs_ahead(stage: Any, options: Any) -> bool:
-    """Whether the last stage makes batches before they are asked for, as a prefetch does."""
-    inputs = private.stage_inputs(stage)
-    if _kind(stage) in _LIGHT or _kind(stage) in ("Zip", "Concatenate"):
-        return bool(inputs) and all(_runs_ahead(source, options) for source in inputs)
+def _runs_ahead(dataset: Any, options: Any) -> bool:
+    """Whether the last stage at work in each branch makes batches before they are asked for."""
+    todo = [dataset]
+    for _ in range(_MAX_STAGES):
+        if not todo:
+            break
+        stage = todo.pop()
+        inputs = private.stage_inputs(stage)
+        if inputs and _kind(stage) in (*_LIGHT, "Zip", "Concatenate"):
+            todo += inputs
+        elif not _prefetches(stage, inputs, options):
+            return False
+    return True
+
+
+def _prefetches(stage: Any, inputs: list[Any], options: Any) -> bool:
     if _kind(stage) == "Batch" and _kind(inputs[0]) in ("Map", "ParallelMap"):
         return _rewrites(options, "map_and_batch_fusion")  # the fused stage has its own thread
     if _kind(stage).startswith(("Parallel", "MapAndBatch")):
@@ -140,7 +154,7 @@ def _map_site(stage: Any, sources: Sources) -> Site | None:
 def _python_call(stage: Any, sources: Sources) -> tuple[str, Site | None] | None:
     """How a stage calls Python, and the user's line that makes it do so."""
     for graph in private.stage_graphs(stage):
-        ops = [traced.op for traced in walk(graph)]
+        ops = [op for op, _ in counted_ops(graph)]
         generator = _kind(stage) == "Generator" or any(op.type == "GeneratorDataset" for op in ops)
         for op in ops:
             if op.type in PYTHON_OPS or op.type == "GeneratorDataset":

@@ -10,7 +10,7 @@ import tensorflow as tf
 from ..keras_model import LayerNames
 from . import private
 from .devices import is_cpu
-from .graphs import PYTHON_OPS, Traced, walk
+from .graphs import PYTHON_OPS, Traced, counted_ops, walk
 from .ops import Frame, HostOp, Value, computes, is_plumbing, within_step
 
 _INLINED = re.compile(r"/_\d+(?=/)")  # the number in "cond/then/_4/Tanh"
@@ -30,16 +30,16 @@ class Seen:
     reads: list[HostOp] = field(default_factory=list)  # GPU tensors that were turned into NumPy
     unseen: str | None = None
 
-    def on_gpu(self, op_type: str, dtype: int | None) -> None:
+    def on_gpu(self, op_type: str, dtype: int | None, count: int = 1) -> None:
         if computes(op_type, dtype):
-            self.gpu_ops += 1
-            self.float64_ops += dtype == tf.float64.as_datatype_enum
+            self.gpu_ops += count
+            self.float64_ops += count * (dtype == tf.float64.as_datatype_enum)
 
     def compiled(self, graph: Any) -> None:
         """Count a graph that XLA compiles as a whole."""
-        for traced in walk(graph):
-            if traced.op.outputs:
-                self.on_gpu(traced.op.type, traced.op.outputs[0].dtype.as_datatype_enum)
+        for op, count in counted_ops(graph):
+            if op.outputs:
+                self.on_gpu(op.type, op.outputs[0].dtype.as_datatype_enum, count)
 
 
 def read(collected: list[Any], traces: list[Any], names: LayerNames) -> Seen | None:

@@ -4,6 +4,7 @@ import ast
 import functools
 import linecache
 import re
+from collections.abc import Sequence
 
 from ...records.base import Site
 from ..sites import Sources
@@ -15,7 +16,7 @@ _NO_DEVICE = re.compile(
 )
 
 
-def pinning_block(frames: list[Frame], sources: Sources) -> Site | None:
+def pinning_block(frames: Sequence[Frame], sources: Sources) -> Site | None:
     """The innermost `with` statement of the user's `frames` that may have chosen the device."""
     around = [
         (header, (file, first, function))
@@ -31,7 +32,7 @@ def pinning_block(frames: list[Frame], sources: Sources) -> Site | None:
     return Site(unread[0][0], 0, unread[0][2]) if unread else None
 
 
-def pinning_package(frames: list[Frame], sources: Sources) -> str:
+def pinning_package(frames: Sequence[Frame], sources: Sources) -> str:
     """The package that put an op on the CPU, where the user's code did not."""
     for file, line, _ in reversed(frames):
         package = sources.library(file) or "tensorflow"

@@ -1,7 +1,9 @@
 """From the host's ops to one piece of work for each cause and line."""
 
+import functools
 import re
 from collections import defaultdict
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -38,6 +40,9 @@ class Explainer:
     def __init__(self, sources: Sources, strays: tuple[Stray, ...], scope: Site | None) -> None:
         """`scope` is the user's call of `fit`, if that is inside a `tf.device` for the CPU."""
         self._sources, self._strays, self._scope = sources, strays, scope
+        # Each searches source files, and the many ops of one line have the same frames.
+        self._pinning_block = functools.cache(partial(scopes.pinning_block, sources=sources))
+        self._pinning_package = functools.cache(partial(scopes.pinning_package, sources=sources))
 
     def work(self, ops: list[HostOp]) -> tuple[int, tuple[HostWork, ...]]:
         """How many of the ops count as compute, and the work that they make up."""
@@ -45,11 +50,15 @@ class Explainer:
         explained = [self._explain(op) for op in ops if not self._by_design(op, text)]
         held = {e.block: e.holder for e in explained if e.block and e.holder}
         groups: dict[object, list[_Explained]] = defaultdict(list)
+        leaders = _Leaders()
         # Ops that speak for themselves come first, and those that only follow them join in.
         for item in sorted(explained, key=_follows):
             if item.cause == "pinned" and item.block in held:
                 item = item._replace(cause=None, holder=held[item.block])
-            groups[_group(item, groups)].append(item)
+            key = _group(item, leaders)
+            if key not in groups:
+                leaders.add(key, item)
+            groups[key].append(item)
         work, count = [], 0
         for group in groups.values():
             count += sum(_counts(item.op) for item in group)
@@ -103,7 +112,7 @@ class Explainer:
         if op.callback:
             return _Explained(op, "host-callback", None, site, None, None, library)
         missing = None if is_plumbing(op.type) else missing_kernel(op)
-        block = scopes.pinning_block(users, self._sources) if op.pinned else None
+        block = self._pinning_block(tuple(users)) if op.pinned else None
         if missing is not None and not (op.on_variable and self._strays):
             return _Explained(op, "no-gpu-kernel", missing or None, site, None, None, library)
         for stray in self._strays:
@@ -117,7 +126,7 @@ class Explainer:
             # Nothing else keeps it there: it reads or updates a variable that is on the CPU.
             return _Explained(op, None, None, site, None, self._holder(op), library)
         if op.pinned:
-            pinner = scopes.pinning_package(op.frames, self._sources)
+            pinner = self._pinning_package(tuple(op.frames))
             return _Explained(op, "pinned", None, site, None, None, pinner)
         return _Explained(op, None, None, site, None, None, library)
 
@@ -149,19 +158,40 @@ def _follows(item: _Explained) -> bool:
     return item.op.backward or is_plumbing(item.op.type) or item.cause is None
 
 
-def _group(item: _Explained, groups: dict[object, list[_Explained]]) -> object:
+class _Leaders:
+    """The groups that an op may join, each by its first op, without a search through them all."""
+
+    def __init__(self) -> None:
+        self._by_layer: dict[str | None, list[tuple[int, object, _Explained]]] = defaultdict(list)
+        # Of groups that differ in their layer only, a nameless op joins the earliest.
+        self._by_kind: dict[object, tuple[int, object, _Explained]] = {}
+        self._count = 0
+
+    def add(self, key: object, first: _Explained) -> None:
+        if not first.holder:
+            self._count += 1
+            entry = self._count, key, first
+            self._by_layer[first.op.layer].append(entry)
+            self._by_kind.setdefault((first.site, first.cause, first.op.type), entry)
+
+    def near(self, item: _Explained) -> list[tuple[object, _Explained]]:
+        """Those of its layer, in order. An eager gradient has none, and goes by its cause."""
+        entries = list(self._by_layer.get(item.op.layer, ()))
+        if item.op.backward and not item.op.layer:
+            entries += (entry for entry in self._by_kind.values() if entry[2].cause == item.cause)
+        return [(key, first) for _, key, first in sorted(entries, key=lambda entry: entry[0])]
+
+
+def _group(item: _Explained, leaders: _Leaders) -> object:
     if item.holder:
         return item.holder
     if item.block:
         return item.block
     if _follows(item):
-        nameless = item.op.backward and not item.op.layer  # an eager gradient has no name scope
         fits = [
             (first.site == item.site, first.cause == item.cause, first.op.type in item.op.type, key)
-            for key, (first, *_) in groups.items()
-            if (first.op.layer == item.op.layer or (nameless and first.cause == item.cause))
-            and not first.holder
-            and (item.cause in (None, "pinned") or item.cause == first.cause)
+            for key, first in leaders.near(item)
+            if item.cause in (None, "pinned") or item.cause == first.cause
         ]
         if fits:
             return max(fits, key=lambda fit: fit[:3])[3]

@@ -29,8 +29,9 @@ class Compiles:
         compiled = self._graphs > before
         if not compiled and not torch.backends.cudnn.benchmark:
             return None
-        dense = (part for part in batch_parts(batch) if not getattr(part, "is_nested", False))
-        shapes = [tuple(part.shape) for part in dense]
+        with private.without_torch_function():
+            dense = (part for part in batch_parts(batch) if not getattr(part, "is_nested", False))
+            shapes = [tuple(part.shape) for part in dense]
         if not compiled and not self._has_tuned((mode, *shapes)):
             return None
         detail = keras_model.change(self._latest.get(mode), shapes)

@@ -15,7 +15,7 @@ from ..engine import DeviceQueue, Engine, Tracer
 from ..job import Job
 from ..pools import other_pools
 from ..sites import Sources
-from . import build, job, loaders, tensors
+from . import build, job, loaders, private, tensors
 from .compiles import Compiles
 from .devices import Cards
 from .queue import queue_of
@@ -42,7 +42,8 @@ class TorchEngine(Engine):
         return build.read()
 
     def placement(self) -> Placement | None:
-        return tensors.placement(self._models, self._optimizers)
+        with private.without_torch_function():
+            return tensors.placement(self._models, self._optimizers)
 
     def devices(self, labels: tuple[str, ...]) -> tuple[Device, ...]:
         self._cards = Cards(labels)

@@ -1,5 +1,9 @@
-"""What a DataLoader is set up to do. Nothing is drawn from it."""
+"""What a DataLoader is set up to do. Nothing is drawn from it, and none of its code runs.
 
+Its length is left to the adapter: `len` would call the user's sampler or dataset.
+"""
+
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -7,26 +11,34 @@ from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset,
 
 from ...records.base import Mode
 from ...records.setup import Pipeline
+from ..attributes import first_items, own_attributes, stored
 from ..sites import Sources
+from . import private
+
+# Where Lightning's CombinedLoader, tqdm and Accelerate's loaders keep the loaders inside them.
+_INNER_LOADERS = ("_flattened", "iterable", "base_dataloader")
+# A few of each are enough: a list may hold all the batches, and a dataset all its samples.
+_MAX_DEPTH, _MAX_ITEMS, _MAX_ATTRIBUTES, _MAX_WRAPPERS = 3, 8, 256, 64
 
 
 def describe(mode: Mode, source: object, sources: Sources) -> Pipeline | None:
     """Of several loaders, the one with the fewest workers. None if there is no DataLoader."""
-    loader = min(_loaders(source), key=lambda loader: loader.num_workers, default=None)
+    loader = min(_loaders(source), key=lambda one: stored(one, "num_workers"), default=None)
     if loader is None:
         return None
-    dataset, iterable = _innermost(loader.dataset), isinstance(loader.dataset, IterableDataset)
-    makers = (getattr(type(dataset), "__iter__" if iterable else "__getitem__", None),
-              loader.collate_fn)  # fmt: skip
+    given, workers = stored(loader, "dataset"), stored(loader, "num_workers")
+    dataset, iterable = _innermost(given), issubclass(type(given), IterableDataset)
+    sample_maker = getattr(type(dataset), "__iter__" if iterable else "__getitem__", None)
+    makers = (sample_maker, stored(loader, "collate_fn"))
+    sizes = (stored(owner, "batch_size") for owner in (loader, stored(loader, "batch_sampler")))
     return Pipeline(
         mode,
         "dataloader",
-        batches=None if iterable else _length(loader),  # asking makes an iterable one warn later
-        batch_size=loader.batch_size or getattr(loader.batch_sampler, "batch_size", None),
-        workers=loader.num_workers,
-        processes=loader.num_workers > 0,
-        persistent=loader.persistent_workers,
-        pinned=loader.pin_memory,
+        batch_size=next((size for size in sizes if type(size) is int), None),
+        workers=workers,
+        processes=workers > 0,
+        persistent=stored(loader, "persistent_workers"),
+        pinned=stored(loader, "pin_memory"),
         iterable=iterable,
         on_gpu=_is_on_gpu(dataset),
         in_memory=type(dataset) is TensorDataset,
@@ -34,33 +46,28 @@ def describe(mode: Mode, source: object, sources: Sources) -> Pipeline | None:
     )
 
 
-def _loaders(source: Any, depth: int = 0) -> list[Any]:
-    if isinstance(source, DataLoader):
-        return [source]
-    if isinstance(source, dict):
-        source = list(source.values())
-    if depth > 3:
-        return []
-    if isinstance(source, list | tuple):  # a few are enough: it may be a long list of batches
-        return [loader for part in source[:8] for loader in _loaders(part, depth + 1)]
-    inner = getattr(source, "flattened", None) or getattr(source, "iterable", None)
-    return [] if inner is None else _loaders(inner, depth + 1)  # a CombinedLoader, or tqdm
+def _loaders(source: object, depth: int = 0) -> Iterator[Any]:
+    if issubclass(type(source), DataLoader) and stored(source, "num_workers") is not None:
+        yield source
+    elif source is not None and depth <= _MAX_DEPTH:
+        parts = first_items(source, _MAX_ITEMS) or [stored(source, name) for name in _INNER_LOADERS]
+        for part in parts:
+            yield from _loaders(part, depth + 1)
 
 
 def _innermost(dataset: Any) -> Any:
-    while isinstance(dataset, Subset | ConcatDataset):
-        dataset = dataset.dataset if isinstance(dataset, Subset) else dataset.datasets[0]
+    for _ in range(_MAX_WRAPPERS):
+        if issubclass(type(dataset), Subset):
+            dataset = stored(dataset, "dataset")
+        elif issubclass(type(dataset), ConcatDataset):
+            (dataset,) = first_items(stored(dataset, "datasets"), 1) or [None]
+        else:
+            break
     return dataset
 
 
-def _length(loader: Any) -> int | None:
-    try:
-        return len(loader)
-    except (TypeError, NotImplementedError):
-        return None
-
-
 def _is_on_gpu(dataset: Any) -> bool:
-    values = [dataset, *getattr(dataset, "__dict__", {}).values()]
-    values += [item for value in values if isinstance(value, tuple | list) for item in value[:4]]
-    return any(isinstance(value, torch.Tensor) and value.device.type != "cpu" for value in values)
+    values = [dataset, *(first_items(own_attributes(dataset), _MAX_ATTRIBUTES) or ())]
+    values += [item for value in values for item in first_items(value, _MAX_ITEMS) or ()]
+    with private.without_torch_function():
+        return any(issubclass(type(value), torch.Tensor) and not value.is_cpu for value in values)

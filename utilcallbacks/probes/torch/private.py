@@ -1,7 +1,12 @@
 """The private parts of torch that are read outside tracing, each with a fallback."""
 
 import sys
+from contextlib import AbstractContextManager
 from typing import Any
+
+import torch
+
+from ..attributes import stored
 
 
 def compiled_graphs() -> int:
@@ -12,7 +17,7 @@ def compiled_graphs() -> int:
 
 def local_shard(tensor: Any) -> Any:
     """This rank's part of a distributed tensor. The public `to_local` is an autograd op."""
-    return getattr(tensor, "_local_tensor", tensor)
+    return stored(tensor, "_local_tensor", tensor)
 
 
 def own_tensors(module: Any) -> tuple[Any, Any]:
@@ -21,3 +26,9 @@ def own_tensors(module: Any) -> tuple[Any, Any]:
     if type(own.get("_parameters")) is dict and type(own.get("_buffers")) is dict:
         return own["_parameters"].items(), own["_buffers"].items()
     return module.named_parameters(recurse=False), module.named_buffers(recurse=False)
+
+
+def without_torch_function() -> AbstractContextManager[None]:
+    """Within it, reading a tensor's shape or device calls no subclass and no mode of the user's."""
+    context: AbstractContextManager[None] = torch._C.DisableTorchFunction()
+    return context

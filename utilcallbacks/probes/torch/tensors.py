@@ -80,7 +80,7 @@ def _has_data(tensor: Any) -> bool:
 
 
 def _mesh_device(tensor: Any) -> str | None:
-    kind = getattr(getattr(tensor, "device_mesh", None), "device_type", "cpu")
+    kind = tensor.device_mesh.device_type if hasattr(type(tensor), "device_mesh") else "cpu"
     return None if kind == "cpu" else f"{kind}:{getattr(torch, kind).current_device()}"
 
 

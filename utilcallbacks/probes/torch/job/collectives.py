@@ -4,6 +4,7 @@ The process group's methods are wrapped, not `torch.distributed`'s functions, wh
 knows by their identity and scripts import by name.
 """
 
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -78,6 +79,17 @@ class Collectives:
         device = self._device()
         current = getattr(device and module_of(device), "current_stream", None)
         return current(device) if current else None
+
+
+def _unwrap_in_child() -> None:
+    global _lock
+    _lock = threading.Lock()
+    for listener in _listeners:
+        listener.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unwrap_in_child)
 
 
 def _wrap_all() -> None:

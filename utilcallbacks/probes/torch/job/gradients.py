@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ...forks import undo_in_child
 from ...job import Stopwatch
 from . import private
 
@@ -35,6 +36,7 @@ class Gradients:
         self._latest: int | None = None  # the weight whose gradient came last, in this pass
         self._since: Any = None
         self._arrived_at = 0.0
+        self._forget = undo_in_child(self.close)
 
     def attach(self, models: Sequence[Any]) -> None:
         modules = [model for model in models if isinstance(model, torch.nn.Module)]
@@ -56,6 +58,7 @@ class Gradients:
             self._since = time
 
     def close(self) -> None:
+        self._forget()
         self._keep(set())
 
     def _hook(self, method: Any, index: int, *_: Any) -> None:

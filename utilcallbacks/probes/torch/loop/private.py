@@ -5,8 +5,12 @@ from typing import Any
 
 import torch
 
+from ...attributes import stored
+
 # What `torch.save` calls, under whatever name the user has imported it.
 SAVE_INTERNALS = (("torch.serialization", "_save"), ("torch.serialization", "_legacy_save"))
+# What `torch.utils.swap_tensors` calls on each tensor before it swaps their attributes.
+BEFORE_SWAP = "_use_count"
 
 
 def graph_nodes() -> int | None:
@@ -28,9 +32,16 @@ def has_compiled() -> bool:
 
 def is_compiled(module: Any) -> bool:
     """Whether it comes from `torch.compile(module)`, or has had `module.compile()`."""
-    return bool(hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None))
+    return uncompiled(module) is not module or stored(module, "_compiled_call_impl") is not None
 
 
 def uncompiled(module: Any) -> Any:
     """The module that `torch.compile` was given."""
-    return getattr(module, "_orig_mod", module)
+    inner = submodule(module, "_orig_mod")
+    return module if inner is None else inner
+
+
+def submodule(module: Any, name: str) -> Any:
+    """None if there is none, without a call of the module's `__getattr__`."""
+    modules = stored(module, "_modules")
+    return modules.get(name) if isinstance(modules, dict) else None

@@ -35,7 +35,8 @@ class Purpose:
             return self._trains
         if not self.has_turned_to_eval or self._has_trained_on(loader):
             return False
-        weights = (w for model in self._models for w in model.parameters() if w.requires_grad)
+        every = (w for model in self._models for w in torch.nn.Module.parameters(model))
+        weights = (weight for weight in every if weight.requires_grad)
         self._witnesses = [(weight, private.writes(weight)) for weight in weights][-8:]
         return True
 
@@ -51,7 +52,7 @@ class Purpose:
         if torch.is_grad_enabled():
             self._trains = True
             self._trained_in_train_mode |= not self.in_eval
-            if hasattr(loader, "__weakref__") and not self._has_trained_on(loader):
+            if hasattr(type(loader), "__weakref__") and not self._has_trained_on(loader):
                 alive = [known for known in self._trained_on if known() is not None]
                 self._trained_on = [*alive, weakref.ref(loader)]
 

@@ -30,7 +30,8 @@ class Subjects:
                     "optimizer must be a torch optimizer, a list or dict of them, or None, "
                     f"not {type(one).__name__}."
                 )
-        given = (one for _, top in _items(model, "") for one in (top, getattr(top, "module", None)))
+        tops = [top for _, top in _items(model, "")]
+        given = tops + [private.submodule(top, "module") for top in tops]
         self.compiled = any(map(private.is_compiled, given))
         self._models = {name: weakref.ref(m) for name, m in _distinct(list(named.values()))}
         self._optimizers = [weakref.ref(one) for one in optimizers]

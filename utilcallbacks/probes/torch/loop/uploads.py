@@ -5,26 +5,29 @@ torch.compile would see them and compile again, so where a compiled function mig
 batch as it comes, there are none. A compiled model is given it after the move.
 """
 
-import weakref
+import functools
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
 import torch
 
+from ...forks import undo_in_child
 from ..tracing.objects import batch_parts
 from . import private
 
 _LEAST_BYTES, _LEAST_TENSORS = 1 << 20, 64
 _STEPS_BETWEEN_LOOKS = 16
 _MOST_MARKED = 16  # of the large tensors, and of the rest: marking thousands would itself be slow
+_MAX_DERIVED = 256  # casts and views that are marked in one step, since each is kept until its end
 _MOVES = ("to", "cuda", "xpu")
 # What people call on the way, as in `x.view(-1, 784).float().to(device)`.
 _ON_THE_WAY = (
     "float", "half", "long", "contiguous", "pin_memory", "view", "reshape", "flatten", "permute",
     "transpose", "squeeze", "unsqueeze",
 )  # fmt: skip
-_COPIES = ("__reduce_ex__", "__deepcopy__")  # these would take the attributes with them
+# After these, another tensor would have the attributes.
+_COPIES = ("__reduce_ex__", "__deepcopy__", private.BEFORE_SWAP)
 _NAMES = (*_MOVES, *_ON_THE_WAY, *_COPIES)
 
 
@@ -35,7 +38,8 @@ class Uploads:
         self.stride = 1  # of the batch's small tensors, one in this many is marked
         self._around, self._model_is_compiled = around, model_is_compiled
         self._methods = {name: self._method(name) for name in _NAMES}
-        self._marked: list[weakref.ref[Any]] = []
+        self._marked: list[Any] = []  # not weakly: `swap_tensors` refuses such a tensor
+        self._forget: Callable[[], object] = lambda: None
         self._skip = 0
 
     def watch(self, batch: object, first: bool) -> None:
@@ -50,19 +54,20 @@ class Uploads:
             return
         large = [tensor for tensor in tensors if tensor.nbytes >= _LEAST_BYTES][:_MOST_MARKED]
         self.stride = len(tensors) // _MOST_MARKED | 1  # odd, so as not to fall in with pairs
+        self._forget = undo_in_child(self.release)
         for tensor in large + tensors[:: self.stride]:
             self._mark(tensor)
 
     def release(self) -> None:
-        for marked in self._marked:
-            if (tensor := marked()) is not None:
-                _unmark(tensor)
+        self._forget()
+        for tensor in self._marked:
+            _unmark(tensor)
         self._marked = []
 
     def _mark(self, tensor: Any) -> None:
         attributes = vars(tensor)
         if attributes.keys().isdisjoint(_NAMES):
-            self._marked.append(weakref.ref(tensor))
+            self._marked.append(tensor)
             # Each holds its tensor, and that cycle ends with the step.
             attributes.update({name: MethodType(f, tensor) for name, f in self._methods.items()})
 
@@ -72,7 +77,8 @@ class Uploads:
                 return getattr(torch.Tensor, name)(tensor, *args, **kwargs)
             return self._call(name, tensor, *args, **kwargs)
 
-        return method
+        own = getattr(torch.Tensor, name)
+        return functools.update_wrapper(method, own, ("__name__", "__qualname__", "__doc__"), ())
 
     def _call(self, name: str, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
         method = getattr(type(tensor), name)
@@ -82,7 +88,7 @@ class Uploads:
         if name in _MOVES and not _only_casts(name, args, kwargs):
             return self._around(method, tensor, *args, **kwargs)
         result = method(tensor, *args, **kwargs)
-        if self._marked and _is_plain_on_host(result):
+        if 0 < len(self._marked) < _MAX_DERIVED and _is_plain_on_host(result):
             self._mark(result)
         return result
 

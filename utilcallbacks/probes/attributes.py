@@ -1,0 +1,51 @@
+"""Reads the user's objects without running their code.
+
+`getattr`, `len`, `bool` and slicing may each call a method of the user's, and one that counts,
+caches or draws random numbers would then change the fit.
+"""
+
+from collections.abc import Iterator
+from itertools import islice
+from types import MemberDescriptorType
+from typing import Any
+
+
+def stored(owner: object, name: str, default: Any = None) -> Any:
+    """An instance's attribute, or its class's constant. No property and no `__getattr__` runs."""
+    if name in (own := own_attributes(owner)):
+        return own[name]
+    value = next((vars(cls)[name] for cls in type(owner).__mro__ if name in vars(cls)), default)
+    if isinstance(value, MemberDescriptorType):  # a slot
+        try:
+            return value.__get__(owner)
+        except AttributeError:
+            return default
+    return default if hasattr(type(value), "__get__") else value
+
+
+def own_attributes(owner: object) -> dict[str, Any]:
+    """Its `__dict__`, or an empty dict if it has none."""
+    try:
+        attributes = object.__getattribute__(owner, "__dict__")
+    except AttributeError:
+        return {}
+    return attributes if isinstance(attributes, dict) else {}
+
+
+def has(owner: object, name: str) -> bool:
+    """Whether the instance or its class defines `name`, as a property or in any other way."""
+    return name in own_attributes(owner) or any(name in vars(cls) for cls in type(owner).__mro__)
+
+
+def first_items(container: Any, count: int) -> list[Any] | None:
+    """Of a list, a tuple or a dict's values, past a subclass's methods. None for other types."""
+    items: Iterator[Any]
+    if issubclass(type(container), dict):
+        items = iter(dict.values(container))
+    elif issubclass(type(container), list):
+        items = list.__iter__(container)
+    elif issubclass(type(container), tuple):
+        items = tuple.__iter__(container)
+    else:
+        return None
+    return list(islice(items, count))

@@ -1,0 +1,66 @@
+"""From a frame's `f_lasti` to its place in the source.
+
+Python can only scan a function's table from its start, which takes long in generated code such as
+a `torch.fx` graph's. So a long function's tables are unpacked once.
+"""
+
+import bisect
+import functools
+import itertools
+import sys
+from types import CodeType
+
+# One call in the source: file, line, and columns (before Python 3.11, its bytecode offset).
+Position = tuple[object, ...]
+
+_MAX_SCANNED = 2048  # bytes of bytecode
+
+
+def position(code: CodeType, offset: int) -> Position:
+    """Name the call at a frame's `f_lasti`. Offsets shift as Python specializes; columns do not."""
+    if sys.version_info >= (3, 11):
+        index = max(offset, 0) // 2
+        if offset > _MAX_SCANNED:
+            return (code.co_filename, *_shared(_Tables(code)).position(index))
+        return (code.co_filename, *next(itertools.islice(code.co_positions(), index, None), ()))
+    return (code.co_filename, code.co_firstlineno, offset)
+
+
+def line_at(code: CodeType, offset: int) -> int:
+    """A frame's `f_lineno`, from its `f_lasti`. That too would scan the table."""
+    if offset > _MAX_SCANNED:
+        return _shared(_Tables(code)).line(offset) or code.co_firstlineno
+    lines = (line for start, end, line in code.co_lines() if start <= offset < end)
+    return next(lines, None) or code.co_firstlineno
+
+
+class _Tables:
+    """Equal for one code object, whose own hash would take as long as a scan."""
+
+    def __init__(self, code: CodeType) -> None:
+        self._code = code
+        self._positions: list[Position] = []
+        self._lines: list[tuple[int, int, int | None]] = []
+
+    def __hash__(self) -> int:
+        return id(self._code)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Tables) and other._code is self._code
+
+    def position(self, index: int) -> Position:
+        if not self._positions and sys.version_info >= (3, 11):
+            self._positions = list(self._code.co_positions())
+        return self._positions[index] if index < len(self._positions) else ()
+
+    def line(self, offset: int) -> int | None:
+        self._lines = self._lines or list(self._code.co_lines())
+        after = bisect.bisect_right(self._lines, offset, key=lambda entry: entry[0])
+        _, end, line = self._lines[after - 1]
+        return line if offset < end else None
+
+
+@functools.lru_cache(maxsize=32)
+def _shared(tables: _Tables) -> _Tables:
+    """The first that was made for its code, which has the tables unpacked."""
+    return tables
