@@ -86,7 +86,8 @@ def spy(base, calls, *names):
 
     def counted(attribute):
         def method(self, *args, **kwargs):
-            calls[base.__name__, attribute, *(args if attribute == "__getattr__" else ())] += 1
+            asked = args if attribute == "__getattr__" else ()
+            calls[(base.__name__, attribute, *asked)] += 1
             if attribute == "__getattr__" and not hasattr(base, attribute):
                 raise AttributeError(*args)
             if attribute == "__bool__":
