@@ -8,8 +8,6 @@ from packaging.version import Version
 _RUNS_AHEAD = "may end the simulated job too soon for its speed to be judged"
 # A part of the test's id, the package, the least version, and what an older one does.
 _NEEDS = (
-    ("test_cpu_work_in_a_compiled_layer_is_found", "torch", "2.13", "may not trace compiled code"),
-    ("test_a_torch_without_the_compile_hook", "torch", "2.13", "may have no hook to take away"),
     ("test_nothing_is_left_in_the_store", "torch", "2.13", "may not list a store's keys"),
     ("with_its_cause[slow_card", "torch", "2.13", _RUNS_AHEAD),
     ("test_waiting_that_every_rank_has", "torch", "2.13", _RUNS_AHEAD),

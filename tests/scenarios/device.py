@@ -20,7 +20,7 @@ def restore():
     """Undo what a scenario did to the device."""
     torch.get_device_module(DEVICE).synchronize()
     gpu.reset_memory()
-    # An older torch is not traced once anything has been compiled.
+    # Once anything has been compiled, the first validation step is passed over.
     getattr(sys.modules.get("torch._dynamo.utils"), "counters", {}).clear()
     if not PHYSICAL:
         gpu.set_kernel_seconds(0)

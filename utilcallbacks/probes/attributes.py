@@ -4,10 +4,11 @@
 caches or draws random numbers would then change the fit.
 """
 
-from collections.abc import Iterator
 from itertools import islice
 from types import MemberDescriptorType
 from typing import Any
+
+_SEQUENCES: tuple[Any, ...] = (list, tuple, set)
 
 
 def stored(owner: object, name: str, default: Any = None) -> Any:
@@ -38,14 +39,10 @@ def has(owner: object, name: str) -> bool:
 
 
 def first_items(container: Any, count: int) -> list[Any] | None:
-    """Of a list, a tuple or a dict's values, past a subclass's methods. None for other types."""
-    items: Iterator[Any]
+    """Of a list, tuple, set or dict's values, past a subclass's methods. None for other types."""
     if issubclass(type(container), dict):
-        items = iter(dict.values(container))
-    elif issubclass(type(container), list):
-        items = list.__iter__(container)
-    elif issubclass(type(container), tuple):
-        items = tuple.__iter__(container)
-    else:
-        return None
-    return list(islice(items, count))
+        return list(islice(dict.values(container), count))
+    for kind in _SEQUENCES:
+        if issubclass(type(container), kind):
+            return list(islice(kind.__iter__(container), count))
+    return None

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from ... import keras_model
+from ...attributes import own_attributes
 from ...sites import FRAMEWORKS
 from ..private import own_tensors
 from . import private
 from .events import Holder, HolderKind, TensorInfo
 from .layers import Layer
-from .objects import attributes_of, is_a, is_array, is_data, is_plain_on_host, leaves
+from .objects import is_a, is_array, is_data, is_plain_on_host, leaves
 
 SEARCH_SECONDS = 0.5
 
@@ -98,7 +99,7 @@ class Holders:
             path, held = layer.below(name), attributes[name]
             yield from self._unregistered(held, path)
             if _is_helper(held):
-                for inner, value in attributes_of(held).items():
+                for inner, value in own_attributes(held).items():
                     yield from self._unregistered(value, f"{path}.{inner}")
 
     def _unregistered(self, held: Any, path: str) -> Iterator[_Item]:

@@ -1,6 +1,5 @@
 """Looks into the user's objects for tensors and arrays, for a bounded time and running no code."""
 
-import itertools
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -8,9 +7,10 @@ from typing import Any
 
 import torch
 
+from ...attributes import first_items, own_attributes
+
 _MAX_ITEMS = 1024  # of one container: a model may keep a whole data set in a list
 _MAX_BATCH_VALUES = 8192
-_CONTAINERS = (list, tuple, set)
 _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 
 
@@ -36,28 +36,11 @@ def is_plain_on_host(value: object) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
 
 
-def attributes_of(value: object) -> dict[str, Any]:
-    """An instance's own attributes; empty if it has none."""
-    try:
-        attributes = object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        return {}
-    return attributes if isinstance(attributes, dict) else {}
-
-
-def items_of(value: Any) -> list[Any] | None:
-    """The first values of a list, tuple, set or dict, whatever a subclass would do. Else None."""
-    if is_a(value, dict):
-        return list(itertools.islice(dict.values(value), _MAX_ITEMS))
-    kind: Any = next((kind for kind in _CONTAINERS if is_a(value, kind)), None)
-    return kind and list(itertools.islice(kind.__iter__(value), _MAX_ITEMS))
-
-
 def leaves(value: Any, seen: set[int], depth: int = 3) -> Iterator[Any]:
     """The objects in nested containers, less those in the containers that have been `seen`."""
     if type(value) in _PLAIN or id(value) in seen:
         return
-    items = items_of(value)
+    items = first_items(value, _MAX_ITEMS)
     if items is None:
         yield value
     elif depth and items:
@@ -80,7 +63,7 @@ def batch_parts(batch: object) -> list[Any]:
             parts.append(value)
         elif room > 0 and type(value) not in _PLAIN and id(value) not in seen:
             seen.add(id(value))
-            inner = items_of(value) or _fields_of(value)
+            inner = first_items(value, _MAX_ITEMS) or _fields_of(value)
             room -= len(inner)
             waiting += inner
     return parts
@@ -90,4 +73,6 @@ def _fields_of(value: object) -> list[Any]:
     """A model, a function or a module that a batch refers to is no part of it."""
     if callable(value) and not hasattr(type(value), "__getitem__"):
         return []
-    return [] if is_a(value, type(sys), torch.nn.Module) else items_of(attributes_of(value)) or []
+    if is_a(value, type(sys), torch.nn.Module):
+        return []
+    return first_items(own_attributes(value), _MAX_ITEMS) or []

@@ -73,6 +73,7 @@ class TorchTracer(Tracer):
         self._optimizer_waits = 0
         self._step: _Step | None = None
         self._has_compiled = False  # in a traced step
+        self._has_validated = False
         self._rests_until = 0.0
 
     def begin(self, mode: Mode, batch: object) -> bool:
@@ -82,6 +83,8 @@ class TorchTracer(Tracer):
             return False
         self.wanted.add(mode)
         if self._step or Look.is_under_way() or private.is_capturing() or private.in_backward():
+            return False
+        if mode == "validation" and self._may_compile_for_validation():
             return False
         step = self._new_step(mode, batch)
         if not step.look.claim():
@@ -116,6 +119,12 @@ class TorchTracer(Tracer):
         finally:
             self._fallbacks.close()
             self.wanted.clear()
+
+    def _may_compile_for_validation(self) -> bool:
+        """A compiled model compiles again in its first validation step, which would end tracing."""
+        is_first = not self._has_validated
+        self._has_validated = True
+        return is_first and compiled_graphs() > 0
 
     def _new_step(self, mode: Mode, batch: object) -> _Step:
         parts, layers = batch_parts(batch), layers_of(self._models)

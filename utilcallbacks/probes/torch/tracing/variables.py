@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from ...attributes import own_attributes
 from .frames import local_values
-from .objects import attributes_of, is_a
+from .objects import is_a
 
 _DOTTED_NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*")
 
@@ -39,8 +40,8 @@ def resolve(text: str, own: Mapping[str, Any], globals_: Mapping[str, Any]) -> I
         if root not in own and root not in globals_:
             continue
         name, value = root, own[root] if root in own else globals_[root]
-        while attributes and attributes[0] in attributes_of(value):
-            inner = attributes_of(value)[attributes[0]]
+        while attributes and attributes[0] in own_attributes(value):
+            inner = own_attributes(value)[attributes[0]]
             if type(inner) is FunctionType and not is_a(value, ModuleType):  # acts as a method
                 break
             name, value = f"{name}.{attributes.pop(0)}", inner
