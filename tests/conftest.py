@@ -56,7 +56,7 @@ def pytest_collection_modifyitems(config, items):
 
     for item in items:
         if item.get_closest_marker("gpu") and not PHYSICAL:
-            item.add_marker(pytest.mark.skip(reason="needs a physical card: pytest -m gpu"))
+            item.add_marker(pytest.mark.skip(reason="needs CUDA: pytest -m gpu, or tox -e cuda"))
         if "nvml" not in item.fixturenames and not item.get_closest_marker("simulated"):
             item.add_marker(pytest.mark.gpu)
         if MISSING:

@@ -26,6 +26,8 @@ from tests.scenarios.kit import run_script, whole
 from tests.scenarios.kit_lightning import Batches, Net, fit, loader, trainer
 from utilcallbacks.lightning import GPUMonitor
 
+pytestmark = pytest.mark.harmless
+
 MIB = 1 << 20
 
 

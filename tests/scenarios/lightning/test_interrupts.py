@@ -25,6 +25,8 @@ from utilcallbacks.probes.torch import job as torch_job
 from utilcallbacks.probes.torch.engine import TorchEngine
 from utilcallbacks.torch import GPUMonitor
 
+pytestmark = pytest.mark.harmless
+
 each_handler = pytest.mark.parametrize(("handler", "error"), HANDLERS)
 
 

@@ -14,6 +14,8 @@ from tests.scenarios.lightning.loop_kit import counts
 from utilcallbacks.lightning import GPUMonitor
 from utilcallbacks.reports.html import page
 
+pytestmark = pytest.mark.harmless
+
 
 class Inner(Net):
     lr = 0.01

@@ -8,6 +8,8 @@ import torch
 from tests.scenarios.lightning.ops_kit import Head, Net, fit, is_traced, only
 from utilcallbacks.probes.torch.tracing import holders, look, objects
 
+pytestmark = pytest.mark.harmless
+
 
 def test_a_step_too_long_for_a_look_is_seen_in_part_and_not_again_soon(monkeypatch):
     def never_ends(self, h):

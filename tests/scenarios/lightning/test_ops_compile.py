@@ -20,6 +20,8 @@ from tests.scenarios.lightning.ops_kit import (
 )
 from utilcallbacks.torch import GPUMonitor
 
+pytestmark = pytest.mark.harmless
+
 
 class Backend:
     """Counts the graphs that it compiles, and their runs."""

@@ -31,6 +31,8 @@ from utilcallbacks.probes.sites import Sources
 from utilcallbacks.probes.torch.tracing import TorchTracer, look
 from utilcallbacks.probes.torch.tracing.calls import Calls
 
+pytestmark = pytest.mark.harmless
+
 
 def faulty(self, h):
     return F.dropout(h.cpu().tanh(), 0.5).to(h.device) + torch.randn(BATCH, WIDTH).to(h.device)

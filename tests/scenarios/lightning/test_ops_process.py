@@ -3,11 +3,14 @@
 import os
 import sys
 
+import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from tests.scenarios.kit import run_script
 from tests.scenarios.lightning.ops_kit import Head, Net, fit, is_traced, only
+
+pytestmark = pytest.mark.harmless
 
 
 def observers():

@@ -8,6 +8,8 @@ import pytest
 
 from tests.scenarios.kit import ROOT
 
+pytestmark = pytest.mark.harmless
+
 
 def sweep(*options):
     command = [sys.executable, "-m", "tests.scenarios.lightning.sweep", *options]

@@ -22,6 +22,8 @@ from tests.scenarios.lightning.ops_kit import (
     ops_on_gpu,
 )
 
+pytestmark = pytest.mark.harmless
+
 CPU = [ProfilerActivity.CPU]
 
 

@@ -23,6 +23,8 @@ from utilcallbacks.probes.torch import loaders
 from utilcallbacks.probes.torch.engine import TorchEngine
 from utilcallbacks.torch import GPUMonitor
 
+pytestmark = pytest.mark.harmless
+
 
 class Stack:
     def __call__(self, samples):
