@@ -105,7 +105,7 @@ def test_a_model_that_catches_the_errors_of_its_validation(keras):
     monitor = GPUMonitor(trace_ops=False)
     failing = type("Failing", (keras.callbacks.Callback,), {"on_test_begin": lambda *_: 1 / 0})()
     callbacks = keras.callbacks.CallbackList(
-        [monitor, failing], model=(net := compiled(keras, Forgiving))
+        [monitor, failing], add_history=True, model=(net := compiled(keras, Forgiving))
     )
     net.fit(X, Y, epochs=2, validation_data=(X, Y), callbacks=callbacks, **QUIET)
     assert counts(whole(monitor.report)) == ([0, 1], 4, 2, "finished")

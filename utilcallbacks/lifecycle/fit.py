@@ -279,7 +279,7 @@ class Fit:
 
     def _end_trace(self, failed: bool = False) -> None:
         self._traced, self._checks.news = False, True
-        self._tracing.end(failed)
+        self.steps.tracing_s = self._tracing.end(failed)
         self._profile.resume(self.windows.warm_up)
 
     def _stalled(self, stall: Stall) -> None:

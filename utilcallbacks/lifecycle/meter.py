@@ -14,11 +14,13 @@ from ..records.thresholds import LIMITS
 from ..records.timing import Moment
 from ..records.totals import highest
 from ..records.units import MIB
+from .steps import Aside
 
 _SETTLED_AFTER_S = 3.0  # by then the driver's history has replaced the polled readings
 _MOST_MOMENTS = 30
 _LEAST_MOMENT_S = 0.19
 _FRESH_S = 2.0
+_LONGEST_READING_S = 2.0
 
 
 class Metered(NamedTuple):
@@ -38,26 +40,25 @@ class Meter:
         self._counted_to = self._epoch_from = self._epoch_counted_to = self._charted_to = started
         self._uncharted_peak: int | None = None  # of windows too short for a point on the chart
         self._steady_from: float | None = None
-        self._set_aside: list[tuple[float, float]] = []
+        self._set_aside: list[Aside] = []
         self._epoch: dict[str, CardFigures] = defaultdict(CardFigures)
 
     def steady_from(self, at: float) -> None:
         self._steady_from = at
 
-    def window(self, now: float, set_aside: list[tuple[float, float]], peak: int | None) -> Metered:
+    def window(self, now: float, set_aside: list[Aside], peak: int | None) -> Metered:
         """What the driver has reported since the last window."""
         readers, start = self._sampler.readers, self._counted_to
         known = [
             until for reader in readers if (until := reader.utilization.known_until) > now - 60
         ]
         end = self._counted_to = max(min([now, *known]), start)
-        self._set_aside = [span for span in self._set_aside + set_aside if span[1] > start]
+        self._set_aside = [aside for aside in self._set_aside + set_aside if aside.last > start]
         measured_s = busy_s = 0.0
-        for first, last in self._steady_stretches(start, end):
-            for reader in readers:
-                seconds, busy = _busy(reader, first, last)
-                measured_s += seconds / len(readers)
-                busy_s += busy / len(readers)
+        for reader in readers:
+            seconds, busy = self._steady_use(reader, start, end)
+            measured_s += seconds / len(readers)
+            busy_s += busy / len(readers)
         readings = [_drain(reader) for reader in readers]
         uses = tuple(
             self._use(reader, taken, start, end)
@@ -96,11 +97,32 @@ class Meter:
                 _add_reading(figures, reader.latest)
         return cards
 
-    def _steady_stretches(self, start: float, end: float) -> list[tuple[float, float]]:
+    def _steady_use(self, reader: CardReader, start: float, end: float) -> tuple[float, float]:
+        """The steady seconds that were measured, and for how many of them the card was busy.
+
+        A reading is a mean, so a pause cannot be cut out of it. Tracing adds time but no kernel:
+        its time is taken off, and all the work stays. The reading in which the warm-up ended is
+        left out.
+        """
         if self._steady_from is None:
-            return []
-        stretches, reached = [], max(start, self._steady_from)
-        for first, last in [*self._set_aside, (end, end)]:
+            return 0, 0
+        if start < self._steady_from + _LONGEST_READING_S:
+            since = reader.utilization.measured(self._steady_from, end)
+            start = max(start, since[0].end if since else end)
+        seconds = busy_s = 0.0
+        for first, last in self._between_compiles(start, end):
+            measured, busy = _busy(reader, first, last)
+            seconds, busy_s = seconds + measured, busy_s + busy
+        for first, last, traced in self._set_aside:
+            if traced and first < end and last > start:
+                seconds -= _busy(reader, max(first, start), min(last, end))[0]
+        seconds = max(seconds, 0)
+        return seconds, min(busy_s, seconds)
+
+    def _between_compiles(self, start: float, end: float) -> list[tuple[float, float]]:
+        compiles = (aside for aside in self._set_aside if not aside.traced)
+        stretches, reached = [], start
+        for first, last, _ in [*compiles, Aside(end, end)]:
             if min(first, end) > reached:
                 stretches.append((reached, min(first, end)))
             reached = max(reached, last)

@@ -26,11 +26,19 @@ class _Stamp(NamedTuple):
     at: float
 
 
+class Aside(NamedTuple):
+    """A stretch that is no part of the steady time."""
+
+    first: float
+    last: float
+    traced: bool = False  # otherwise the framework compiled or tuned
+
+
 @dataclass
 class Counts(StepCounts):
     """The part of a `Window` that is counted here."""
 
-    set_aside: list[tuple[float, float]] = field(default_factory=list)  # (from, to)
+    set_aside: list[Aside] = field(default_factory=list)
 
 
 class _OfMode:
@@ -64,6 +72,7 @@ class Steps:
         self.done: dict[Mode, int] = {"train": 0, "validation": 0}
         self.progress_at = perf_counter()
         self.routine: float = 0  # how many of the next steps, unless one is slow or needs a mark
+        self.tracing_s = 0.0  # that starting and reading the open step's trace has taken
         self._routine_until = 0.0
         self._clock, self._guard, self._compiled = clock, guard, compiled
         self._of = {mode: _OfMode(clock, mode) for mode in self.done}
@@ -196,9 +205,10 @@ class Steps:
                 extra = min(compiled.seconds, spent)
             add_compile(self._counts.compiles, Compile(compiled.cause, extra, 1, compiled.detail))
         else:
+            extra = max(extra, min(self.tracing_s, spent))
             self._counts.traced_s += extra
         own.in_step.seconds -= extra
-        self._counts.set_aside.append((now - extra, now))
+        self._counts.set_aside.append(Aside(now - extra, now, traced=not compiled))
         self._validation_aside_s += extra
 
     def _add_stamp(self, now: float) -> None:

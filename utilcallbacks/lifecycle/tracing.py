@@ -1,6 +1,7 @@
 """Runs the engine's tracer on the steps that the schedule picks."""
 
 from collections.abc import Callable
+from time import perf_counter
 
 from msgspec.structs import replace
 
@@ -31,6 +32,7 @@ class Tracing:
         self._engine, self._journal, self._memory, self._guard = engine, journal, memory, guard
         self.card_bytes: Callable[[], int | None] = lambda: None  # the driver's latest figure
         self._sets_up = False  # the traced step is the fit's first
+        self._begin_s = 0.0
 
     def begin(self, mode: Mode, batch: object) -> bool:
         """Whether the step that starts now is traced."""
@@ -46,15 +48,20 @@ class Tracing:
             if _CARD_FULL not in run.unseen:
                 self._journal.add(Trace(mode, unseen=_CARD_FULL))
             return False
+        started = perf_counter()
         began = self._guard.run(_PART, self.tracer.begin, mode, batch)
+        self._begin_s = perf_counter() - started
         self._stop_if_failed()
         return bool(began)
 
-    def end(self, failed: bool = False) -> None:
+    def end(self, failed: bool = False) -> float:
+        """Returns the time that the step has lost to `begin` and to this."""
+        started = perf_counter()
         if trace := self._guard.run(_PART, self.tracer.end, failed):
             self._place_again(trace)
             self._journal.add(_less_set_up(trace) if self._sets_up else trace)
         self._stop_if_failed()
+        return self._begin_s + perf_counter() - started
 
     def announced(self) -> bool:
         """Record what the tracer has learnt between traces. Whether there was anything."""

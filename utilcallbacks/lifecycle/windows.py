@@ -42,7 +42,7 @@ class Windows:
         stacks, unsampled_s = run("stack sampling", self._profile.take) or ((), 0.0)
         metered = run("GPU readings", self._meter.window, now, counts.set_aside, peak)
         measured_s, busy_s, cards, moments = metered or Metered(0, 0, (), ())
-        aside_s = sum(last - first for first, last in counts.set_aside)
+        aside_s = sum(aside.last - aside.first for aside in counts.set_aside)
         window = Window(
             end_s=round(now - self._started, 4),
             seconds=round(max(now - self.closed_at - aside_s, 0), 6),

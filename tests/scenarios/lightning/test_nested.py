@@ -88,7 +88,14 @@ def test_the_same_trainer_tests_between_epochs(tmp_path):
         for values in optimizers[0].state.values():
             values["momentum_buffer"] = values["momentum_buffer"].to(DEVICE)
 
-    net, monitor = Inner(0), GPUMonitor(output_dir=tmp_path)
+    class WithLoaders(Inner):  # `test` makes the Trainer forget those that `fit` was given
+        def train_dataloader(self):
+            return loader(4)
+
+        def val_dataloader(self):
+            return loader(1)
+
+    net, monitor = WithLoaders(0), GPUMonitor(output_dir=tmp_path)
     report = fit(net, 4, 1, monitor, [at("on_train_epoch_end", test)], epochs=2)
     assert_one_whole_fit(report, tmp_path)
 

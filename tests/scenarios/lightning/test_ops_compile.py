@@ -89,6 +89,17 @@ def test_a_hand_written_loop_compiles_once_for_each_mode():
     assert (backend.counts, traced) == ((2, 60), 10)
 
 
+def test_tracing_goes_on_after_the_model_has_compiled_for_validation():
+    class LateFault(Net):
+        def on_train_epoch_start(self):
+            if self.current_epoch == 2:
+                self.register_forward_hook(lambda _, inputs, out: out.cpu().tanh().to(out.device))
+
+    model = LateFault(torch.compile(nn.Linear(WIDTH, WIDTH), backend=Backend()))
+    report = fit(model, steps=6, validation=1, epochs=4)
+    assert (only(report).op, "Not seen" in report.verdict.summary) == ("tanh", False)
+
+
 def test_cpu_work_in_a_compiled_layer_is_found():
     layer = Head(lambda _, h: h.cpu().tanh().to(h.device))
     found = only(fit(Net(torch.compile(layer, backend="aot_eager"))))

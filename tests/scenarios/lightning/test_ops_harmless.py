@@ -202,7 +202,7 @@ def test_a_traced_step_gives_what_it_gives_alone(tracer, x, step):
 
 def test_ops_are_seen_on_both_sides_of_a_swap():
     def swaps(self, h):
-        h = h.cpu().sin().to(h.device)
+        h = h.cpu().sin().to(h.device) * 2
         swaps_tensors(h.detach()[:1, :1])
         return h.cpu().cos().to(h.device)
 

@@ -36,7 +36,7 @@ class UntilJudged(pl.Callback):
 
     def on_train_batch_end(self, trainer, module, outputs, batch, index):
         steady_steps = trainer.global_step - LIMITS.warm_up_steps
-        if steady_steps == 0:
+        if steady_steps == 1:  # the monitor has read its trace of the step before
             self.until = time.monotonic() + 2 * LIMITS.least_steady_s
         if steady_steps >= 2 * LIMITS.least_steady_steps and time.monotonic() > self.until:
             trainer.should_stop = True

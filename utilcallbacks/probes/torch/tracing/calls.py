@@ -16,7 +16,7 @@ from .callers import Callers, Frame
 from .events import Caller
 from .frames import holds_its_snapshot, local_values, outwards
 from .holders import Holders
-from .layers import Layer, layers_of
+from .layers import Layer, layers_of, modules_in
 from .objects import is_a, is_array
 
 _LAYER_CALLS = ("forward", "call", "_call_impl")
@@ -147,7 +147,7 @@ class Calls:
         elif is_a(owner, torch.optim.Optimizer) and name == "step":
             self.stepped.add(id(owner))
         elif is_a(owner, torch.nn.Module) and name != "__init__" and not call.in_outsider:
-            wraps_the_model = any(id(inner) in self._layers for inner in owner.modules())
+            wraps_the_model = any(id(inner) in self._layers for inner in modules_in(owner))
             call.in_outsider = not wraps_the_model
             if call.in_outsider and self._holders:
                 self._holders.adopt(owner, self._name_of(owner, frame))

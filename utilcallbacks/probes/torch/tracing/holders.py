@@ -14,7 +14,7 @@ from ...sites import FRAMEWORKS
 from ..private import own_tensors
 from . import private
 from .events import Holder, HolderKind, TensorInfo
-from .layers import Layer
+from .layers import Layer, modules_in
 from .objects import is_a, is_array, is_data, is_plain_on_host, leaves
 
 SEARCH_SECONDS = 0.5
@@ -110,7 +110,7 @@ class Holders:
                 yield value, "attribute", path
 
     def _inside(self, outer: Any, kind: HolderKind, path: str) -> Iterator[_Item]:
-        for module in outer.modules():
+        for module in modules_in(outer):
             own_kind = "metric-state" if _is_metric(module) else kind
             yield from ((part, own_kind, path) for part in leaves(vars(module), self._seen))
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ... import keras_model
+from ...attributes import stored
 
 
 class Layer(NamedTuple):
@@ -31,6 +32,17 @@ def layers_of(models: Sequence[Any]) -> dict[int, Layer]:
         layers = _keras_layers(model) if _is_keras(model) else _modules(root)
         found.update((id(layer.module), layer) for layer in layers)
     return found
+
+
+def modules_in(outer: Any) -> Iterator[Any]:
+    """A module and those inside it. One that is being built or copied may have no `_modules`."""
+    waiting, seen = [outer], set()
+    while waiting:
+        module = waiting.pop()
+        if module is not None and id(module) not in seen:
+            seen.add(id(module))
+            yield module
+            waiting += reversed(list(stored(module, "_modules", {}).values()))
 
 
 def _modules(root: Layer) -> Iterator[Layer]:
