@@ -242,9 +242,13 @@ def _passes_on(schema: Schema, event: Any, values: list[Any]) -> bool:
         return schema.name != "ctc_loss"  # which fetches its lengths from wherever they are
     if schema.name not in kinds.MATMULS:
         return False
-    # Autocast casts the inputs and calls the op again.
+    # Autocast casts the inputs and calls the op again. A fallback does so on another device.
     again = (child for child in event.children if child.name == event.name)
-    return any(len(child.extra_fields.inputs) == len(values) for child in again)
+    return any(_devices(child.extra_fields.inputs) == _devices(values) for child in again)
+
+
+def _devices(values: list[Any]) -> list[str | None]:
+    return [value.device.type if isinstance(value, _TensorMetadata) else None for value in values]
 
 
 def _marks(events: Iterable[Any]) -> Iterator[Any]:
