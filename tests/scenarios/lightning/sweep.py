@@ -28,7 +28,7 @@ FOREACH = [op for name, db in vars(ops).items() if name.endswith("_op_db") for o
 FOREACH = [op for op in FOREACH if op.name.startswith("_foreach")]
 # The sample always has these, which a dispatch mode changes.
 SENSITIVE = ("linalg.svdvals", "linalg.eigvalsh", "prod", "nn.functional.ctc_loss", "_foreach_add")
-SAMPLE = {"op_db": 40, "module_db": 8, "optim_db": 2}  # entries
+SAMPLE = {"op_db": 40, "module_db": 8, "optim_db": 6}  # entries
 SAMPLED_CASES = 4  # of each
 # With their gradients these crash the simulated device, also with no tracer.
 NOT_SIMULATED = ("polar", "fft.hfft", "fft.ifft", "fft.ihfft", "linalg.eig")

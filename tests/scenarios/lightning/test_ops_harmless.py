@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
@@ -208,6 +209,16 @@ def test_ops_are_seen_on_both_sides_of_a_swap():
 
     found = op_findings(fit(Net(Head(swaps))))
     assert {finding.op for finding in found if finding.code == "cpu-op"} == {"sin", "cos"}
+
+
+def test_ops_are_seen_after_a_picture_is_resized():
+    def resizes(self, h):
+        picture, pictures = Image.new("L", (4, 4)), []
+        pictures.append(picture.resize((2, 2)))
+        picture = picture.resize((2, 2))
+        return h.cpu().cos().to(h.device)
+
+    assert only(fit(Net(Head(resizes)))).op == "cos"
 
 
 def test_the_ctc_loss_takes_lengths_on_the_cpu(tracer, x):

@@ -14,7 +14,7 @@ from ...sites import Sources, line_at
 from . import private, variables
 from .callers import Callers, Frame
 from .events import Caller
-from .frames import holds_its_snapshot, local_values, outwards
+from .frames import holds_its_snapshot, local_values, outwards, resizes_a_local
 from .holders import Holders
 from .layers import Layer, layers_of, modules_in
 from .objects import is_a, is_array
@@ -35,6 +35,7 @@ class Function:
     starts_compiling: bool
     holds_its_snapshot: bool
     may_resize: bool
+    resizes_a_local: bool
 
 
 @dataclass(slots=True, eq=False)
@@ -80,6 +81,7 @@ class Calls:
                 starts_compiling=private.starts_compiling(code),
                 holds_its_snapshot=holds_its_snapshot(code),
                 may_resize=sys.version_info < (3, 12) and "resize" in code.co_names,
+                resizes_a_local=resizes_a_local(code),
             )
         return self.functions[id(code)]
 

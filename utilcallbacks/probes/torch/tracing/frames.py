@@ -42,6 +42,21 @@ def _keeps_locals(code: CodeType) -> bool:
     )
 
 
+def resizes_a_local(code: CodeType) -> bool:
+    """Whether it has a statement `x.resize(...)`, which NumPy refuses once a snapshot holds `x`."""
+    if not ALWAYS_SNAPSHOTS or "resize" not in code.co_names:
+        return False
+    is_open = False
+    for one, following in pairwise(dis.get_instructions(code)):
+        if one.starts_line and one.opname == "LOAD_FAST" and following.argval == "resize":
+            is_open = True
+        elif one.opname.startswith(("STORE_", "RETURN_")):
+            is_open = False
+        elif one.opname == "POP_TOP" and is_open:
+            return True
+    return False
+
+
 def local_values(frame: FrameType, names: Iterable[str]) -> dict[str, Any]:
     """Those of a function's variables that have one of these names."""
     code = frame.f_code

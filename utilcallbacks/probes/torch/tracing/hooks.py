@@ -172,7 +172,9 @@ class Hooks:
                 listener.on_builtin(self, frame, argument)
             elif event == "call" and (function.starts_backward or function.starts_compiling):
                 listener.on_call(function)
-            elif event == "line" and function.may_resize and self._calls.resizes_an_array(frame):
+            elif function.resizes_a_local or (
+                event == "line" and function.may_resize and self._calls.resizes_an_array(frame)
+            ):
                 listener.on_obstacle(self)
             if function.holds_its_snapshot:
                 self._stop_profiling(frame)
