@@ -71,7 +71,8 @@ def op_cases(op, device):
     dtype = torch.float32 if torch.float32 in dtypes or not dtypes else min(dtypes, key=str)
     differentiable = op.supports_autograd and (dtype.is_floating_point or dtype.is_complex)
     for sample in op.sample_inputs(device, dtype, requires_grad=differentiable):
-        yield partial(call_op, op, sample)
+        if sample.kwargs.get("driver") != "gelsy":  # this `lstsq` differs from call to call
+            yield partial(call_op, op, sample)
     if op.inplace_variant:
         for sample in op.sample_inputs(device, dtype):
             yield partial(call_op, op.inplace_variant, sample)
