@@ -43,6 +43,11 @@ LINES = [
     'connect("Server=db;Pwd=§;Database=x")', """loads('{"password": "§"}')""",
     "x = x.cpu()  # password: §", "x = x.cpu()  # the password is §", "x.cpu()  # HF_TOKEN=§",
     "x.cpu()  # api key: §  # utilcallbacks: ignore[cpu-op]", 'connect(password="§',
+    'open("postgres://***@corp.org:§@db/x")', """open(f"postgres://{cfg['user']}:§@{host}/x")""",
+    'open("postgres://" + user + ":§@db/x")', 'open("bob:§@tcp(db:3306)/x")',
+    'connect(password=os.getenv("DB", "§"))', 'fetch(token=b64decode("§"), passcode=str("§"))',
+    'add_argument("--hf-token", type=str, default="§")', 'system("sshpass -p § scp a b")',
+    'system("mysql -h db -p§")',
 ]  # fmt: skip
 ORDINARY = [
     "u, s, v = torch.linalg.svd(h.cpu())", "torch.cuda.synchronize()  # the token is on the GPU",
@@ -54,7 +59,8 @@ ORDINARY = [
     'torch.save(state, "checkpoints/resnet50_lr1e-4_bs32_epoch10/model_final.pt")',
     'get("http://localhost:8080/a@b?page=2", headers={"Authorization": f"Bearer {token}"})',
     'print(f"next token: {token}, key={key}")', "connect(password=password, api_key=self.key)",
-    'load("PekingU/RTDetrV2_r50vd")',
+    'load("PekingU/RTDetrV2_r50vd")', 'add_argument("--device", type=str, default="cpu")',
+    'login(token=os.getenv("HF_TOKEN"))', 'x = a[:, 1:n]@b', 'system("mkdir -p runs")',
     'password_file = "conf/db.txt"', 'einsum("bqd,bkd->bqk", query, key)', 'author = "Zoë"',
     "y = block(x)  # basic blocks, key: value pairs", 'hf_hub_download("a/b", "model.safetensors")',
     'clone("ssh://git@example.org/a.git")', 'mode = dict(forward_pass="fused", key="image")',

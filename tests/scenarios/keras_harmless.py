@@ -182,6 +182,14 @@ def test_a_resumed_csv_file_keeps_its_columns(keras, nets, saved, separator, tmp
     assert rows == [[str(known.get(name, ["NA"] * 2)[row]) for name in header] for row in (0, 1)]
 
 
+def test_a_metric_that_a_resumed_file_has_no_column_for_is_named(keras, nets, tmp_path, caplog):
+    file = tmp_path / "log.csv"
+    file.write_text("epoch,loss\n0,9\n")
+    callbacks = [keras.callbacks.CSVLogger(file, append=True), GPUMonitor(trace_ops=False)]
+    nets[0].fit(X, Y, epochs=2, callbacks=callbacks, **QUIET)
+    assert caplog.text.count("has no column for mae. Start a new file") == 1
+
+
 def test_a_csv_file_that_began_empty_is_resumed_with_other_metrics(keras, nets, tmp_path):
     file, losses = tmp_path / "log.csv", []
     file.touch()

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import logging
 import re
 import sys
 import threading
@@ -73,6 +74,9 @@ def _log_row(
     with _hidden(logs, our_keys):
         if not fit.guard.run("the CSV header check", adopt_header, logger, list(logs)):
             return original(*args, **kwargs)  # the first row settles the logger's columns
+        if lost := sorted(logs.keys() - logger.keys):
+            note = f"CSVLogger's file has no column for {', '.join(lost)}. Start a new file for it."
+            fit.journal.console.say(note, logging.WARNING)
     return original(*args, **kwargs)
 
 

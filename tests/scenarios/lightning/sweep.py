@@ -9,6 +9,7 @@ settings. They need the package `expecttest`.
 import argparse
 import json
 import random
+import sys
 import warnings
 from collections import Counter
 from functools import partial
@@ -188,6 +189,7 @@ def main():
     counts, changed, unstable = Counter(), [], []
     chosen = list(entries(arguments.sample, DEVICE if arguments.on_device else "cpu"))
     for database, name, cases in chosen[first::stride]:
+        print(name, file=sys.stderr)  # in case it crashes
         tracer = TorchTracer([], [], Sources())
         runs = outcomes(cases, limit), outcomes(cases, limit, tracer), outcomes(cases, limit)
         tracer.close()

@@ -23,7 +23,7 @@ def test_a_step_too_long_for_a_look_is_seen_in_part_and_not_again_soon(monkeypat
     monkeypatch.setattr(look, "WATCH_SECONDS", 0.3)
     report = fit(Net(Head(never_ends)), steps=5, epochs=4)
     assert (only(report).op, only(report).severity) == ("tanh", "warning")
-    assert "Not seen: ops late in a step, as a look has a limit of time" in report.verdict.summary
+    assert "Not seen: ops late in a step, as tracing has a limit of time" in report.verdict.summary
     assert sum(looks) == 2  # the first, and the one that shows the work to be a habit
 
 

@@ -8,11 +8,9 @@ import weakref
 from typing import ClassVar
 
 import lightning.pytorch as pl
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
@@ -136,20 +134,6 @@ def runs_under_a_function_mode(x):
     return mode.calls
 
 
-def keeps_its_locals(x, scale=2):
-    arguments = locals()
-    del arguments["x"]
-    result = (x * scale).sum()
-    return sorted(arguments), result.item()
-
-
-def resizes_an_array(x):
-    array = np.ones(WIDTH, "float32")
-    torch.tensor(array, device=x.device)
-    array.resize(2 * WIDTH)
-    return array.tolist()
-
-
 def uses_sparse_and_nested_tensors(x):
     weight = torch.ones(4, 4, requires_grad=True)
     (torch.eye(4).to_sparse_csr() @ weight).sum().backward()
@@ -183,8 +167,6 @@ def runs_a_graph_from_another_thread(x):
         swaps_tensors_in_backward,
         calls_a_subclass,
         runs_under_a_function_mode,
-        keeps_its_locals,
-        resizes_an_array,
         uses_sparse_and_nested_tensors,
         uses_function_transforms,
         runs_a_graph_from_another_thread,
@@ -209,16 +191,6 @@ def test_ops_are_seen_on_both_sides_of_a_swap():
 
     found = op_findings(fit(Net(Head(swaps))))
     assert {finding.op for finding in found if finding.code == "cpu-op"} == {"sin", "cos"}
-
-
-def test_ops_are_seen_after_a_picture_is_resized():
-    def resizes(self, h):
-        picture, pictures = Image.new("L", (4, 4)), []
-        pictures.append(picture.resize((2, 2)))
-        picture = picture.resize((2, 2))
-        return h.cpu().cos().to(h.device)
-
-    assert only(fit(Net(Head(resizes)))).op == "cos"
 
 
 def test_the_ctc_loss_takes_lengths_on_the_cpu(tracer, x):

@@ -120,7 +120,7 @@ def test_with_both_hooks_taken_nothing_is_claimed(tracer, x):
         sys.settrace(before[0])
         sys.setprofile(before[1])
     assert (trace.work, trace.on_gpu_pct) == ((), None)
-    assert "your own profiler or debugger" in trace.unseen
+    assert "lost Python's hooks" in trace.unseen
 
 
 def names(profiler):

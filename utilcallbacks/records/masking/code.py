@@ -18,6 +18,7 @@ _TOKEN = re.compile(
 _BINDS = ("=", ":", ":=", "+=", "==", "!=")
 _TARGETS = re.compile(r"\s*([\w.]+(?:\s*,\s*[\w.]+)+)\s*=(?!=)")  # user, password = ...
 _TAKES_CREDENTIALS = re.compile(r"(?i)log_?in$|sign_?in$|authenticate|auth$")
+_PASSES_ON = re.compile(r"or|and|else|dict|str|bytes|quote\w*|fromhex|\w*(?:de|en)code")
 _VOCABULARY = re.compile(r"\[[A-Z]+\]|\W{1,2}|\\n")  # tokens such as "[CLS]" and "."
 
 
@@ -27,6 +28,8 @@ class _Bracket:
 
     of_all: Secrecy | None = None
     of_item: Secrecy | None = None  # until the next comma
+    of_fallback: Secrecy | None = None  # after the first item, as in `password=getenv("A", ...)`
+    of_default: Secrecy | None = None  # as in `add_argument("--token", default=...)`
 
 
 @functools.lru_cache(maxsize=4096)  # a record quotes the same lines in each window
@@ -50,9 +53,12 @@ def mask_code(line: str) -> str:
         elif token["name"]:
             subject = text
         elif text in _BINDS:
-            inner.of_item = _assigned(subject) or inner.of_item
+            of_name = inner.of_default if subject == "default" else _assigned(subject)
+            inner.of_item = of_name or inner.of_item
         elif text in (",", ";"):
-            inner.of_item = _paired(subject) if previous and previous["quote"] else None
+            paired = _paired(subject) if previous and previous["quote"] else None
+            inner.of_item = paired or inner.of_fallback
+            inner.of_default = paired or inner.of_default
         elif text in "([{":
             brackets.append(_opened(text, previous, inner))
         elif text in ")]}" and len(brackets) > 1:
@@ -82,9 +88,11 @@ def _paired(literal: str) -> Secrecy | None:
 
 
 def _opened(bracket: str, previous: re.Match[str] | None, outer: _Bracket) -> _Bracket:
-    """A tuple is part of the value around it. A call's arguments and a subscript are not."""
+    """A tuple or a conversion is part of the value around it. Other calls and subscripts aren't."""
     callee = previous[0] if previous and (previous["name"] or previous[0] in ")]") else None
-    if callee is None or callee in ("or", "and", "else", "dict"):
+    if callee is None or _PASSES_ON.fullmatch(callee):
         return _Bracket(outer.of_all or outer.of_item)
+    if callee in ("get", "getenv", "setdefault"):
+        return _Bracket(of_fallback=outer.of_all or outer.of_item)
     takes_secret = _TAKES_CREDENTIALS.search(callee) or secrecy(callee) == "certain"
     return _Bracket("certain" if bracket == "(" and takes_secret else None)

@@ -11,7 +11,7 @@ Secrecy = Literal["certain", "possible"]
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _ANYWHERE = re.compile(
-    r"passw(?:or)?d|passphrase|secret(?!ar)|credential|api_?key|authori[sz]ation"
+    r"passw(?:or)?d|passphrase|passcode|secret(?!ar)|credential|api_?key|authori[sz]ation"
 )
 _LAST_WORDS = frozenset({
     "auth", "authtoken", "accesskey", "accesstoken", "bearer", "cookie", "cookies", "creds", "pw",

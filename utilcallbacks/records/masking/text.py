@@ -20,11 +20,15 @@ _KNOWN_TOKEN = re.compile(
     re.VERBOSE,
 )
 # A password may hold `@`, `/` or `#`. What follows a port is a path, in which `@` means nothing.
-_URL_PASSWORD = re.compile(r"""(://[^\s/:@"'\[]*:)(?!\d+/|\{\w+\}@)[^\s"']+(?=@)""")
+# A user's name may be an email address, or a field of an f-string.
+_URL_PASSWORD = re.compile(r"""(://(?:\{[^{}]*\}|[^\s/:"'\[{])*:)(?!\d+/|\{\w+\}@)[^\s"']+(?=@)""")
+# The same with no scheme, as in a DSN, or in one piece of a URL that is put together.
+_BARE_PASSWORD = re.compile(r"""((?<![^\s"'=])[\w.{}-]*:)(?!//|\{\w+\}@)[^\s"']+(?=@[\w{])""")
 _URL_TOKEN = re.compile(r"""(://)(?!git@|\{\w+\}@)[^\s/:@"']+(?=(?::[^\s/@]*)?@)""")
 _URL_CUT_SHORT = re.compile(r"""(://[^\s/:@"'\[]*:)(?!\d+\W*$|\{)[^\s/@"']+$""")
 _SCHEME = re.compile(r"(?i)\b((?:bearer|basic)\s+)([\w.~+/=-]{6,})")
 _CURL_USER = re.compile(r"""((?<!\S)(?:-u|--user)[\s=]+\\?["']?[^\s:"']+:)[^\s"']+""")
+_SHORT_FLAG = re.compile(r"""(\b(?:sshpass|mysql\w*|login)\b[^;|&]{0,200}?\s-p\s*)[^\s"']+""")
 _NAME = re.compile(
     r"""(?<![\w-])(?P<name>[\w-]+(?:\ key\b)?)(?:\\?["'])?
         (?P<link>\s*(?:=>|=|:)\s*|\s+(?:is|was)\s+|\s+)""",
@@ -44,7 +48,8 @@ _CHANGE = re.compile(r"[a-z](?=[A-Z\d])|[A-Z](?=\d)|\d(?=[A-Za-z])")  # of the k
 def mask_text(text: str) -> str:
     """Mask tokens, URLs' passwords, long random words, and values after secret-sounding names."""
     text = mask_shapes(text[:MAX_MASKED])
-    text = _CURL_USER.sub(rf"\1{MASK}", text)
+    for pattern in (_BARE_PASSWORD, _CURL_USER, _SHORT_FLAG):
+        text = pattern.sub(rf"\1{MASK}", text)
     text = _SCHEME.sub(_after_scheme, text)
     text = _UUID.sub(MASK, _mask_named(text))
     return _RUN.sub(lambda run: _mask_random(run[0]), text)

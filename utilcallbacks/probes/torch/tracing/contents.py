@@ -17,7 +17,7 @@ import torch
 from . import private
 from .events import Content, TensorInfo
 from .kinds import STAGED_BYTES
-from .objects import is_a, is_array, is_plain_on_host
+from .objects import is_a, is_array, is_data, is_plain_on_host
 from .variables import Variable
 
 MOVES = frozenset({"to", "cuda", "xpu", "type", "type_as"})  # of the tensor that they are called on
@@ -26,6 +26,7 @@ TAKES_DATA = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "copy_"}
 _CHUNKS, _CHUNK_BYTES = 64, 64  # sampled across the data, so the cost does not grow with it
 _NUMBER = r"[-+]?[\d.]+(?:e[-+]?\d+)?"
 _LITERAL = re.compile(rf"[\[(,=]\s*[\[(][\s\[(]*{_NUMBER}\s*(?:[\])]\s*)*,[\s\[(]*{_NUMBER}")
+_SHAPES = (("shape",), ("size",), ("ndim",), ("dim",), ("numel",))  # the line reads no data
 _PURE_PACKAGES = ("numpy", "torch", "keras", "math", "builtins")
 _IMPURE = re.compile(r"rand|empty|load|fromfile")
 
@@ -54,6 +55,9 @@ def note(moved: Any, variables: Iterable[Variable], text: str) -> Note:
     marks: list[int | None] = []
     with private.unobserved():
         for variable in variables:
+            if variable.rest[:1] in _SHAPES and is_data(variable.value):
+                marks.append(_mark_of_shape(variable.value))
+                continue
             marks.append(_mark_of(variable))
             if (elements := _elements(variable.value)) is not None:
                 data.append(Data(variable.name, variable.lasting, elements, marks[-1]))
@@ -99,6 +103,8 @@ def _mark_of(variable: Variable) -> int | None:
     value = variable.value
     if is_array(value):
         array = _plain_array(value)
+        if not _owns_its_memory(array):
+            return None
         step = max(array.size // _CHUNKS, _CHUNKS)
         chunks = (array.flat[at : at + _CHUNKS].tobytes() for at in range(0, array.size, step))
         return hash((array.shape, *chunks))
@@ -111,6 +117,19 @@ def _mark_of(variable: Variable) -> int | None:
     if is_a(value, torch.Tensor) or variable.rest[:1] in (("device",), ("dtype",)):
         return 0  # what is on a device reaches the host only through a download, which is seen
     return 0 if _package_of(value) in _PURE_PACKAGES else None
+
+
+def _mark_of_shape(value: Any) -> int:
+    if is_array(value):
+        return hash(_plain_array(value).shape)
+    return hash(tuple(value.shape)) if is_plain_on_host(value) else 0
+
+
+def _owns_its_memory(array: Any) -> bool:
+    """A mapped file or shared memory may be closed beneath an array, and a read would crash."""
+    while is_array(array.base):
+        array = array.base
+    return bool(array.flags.owndata) or is_a(array.base, torch.Tensor)
 
 
 def _mark_of_numbers(value: Any, room: int = _CHUNKS * _CHUNKS) -> int | None:
@@ -145,6 +164,8 @@ def _fingerprint(tensor: Any) -> int | None:
     width = tensor.element_size()
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     start, size = storage + tensor.storage_offset() * width, (last + 1) * width
+    if start + size > storage + tensor.untyped_storage().nbytes():  # it was shrunk, as by FSDP
+        return None
     offsets = range(0, size, max(_CHUNK_BYTES, size // _CHUNKS))
     chunks = (ctypes.string_at(start + at, min(_CHUNK_BYTES, size - at)) for at in offsets)
     return hash((tuple(tensor.shape), *chunks))

@@ -6,10 +6,10 @@ would free. Python also writes the snapshot back into the frame after each call 
 
 import ctypes
 import dis
-import functools
 import inspect
 import sys
 from collections.abc import Iterable, Iterator
+from functools import lru_cache, partial
 from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any
@@ -17,6 +17,7 @@ from typing import Any
 _HAS_SNAPSHOTS = sys.version_info < (3, 13)
 # Python 3.10 takes a snapshot for each call of a hook, and later ones only if there has been one.
 ALWAYS_SNAPSHOTS = sys.version_info < (3, 11)
+_GIVE_LOCALS = frozenset({"locals", "vars", "f_locals"})
 # What follows `locals()` in `"x" in locals()`, `locals().items()` and `f(**locals())`.
 _ONLY_READS = ("CONTAINS_OP", "LOAD_ATTR", "LOAD_METHOD", "DICT_MERGE")
 
@@ -30,16 +31,22 @@ def outwards(frame: FrameType | None) -> Iterator[FrameType]:
 
 def holds_its_snapshot(code: CodeType) -> bool:
     """Whether the code may keep the dict from `locals()`, which a hook would change under it."""
-    return _HAS_SNAPSHOTS and "locals" in code.co_names and _keeps_locals(code)
+    return _HAS_SNAPSHOTS and not _GIVE_LOCALS.isdisjoint(code.co_names) and _keeps_locals(code)
 
 
-@functools.lru_cache(maxsize=256)
+@lru_cache(maxsize=256)
 def _keeps_locals(code: CodeType) -> bool:
-    instructions = [one for one in dis.get_instructions(code) if "CALL" not in one.opname]
-    return any(
-        (load.opname, load.argval) == ("LOAD_GLOBAL", "locals") and use.opname not in _ONLY_READS
-        for load, use in pairwise(instructions)
-    )
+    is_given = False
+    for one, following in pairwise(dis.get_instructions(code)):
+        if one.opname == "LOAD_GLOBAL" and one.argval in _GIVE_LOCALS:
+            is_given = "CALL" in following.opname  # unlike `vars(self)`
+        elif (one.opname, one.argval) == ("LOAD_ATTR", "f_locals"):
+            is_given = following.opname.startswith("STORE_")
+        if is_given and "CALL" not in following.opname:
+            if following.opname not in _ONLY_READS:
+                return True
+            is_given = False
+    return False
 
 
 def resizes_a_local(code: CodeType) -> bool:
@@ -75,9 +82,12 @@ def drop_snapshot(frame: FrameType) -> None:
     code = frame.f_code
     if not code.co_flags & inspect.CO_OPTIMIZED or holds_its_snapshot(code):
         return
-    snapshot = frame.f_locals
-    # With that, no write-back is pending, which would take an empty snapshot for a `del` of each.
-    ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+    take = partial(getattr, frame, "f_locals")
+    # After this no write-back is pending, which would take an empty snapshot for a `del` of each.
+    write_back = partial(ctypes.pythonapi.PyFrame_LocalsToFast, ctypes.py_object(frame), 0)
+    # `map` calls both from C. Between two lines, another thread or a signal's handler could set a
+    # closure's variable, and the write-back would undo that.
+    snapshot, _ = list(map(partial.__call__, (take, write_back)))
     if sys.getrefcount(snapshot) <= 3:  # no debugger holds it
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             snapshot.pop(name, None)

@@ -100,18 +100,24 @@ class Hooks:
                 frame.f_trace = None
 
     def _on_profile_event(self, frame: FrameType, event: str, argument: Any) -> None:
-        if event in ("c_call", "c_return") and not self._in_users_code:
-            owner = argument.__self__
-            if owner is builtins or type(owner) in _PLAIN_TYPES:  # such as a library's `getattr`
-                return
-        self._hear(frame, event, argument)
+        in_library = event in ("c_call", "c_return") and not self._in_users_code
+        owner = argument.__self__ if in_library else None
+        if owner is not builtins and type(owner) not in _PLAIN_TYPES:  # as a library's `getattr`
+            self._hear(frame, event, argument)
+        # A fresh snapshot, or the write-back would undo what another thread did to a closure. No
+        # call or jump may follow it, as Python switches threads at those.
+        if ALWAYS_SNAPSHOTS:
+            frame.f_locals  # noqa: B018
 
     def _on_trace_event(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "line" or sys.getprofile() is not self._profile:
             self._hear(frame, event, argument)
         if event == "return":  # or a suspended generator would keep us
             frame.f_trace = None
-        return self._trace if event == "call" and frame.f_trace is self._trace else None
+        next_hook = self._trace if event == "call" and frame.f_trace is self._trace else None
+        if ALWAYS_SNAPSHOTS:  # as in the profile hook
+            frame.f_locals  # noqa: B018
+        return next_hook
 
     def _wants_lines(self, function: Function) -> bool:
         """Alone, the trace hook has to follow every frame, or it would not hear of returns."""
@@ -145,8 +151,6 @@ class Hooks:
                 listener.on_error(error)
         finally:
             set_compile_hook(compile_hook)
-        if ALWAYS_SNAPSHOTS:  # or the write-back would undo what another thread did to a closure
-            frame.f_locals  # noqa: B018
 
     def _follow(self, listener: Listener, frame: FrameType, event: str, argument: Any) -> None:
         now = perf_counter_ns()

@@ -15,7 +15,8 @@ _FREE = READS | ALLOCATIONS | {
     "_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set_", "resize_", "is_pinned",
     "is_same_size", "is_set_to", "record_stream", "_linalg_check_errors", "_use_cudnn_ctc_loss",
     "_use_miopen_ctc_loss", "_fused_sdp_choice", "_has_compatible_shallow_copy_type",
-    "_has_same_storage_numel", "synchronize",
+    "_has_same_storage_numel", "synchronize", "detach_", "squeeze_", "unsqueeze_", "t_",
+    "transpose_", "as_strided_",
 }  # fmt: skip
 INDEXES = frozenset({"index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index"})
 MATMULS = frozenset({"mm", "addmm", "bmm", "baddbmm"})

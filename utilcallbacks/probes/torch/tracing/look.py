@@ -28,10 +28,12 @@ READ_SECONDS = 2.0  # for reading the profiler's events, those of backward too
 _HANDOVER_SECONDS = 2.0  # that another thread waits for the training thread to end the look
 _READINGS_AT_EACH_RATE = 8  # of the allocator, before they become half as frequent
 
-TOO_LONG = "ops late in a step, as a look has a limit of time"
+TOO_LONG = "ops late in a step, as tracing has a limit of time"
 COMPILED = "ops after a traced step compiled, which ends tracing"
-RESIZED = "ops after a NumPy array was resized in place, which a look would break"
+RESIZED = "ops after a NumPy array was resized in place, which tracing would break"
 DISPLACED = "ops while your own profiler or debugger ran"
+HOOKS_LOST = "ops after tracing lost Python's hooks, as to a debugger or a RecursionError"
+IN_THE_WAY = "ops after a fork or a swap of tensors during backward"
 
 
 class Look:
@@ -165,7 +167,7 @@ class Look:
         self.error = self.error or error
 
     def _follow_backward(self, device: Any) -> None:
-        """Called on the device's backward thread, unless backward has been told to use none."""
+        """Called on the device's backward thread. The CPU's is the training thread itself."""
         if threading.get_ident() not in self.timelines and self._profiler:
             self._profiler.mark(f"thread {threading.get_ident()}")
             hooks = Hooks(self._calls, self)
@@ -184,7 +186,7 @@ class Look:
         """Run `function` with no profiler, and with nothing that the profiler had kept."""
         if not self._can_stop_here():
             if profiler.is_enabled():
-                self._contain(self._make_way, DISPLACED)
+                self._contain(self._make_way, IN_THE_WAY)
             return function(*args)
         self._contain(self._stop_profiler)
         try:
@@ -207,7 +209,7 @@ class Look:
             self._read(self._profiler.stop_in_backward)
 
     def _can_stop_here(self) -> bool:
-        return threading.current_thread() is self.thread and not private.in_backward()
+        return threading.get_ident() == self.thread.ident and not private.in_backward()
 
     def _stop_profiler(self) -> None:
         if self._profiler:
@@ -225,7 +227,7 @@ class Look:
     def _drop_ops_after(self, time: int) -> None:
         """The hooks were lost then, so a later op has no line."""
         self._reader.until = time
-        self.unseen = self.unseen or DISPLACED
+        self.unseen = self.unseen or HOOKS_LOST
 
     def _contain(self, function: Callable[..., None], *args: Any) -> None:
         """For work of ours within a call of the user's."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ...attributes import first_items, own_attributes
+from .private import dispatches_in_python
 
 _MAX_ITEMS = 1024  # of one container: a model may keep a whole data set in a list
 _MAX_BATCH_VALUES = 8192
@@ -31,7 +32,7 @@ def is_data(value: object) -> bool:
 def is_plain_on_host(value: object) -> bool:
     """Whether it is a dense CPU tensor. Call under `private.unobserved`."""
     tensor: Any = value
-    if not is_a(tensor, torch.Tensor) or not tensor.is_cpu:
+    if not is_a(tensor, torch.Tensor) or dispatches_in_python(tensor) or not tensor.is_cpu:
         return False
     return tensor.layout == torch.strided and not tensor.is_nested
 

@@ -109,6 +109,11 @@ def address_of(tensor: Any) -> int | None:
         return None
 
 
+def dispatches_in_python(tensor: Any) -> bool:
+    """Whether it is a wrapper, such as a fake tensor, whose data and even sizes may not exist."""
+    return bool(torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python))
+
+
 def is_jit_tracing() -> bool:
     """Whether `torch.jit.trace` is at work, which would put even a read of a size in its graph."""
     return bool(torch._C._is_tracing())
@@ -147,7 +152,10 @@ def on_backward_thread(device: Any, function: Callable[[], None]) -> None:
     """Call `function` on the thread that runs a device's backward passes.
 
     The only way there is a backward pass. This one is over an empty tensor, so launches nothing.
+    Nothing is called if backward has no thread of its own, as under compiled autograd.
     """
+    if not torch._C._is_multithreading_enabled():
+        return
     with unobserved(), torch.inference_mode(False):
         leaf = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
         leaf.register_hook(lambda gradient: function())

@@ -33,7 +33,7 @@ REST_SECONDS = 300.0  # after a look that ran out of time, before any but a foll
 
 _FUSED = "ops that torch.compile fused"
 _TOO_MANY = f"CPU ops and copies after the first {MOST_EVENTS:,} of a step"
-_TOO_LARGE = "some of the CPU data that the model keeps, as a look has a limit of time"
+_TOO_LARGE = "some of the CPU data that the model keeps, as tracing has a limit of time"
 _THEIR_PROFILER = "most ops while your own profiler ran, as torch allows one at a time"
 
 
