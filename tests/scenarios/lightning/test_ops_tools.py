@@ -101,7 +101,9 @@ def test_cprofile_counts_every_call_and_the_line_is_still_named(starts_in_the_st
     else:
         report = profiler.runcall(fit, Net(Head(on_cpu)))
     calls = {name: row[0] for (_, _, name), row in pstats.Stats(profiler).stats.items()}
-    assert (calls["on_cpu"], only(report).source) == (10, "squared = copy * copy")
+    assert ("on_cpu" in calls, only(report).source) == (True, "squared = copy * copy")
+    if sys.version_info < (3, 12):  # later it keeps one stack for all threads, and miscounts
+        assert calls["on_cpu"] == 10
 
 
 def test_with_both_hooks_taken_nothing_is_claimed(tracer, x):
