@@ -31,8 +31,8 @@ FOREACH = [op for op in FOREACH if op.name.startswith("_foreach")]
 SENSITIVE = ("linalg.svdvals", "linalg.eigvalsh", "prod", "nn.functional.ctc_loss", "_foreach_add")
 SAMPLE = {"op_db": 40, "module_db": 8, "optim_db": 6}  # entries
 SAMPLED_CASES = 4  # of each
-# With their gradients these crash the simulated device, also with no tracer.
-NOT_SIMULATED = ("polar", "fft.hfft", "fft.ifft", "fft.ihfft", "linalg.eig")
+# With their gradients these, among others, crash the simulated device, also with no tracer.
+NOT_SIMULATED = ("polar", "fft.hfft", "fft.ifft", "fft.ihfft", "linalg.eig", "istft")
 
 
 def bits(value):

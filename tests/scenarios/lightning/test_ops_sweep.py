@@ -29,9 +29,9 @@ def test_a_sample_of_torchs_test_cases():
 
 @pytest.mark.slow
 @pytest.mark.timeout(4 * 3600)
-@pytest.mark.parametrize("options", [(), ("--on-device",)], ids=["cpu", "device"])
-def test_all_of_torchs_test_cases(options):
-    counts = sweep(*options)
+def test_all_of_torchs_test_cases():
+    """On the CPU: the simulated device crashes on some, also with no tracer."""
+    counts = sweep()
     assert counts["op_db entries"] > 600
     assert counts["module_db entries"] > 80
     assert counts["optim_db entries"] > 10
