@@ -20,7 +20,7 @@ from . import private
 _VERBS = ("allreduce", "allgather", "all_gather", "alltoall", "all_to_all", "barrier", "broadcast",
           "gather", "reduce", "scatter")  # fmt: skip
 
-_lock = threading.Lock()
+_lock = threading.RLock()  # in Python 3.14 an interrupt at a `with` can leave it held
 _listeners: tuple["Collectives", ...] = ()
 _wrapped: list[tuple[Any, str, Any, Any]] = []  # owner, name, what was there, and the wrapper
 
@@ -83,7 +83,7 @@ class Collectives:
 
 def _unwrap_in_child() -> None:
     global _lock
-    _lock = threading.Lock()
+    _lock = threading.RLock()
     for listener in _listeners:
         listener.close()
 
