@@ -277,7 +277,11 @@ def test_a_forked_worker_has_nothing_of_a_ranks_monitor():
 
     def left():
         timed = vars(torch.distributed.Work)["wait"] is not wait
-        return timed, len(model.weight._post_accumulate_grad_hooks), collectives._lock.locked()
+        return (
+            timed,
+            len(model.weight._post_accumulate_grad_hooks),
+            "<locked" in repr(collectives._lock),
+        )
 
     wait, model = vars(torch.distributed.Work)["wait"], torch.nn.Linear(1, 1)
     watchers = gradients.Gradients(None), collectives.Collectives(None, lambda: None, print)
