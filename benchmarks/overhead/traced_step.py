@@ -1,0 +1,49 @@
+"""What tracing adds to one torch step, by the number of its ops."""
+
+import statistics
+import time
+
+import torch
+from torch import nn
+
+from tests.scenarios.device import DEVICE
+from utilcallbacks.probes.sites import Sources
+from utilcallbacks.probes.torch.tracing import TorchTracer
+
+from .pairs import row
+
+PAIRS = 7
+
+
+def transformer(layers: int) -> nn.Module:
+    return nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 16, batch_first=True), layers)
+
+
+def measure(name: str, model: nn.Module) -> None:
+    model, x = model.to(DEVICE), torch.ones(2, 4, 16, device=DEVICE)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step() -> None:
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        optimizer.step()
+
+    step()
+    added = []
+    for _ in range(PAIRS):
+        tracer = TorchTracer([model], [optimizer], Sources(), lambda: [x.device])
+        started = time.perf_counter()
+        step()
+        between = time.perf_counter()
+        tracer.begin("train", x)
+        step()
+        trace = tracer.end()
+        added.append(time.perf_counter() - between - (between - started))
+        tracer.close()
+    assert trace and not trace.unseen, trace
+    row(f"Tracing a step of {name}, {trace.gpu_ops:,} ops", f"+{statistics.median(added):.2f} s")
+
+
+if __name__ == "__main__":
+    measure("one linear layer", nn.Linear(16, 16))
+    measure("a transformer of 6 layers", transformer(6))
