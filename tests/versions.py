@@ -15,6 +15,7 @@ _NEEDS = (
     ("with_its_cause[slow_host_code", "torch", "2.13", "may not average with gloo"),
     ("test_a_straggler_has_the_line", "torch", "2.13", "may not average with gloo"),
     ("test_a_callback[printed-debug_print", "jax", "0.10", "may have no such primitive"),
+    ("test_compiled_autograd_is", "torch", "2.8", "has no compiled autograd on a custom device"),
     ("test_emptying_the_cache", "torch", "2.13", "may have no `empty_cache` for a custom device"),
     ("keras_torch/test_fit.py::test_data_of_unknown", "keras", "3.16", "has one step at a time"),
     ("test_bytes_are_given_though_the_last_batch", "keras", "3.16", "hides the batch's size"),
