@@ -14,7 +14,8 @@ def main() -> None:
     images, labels = load_digits(return_X_y=True)
     digits = TensorDataset(torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels))
     train, validation = random_split(digits, [0.8, 0.2])
-    train_loader, validation_loader = DataLoader(train, 16, True), DataLoader(validation, 64)
+    train_loader = DataLoader(train, 16, True)
+    validation_loader = DataLoader(validation, 64)
     model = nn.Sequential(
         nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10)
     ).to(device)

@@ -43,7 +43,8 @@ def launch(script: Path, arguments: list[str]) -> int:
         where = f"on the CPU: there is no NVIDIA GPU, and no simulated one ({reason})"
     else:
         where = "on a SIMULATED GPU, as this machine has none"
-        environment[SCRIPT_VARIABLE], program = str(script.resolve()), Path(__file__)
+        environment[SCRIPT_VARIABLE] = str(script.resolve())
+        program = Path(__file__)
     print(f"\n== {' '.join([script.name, *arguments])}, {where}", flush=True)
     command = [sys.executable, "-u", program, *arguments]
     return subprocess.call(command, env=environment, stderr=subprocess.STDOUT)
@@ -64,7 +65,7 @@ def uses_keras(script: Path) -> bool:
 def why_no_simulator(script: Path, environment: dict[str, str]) -> str | None:
     """Build it in another process, so that a failure leaves this one as it was."""
     device = "tf_device" if uses_keras(script) else "torch_device"
-    command = [sys.executable, "-c", f"from tests.simgpu import {device}; {device}.install()"]
+    command = [sys.executable, "-c", f"from tools.simgpu import {device}; {device}.install()"]
     built = subprocess.run(
         command, cwd=HERE.parent, env=environment, capture_output=True, text=True, check=False
     )
@@ -86,7 +87,7 @@ def run_simulated(script: Path) -> None:
 def simulate_for_torch() -> None:
     import lightning
 
-    from tests.simgpu import torch_device
+    from tools.simgpu import torch_device
 
     torch_device.install()
     torch_device.set_kernel_seconds(KERNEL_SECONDS)
@@ -105,7 +106,7 @@ def simulate_for_torch() -> None:
 
 def simulate_for_keras() -> None:
     os.environ["KERAS_BACKEND"] = "tensorflow"
-    from tests.simgpu import tf_device
+    from tools.simgpu import tf_device
 
     tf_device.install()
     tf_device.set_matmul_seconds(MATMUL_SECONDS)

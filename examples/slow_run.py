@@ -17,7 +17,8 @@ from utilcallbacks.lightning import GPUMonitor
 
 
 def f1_with_sklearn(labels: torch.Tensor, guesses: torch.Tensor) -> float:
-    truth, guessed = labels.cpu().numpy(), guesses.cpu().numpy()
+    truth = labels.cpu().numpy()
+    guessed = guesses.cpu().numpy()
     report = classification_report(truth, guessed, output_dict=True, zero_division=0)
     return report["weighted avg"]["f1-score"]
 
@@ -62,7 +63,8 @@ def main() -> None:
     )
     started = time.perf_counter()
     trainer.fit(Classifier(fixed), DataLoader(digits, 16, shuffle=True, drop_last=True))
-    seconds, f1 = time.perf_counter() - started, trainer.callback_metrics["f1"]
+    seconds = time.perf_counter() - started
+    f1 = trainer.callback_metrics["f1"]
     print(f"trained in {seconds:.1f} s; F1 of the last batch: {f1:.3f}")
 
 

@@ -1,6 +1,6 @@
 """python -m tests [BED ...] [pytest's options]: each bed in a process of its own, two at a time.
 
-"plain" is the tests outside tests/scenarios/, which import no framework. "lightning" is the
+"plain" is the tests outside tests/integration/, which import no framework. "lightning" is the
 longest, and runs as two halves. Scenarios measure time, and two beds disturb each other, so a few
 that fail run once more when the machine is quiet.
 """
@@ -15,17 +15,17 @@ from tests.conftest import BEDS
 
 LONGEST_FIRST = ("lightning", "keras_tensorflow", "plain")
 MOST_RUN_AGAIN = 5
-OPS = "tests/scenarios/lightning/test_ops*.py"
+OPS = "tests/integration/lightning/test_ops*.py"
 SELECTIONS = {
     "plain": [],
-    "lightning": ["tests/scenarios/lightning", f"--ignore-glob={OPS}"],
+    "lightning": ["tests/integration/lightning", f"--ignore-glob={OPS}"],
     "lightning_ops": sorted(glob.glob(OPS)),
 }
 
 
 def run(bed: str, options: list[str]) -> list[str]:
     """The failures. One that is not a test's, such as a crash, stands as the bed's name."""
-    paths = SELECTIONS.get(bed, [f"tests/scenarios/{bed}"])
+    paths = SELECTIONS.get(bed, [f"tests/integration/{bed}"])
     command = [sys.executable, "-m", "pytest", "-q", "--disable-warnings", *paths, *options]
     command += ["-o", f"cache_dir=.pytest_cache/{bed}"]
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)

@@ -1,5 +1,5 @@
 """Picks the bed. A simulated device and a Keras backend last as long as the process, so each
-folder of tests/scenarios/ runs in a process of its own: `pytest tests/scenarios/lightning`.
+folder of tests/integration/ runs in a process of its own: `pytest tests/integration/lightning`.
 """
 
 import os
@@ -9,16 +9,16 @@ from pathlib import Path
 
 import pytest
 
-from tests import simcuda
-from tests.simcuda.skips import skip_what_it_cannot_model
+from tests.simcuda_skips import skip_what_it_cannot_model
 from tests.versions import skip_those_that_need_more
+from tools import simcuda
 
-SCENARIOS = Path(__file__).parent / "scenarios"
+SCENARIOS = Path(__file__).parent / "integration"
 BEDS = sorted(path.name for path in SCENARIOS.iterdir() if (path / "conftest.py").exists())
 TORCH_BEDS = ("lightning", "keras_torch", "cuda")
 BED = pytest.StashKey[str | None]()
 
-pytest.register_assert_rewrite("tests.scenarios")
+pytest.register_assert_rewrite("tests.integration")
 
 
 def pytest_configure(config):
@@ -52,7 +52,7 @@ def pytest_collection_modifyitems(config, items):
         skip_what_it_cannot_model(items)
     if config.stash[BED] not in TORCH_BEDS:
         return
-    from tests.scenarios.device import MISSING, PHYSICAL
+    from tools.device import MISSING, PHYSICAL
 
     for item in items:
         if item.get_closest_marker("gpu") and not PHYSICAL:
@@ -66,7 +66,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def nvml():
     """The simulated NVML, at its defaults before and after the test."""
-    from tests.simgpu import nvml
+    from tools.simgpu import nvml
 
     nvml.reset()
     yield nvml
@@ -76,7 +76,7 @@ def nvml():
 @pytest.fixture
 def first_reading(monkeypatch):
     """A fit starts after the card's first reading. On a busy machine a short one could beat it."""
-    monkeypatch.setattr("utilcallbacks.lifecycle.checks._FIRST_ANSWER_S", 5.0)
+    monkeypatch.setattr("utilcallbacks.monitor.scheduler._FIRST_ANSWER_S", 5.0)
 
 
 @pytest.fixture(autouse=True)

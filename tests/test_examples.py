@@ -7,14 +7,19 @@ import sys
 
 import pytest
 
-from tests.scenarios.kit import ROOT
+from tests.integration.kit import ROOT
 
 
 def launch(*arguments, **variables):
     done = subprocess.run(
-        [sys.executable, "examples/launch.py", *arguments], cwd=ROOT, env=os.environ | variables,
-        stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False,
-    )  # fmt: skip
+        [sys.executable, "examples/launch.py", *arguments],
+        cwd=ROOT,
+        env=os.environ | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        check=False,
+    )
     assert done.returncode == 0, done.stdout
     assert "monitor-degraded" not in done.stdout
     return done.stdout

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.scenarios.kit import run_script
+from tests.integration.kit import run_script
 
 
 def test_the_package_imports_no_framework(tmp_path):

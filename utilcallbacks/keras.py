@@ -5,19 +5,19 @@ import weakref
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from .adapters.extras import installed
-from .adapters.keras_frames import model_being_fit
-from .lifecycle.monitor import Monitor
-from .lifecycle.options import OptionArguments
-from .probes.keras_backend import backend_of
+from .engines.keras_backend import backend_of
+from .integrations.extras import installed
+from .integrations.keras.frames import model_being_fit
+from .monitor.base import MonitorBase
+from .monitor.options import OptionArguments
 
 if TYPE_CHECKING:
     from keras.callbacks import Callback as _Callback
     from typing_extensions import Unpack
 
-    from .lifecycle.fit import Fit
-    from .probes.engine import Engine
-    from .probes.sites import Sources
+    from .engines.base import Engine
+    from .monitor.run_monitor import RunMonitor
+    from .runtime.sites import Sources
 else:
     _keras = sys.modules.get("keras") or sys.modules.get("tf_keras")
     _Callback = (_keras or installed(("keras",), "keras", "tensorflow")[0]).callbacks.Callback
@@ -25,7 +25,7 @@ else:
 __all__ = ["GPUMonitor"]
 
 
-class GPUMonitor(Monitor, _Callback):
+class GPUMonitor(MonitorBase, _Callback):
     """Says in the log whether training runs on the GPU, how busy that is, and what holds it back.
 
     Example:
@@ -59,7 +59,7 @@ class GPUMonitor(Monitor, _Callback):
         """The model is held weakly, so that a monitor kept for its report does not keep it."""
         self._trained = weakref.ref(model)
         super().set_model(weakref.proxy(model))
-        self._prepare("adapters.keras_loop", f"probes.{backend_of(model)}.engine")
+        self._prepare("integrations.keras.loop", f"engines.{backend_of(model)}.engine")
 
     def on_train_begin(self, logs: Any = None) -> None:
         if self._fit and not self._own_fit():
@@ -69,7 +69,7 @@ class GPUMonitor(Monitor, _Callback):
         if model is None:
             model = self._trained and self._trained()
         if fit := self._begin("keras", [model], partial(_engine, model)):
-            from .adapters.keras_loop import KerasLoop
+            from .integrations.keras.loop import KerasLoop
 
             self._loop = KerasLoop(fit, model)
             fit.guard.run("loop timing", self._loop.attach, self)
@@ -103,7 +103,7 @@ class GPUMonitor(Monitor, _Callback):
         if fit := self._own_fit():
             fit.finish()
 
-    def _own_fit(self) -> "Fit | None":
+    def _own_fit(self) -> "RunMonitor | None":
         """A run that shares the callbacks and starts within the fit is its starter's time."""
         loop = self._loop
         return None if loop is None or loop.is_in_other_run() else self._fit
@@ -119,13 +119,13 @@ def _engine(model: Any, sources: "Sources") -> "Engine":
     """Only the engine that trains is imported."""
     backend = backend_of(model)
     if backend == "torch":
-        from .probes.torch.engine import KerasTorchEngine
+        from .engines.torch.engine import KerasTorchEngine
 
         return KerasTorchEngine(model, sources)
     if backend == "jax":
-        from .probes.jax.engine import JaxEngine
+        from .engines.jax.engine import JaxEngine
 
         return JaxEngine(model, sources)
-    from .probes.tensorflow.engine import TensorFlowEngine
+    from .engines.tensorflow.engine import TensorFlowEngine
 
     return TensorFlowEngine(model, sources)

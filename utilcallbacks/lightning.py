@@ -4,27 +4,27 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from .adapters.lightning_base import Callback, without_trainer
-from .adapters.lightning_frames import FitCall
-from .adapters.lightning_spawn import Handover, end_on_errors
-from .lifecycle.guard import Guard
-from .lifecycle.monitor import Monitor
-from .lifecycle.options import OptionArguments
+from .integrations.lightning.base import Callback, without_trainer
+from .integrations.lightning.frames import FitCall
+from .integrations.lightning.spawn import Handover, end_on_errors
+from .monitor.base import MonitorBase
+from .monitor.options import OptionArguments
+from .runtime.guard import Guard
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from .lifecycle.fit import Fit
-    from .probes.engine import Engine
-    from .probes.sites import Sources
+    from .engines.base import Engine
+    from .monitor.run_monitor import RunMonitor
     from .reports.report import RunReport
+    from .runtime.sites import Sources
 
 __all__ = ["GPUMonitor"]
 
 _HANDOVER = "the report for the parent process"
 
 
-class GPUMonitor(Monitor, Callback):
+class GPUMonitor(MonitorBase, Callback):
     """Says in the log whether training runs on the GPU, how busy that is, and what holds it back.
 
     Example:
@@ -63,8 +63,10 @@ class GPUMonitor(Monitor, Callback):
         if stage == "fit" and not self._is_in_other_run():
             self._call = FitCall()
             self._handover.receive()  # an earlier fit's, if nobody asked for it
-            self._awaits_start, self._is_placed, self._report = True, False, None
-            self._prepare("adapters.lightning_loop", "probes.torch.engine")
+            self._awaits_start = True
+            self._is_placed = False
+            self._report = None
+            self._prepare("integrations.lightning.loop", "engines.torch.engine")
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if not self._is_in_other_run():
@@ -85,7 +87,7 @@ class GPUMonitor(Monitor, Callback):
         self._awaits_start = False
         engine = partial(_engine, [pl_module], trainer.optimizers, trainer.world_size == 1)
         if fit := self._begin("lightning", [pl_module], engine):
-            from .adapters.lightning_loop import LightningLoop
+            from .integrations.lightning.loop import LightningLoop
 
             self._call = FitCall()
             self._loop = LightningLoop(fit, trainer, self._call)
@@ -153,7 +155,8 @@ class GPUMonitor(Monitor, Callback):
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._is_in_other_run():
             return
-        self._awaits_start, self._call = False, None
+        self._awaits_start = False
+        self._call = None
         self._forget_trainer()
         if self._fit:
             self._fit.finish()
@@ -162,7 +165,7 @@ class GPUMonitor(Monitor, Callback):
         """A run that shares the callbacks and starts within the fit is its starter's time."""
         return self._call is not None and self._call.is_in_other_run()
 
-    def _own_fit(self) -> "Fit | None":
+    def _own_fit(self) -> "RunMonitor | None":
         return None if self._is_in_other_run() else self._fit
 
     def _keep(self, report: "RunReport") -> None:
@@ -173,12 +176,12 @@ class GPUMonitor(Monitor, Callback):
 
 
 def _listen_early(module: Any, listening: bool) -> None:
-    from .probes.torch.tracing import early
+    from .engines.torch.tracing import early
 
     (early.listen if listening else early.stop)(module)
 
 
 def _engine(modules: list[Any], optimizers: Any, alone: bool, sources: "Sources") -> "Engine":
-    from .probes.torch.engine import TorchEngine
+    from .engines.torch.engine import TorchEngine
 
     return TorchEngine(modules, optimizers, sources, alone=alone)

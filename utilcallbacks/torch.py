@@ -7,16 +7,16 @@ from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from .adapters.extras import installed
-from .lifecycle.monitor import Monitor
-from .lifecycle.options import OptionArguments
+from .integrations.extras import installed
+from .monitor.base import MonitorBase
+from .monitor.options import OptionArguments
 from .outputs.console import Console
-from .probes.finalizers import delays_interrupts, raise_held, when_dropped
+from .runtime.finalizers import delays_interrupts, raise_held, when_dropped
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
-    from .adapters.hand_loop import HandLoop, Pass
+    from .integrations.torch.loop import HandLoop, Pass
 
 installed(("torch",), "torch", "torch")
 
@@ -25,7 +25,7 @@ __all__ = ["GPUMonitor"]
 _Batch = TypeVar("_Batch")
 
 
-class GPUMonitor(Monitor):
+class GPUMonitor(MonitorBase):
     """Says in the log whether training runs on the GPU, how busy that is, and what holds it back.
 
     Example:
@@ -56,7 +56,7 @@ class GPUMonitor(Monitor):
     def __init__(
         self, model: Any, optimizer: Any = None, **options: "Unpack[OptionArguments]"
     ) -> None:
-        from .probes.torch.loop.subjects import Subjects
+        from .integrations.torch.subjects import Subjects
 
         self._set_up(options)
         self._subjects = Subjects(model, optimizer)
@@ -67,8 +67,10 @@ class GPUMonitor(Monitor):
     def __enter__(self) -> "Self":
         if self._entered_by:
             raise RuntimeError("This GPUMonitor is already in a `with` block.")
-        self._prepare("adapters.hand_loop", "probes.torch.engine")
-        self._entered_by, self._awaits_start, self._report = _caller(), True, None
+        self._prepare("integrations.torch.loop", "engines.torch.engine")
+        self._entered_by = _caller()
+        self._awaits_start = True
+        self._report = None
         return self
 
     @delays_interrupts  # a `break` out of the last loop leads straight here
@@ -124,11 +126,12 @@ class GPUMonitor(Monitor):
         return self._follower
 
     def _start(self, failed: bool = False) -> None:
-        from .adapters.hand_loop import HandLoop
-        from .probes.torch.engine import TorchEngine
+        from .engines.torch.engine import TorchEngine
+        from .integrations.torch.loop import HandLoop
 
         self._awaits_start = False
-        models, optimizers = self._subjects.models, self._subjects.optimizers
+        models = self._subjects.models
+        optimizers = self._subjects.optimizers
         engine = partial(TorchEngine, [self._subjects.as_one()], optimizers)
         if (fit := self._begin("loop", models, engine)) and not failed:
             self._follower = HandLoop(fit, self._subjects)
@@ -173,7 +176,9 @@ class Batches(_StandIn, Generic[_Batch]):
     __slots__ = ("__dict__", "__weakref__", "_by_hand", "_monitor", "_validation")
 
     def __init__(self, monitor: GPUMonitor, loader: Iterable[_Batch], validation: bool) -> None:
-        self._monitor, self._target, self._validation = monitor, loader, validation
+        self._monitor = monitor
+        self._target = loader
+        self._validation = validation
         self._by_hand: Iterator[_Batch] | None = None
 
     def __iter__(self) -> Iterator[_Batch]:
@@ -199,7 +204,7 @@ class Batches(_StandIn, Generic[_Batch]):
 
     def _start(self, is_iterator: bool) -> Iterator[_Batch]:
         if loop := self._monitor._follow():
-            from .adapters.hand_loop import Pass
+            from .integrations.torch.loop import Pass
 
             return _Iterator(loop, Pass(self._target, self._validation, is_iterator))
         batches: Iterator[_Batch] = self._target if is_iterator else iter(self._target)
@@ -212,7 +217,8 @@ class _Iterator(_StandIn, Iterator[Any]):
     __slots__ = ("__dict__", "__weakref__", "_finalizer", "_loop", "_pass")
 
     def __init__(self, loop: "HandLoop", one: "Pass") -> None:
-        self._loop, self._pass = loop, one
+        self._loop = loop
+        self._pass = one
         self._target = loop.iterate(one)
         self._finalizer = when_dropped(self, partial(_leave, loop, one, self._target))
 

@@ -144,8 +144,12 @@ def _keras(case: _Bed, prefetches: bool, **step: Any) -> Iterator[Case]:
     epochs = step | {"source": "tf.data" if prefetches else ""}
     yield case("PyDataset, mild", loader(45 if prefetches else 12), **data)
     yield case("PyDataset, severe", loader(80), **data)
-    generator = fault("input-bound/no-workers", {"source": "pydataset", "load": 80, **WORKERS},
-                      source="generator", load=80)  # fmt: skip
+    generator = fault(
+        "input-bound/no-workers",
+        {"source": "pydataset", "load": 80, **WORKERS},
+        source="generator",
+        load=80,
+    )
     yield case("generator", generator, **step)
     yield case("DataLoader", loader(60), source="dataloader", **step)
     python = fault("input-bound/python-in-pipeline", load=70, load_by="python")

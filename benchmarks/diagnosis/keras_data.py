@@ -15,7 +15,9 @@ def arrays(samples):
 class Batches(keras.utils.PyDataset):
     def __init__(self, setup, count, ms):
         super().__init__(workers=max(setup.workers, 1))
-        self.count, self.ms, self.batch = count, ms, arrays(setup.batch)
+        self.count = count
+        self.ms = ms
+        self.batch = arrays(setup.batch)
 
     def __len__(self):
         return self.count

@@ -43,7 +43,8 @@ class Retraced(keras.Sequential):
 class Timer(keras.callbacks.Callback):
     def __init__(self, stopwatch, count):
         super().__init__()
-        self.stopwatch, self.count = stopwatch, count
+        self.stopwatch = stopwatch
+        self.count = count
 
     def on_epoch_begin(self, epoch, logs=None):
         self.stopwatch.epoch_begins()
@@ -129,7 +130,7 @@ def sequences(setup):
 
 def fit(setup, folder: Path) -> float:
     """Train with a monitor that writes to `folder`, and return the seconds that a step takes."""
-    stopwatch = work.Stopwatch(bool(setup.steps), drain)
+    stopwatch = work.CollectiveTimer(bool(setup.steps), drain)
     data = source(setup, setup.steps or 5000, setup.load)
     if setup.slow in ("shapes", "padded"):
         data = (sequences(setup),)

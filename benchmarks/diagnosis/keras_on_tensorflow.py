@@ -14,7 +14,7 @@ _MATMULS_IN_A_STEP = 5
 _SIDE = 1024
 
 if not PHYSICAL:
-    from tests.simgpu import tf_device
+    from tools.simgpu import tf_device
 
     tf_device.install()
 

@@ -3,7 +3,7 @@
 import keras
 import torch
 
-from tests.scenarios.device import DEVICE, gpu
+from tools.device import DEVICE, gpu
 
 from . import work
 from .torch_parts import place

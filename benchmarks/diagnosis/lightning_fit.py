@@ -13,7 +13,7 @@ import torch
 import torchmetrics
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
-from tests.scenarios.device import DEVICE, gpu, restore
+from tools.device import DEVICE, gpu, restore
 from utilcallbacks.lightning import GPUMonitor
 
 from . import work
@@ -153,7 +153,8 @@ class EachEpoch(pl.Callback):
 
 
 class RemoteLogger(pl.loggers.Logger):
-    name, version = "remote", 0
+    name = "remote"
+    version = 0
 
     def __init__(self, ms):
         super().__init__()
@@ -195,7 +196,7 @@ def fit(setup, folder: Path) -> float:
         logging.getLogger(name).setLevel(logging.ERROR)
     torch._dynamo.reset()
     torch._dynamo.config.cache_size_limit = 256
-    stopwatch = work.Stopwatch(bool(setup.steps), drain)
+    stopwatch = work.CollectiveTimer(bool(setup.steps), drain)
     callbacks = [Timer(stopwatch), GPUMonitor(output_dir=folder)]
     if setup.chore not in ("", "checkpoint") and setup.chore_in in ("batch", "epoch"):
         callbacks.append(EachStep() if setup.chore_in == "batch" else EachEpoch())

@@ -46,12 +46,13 @@ def _run_bed(setups: list[Setup], root: Path, device: str) -> None:
         "KERAS_TORCH_DEVICE": device,
     }
     if bed != "keras_tensorflow":
-        import tests.scenarios.device  # noqa: F401
+        import tools.device  # noqa: F401
     if bed == "lightning":
         from .lightning_fit import fit
     else:
         from .keras_fit import fit
-    log, cores = logging.getLogger("utilcallbacks"), os.sched_getaffinity(0)
+    log = logging.getLogger("utilcallbacks")
+    cores = os.sched_getaffinity(0)
     log.propagate = False
     for number, setup in enumerate(setups, 1):
         print(f"{number}/{len(setups)} {setup.name}", file=sys.stderr, flush=True)

@@ -94,7 +94,8 @@ class Summary(NamedTuple):
 
 
 def summary(results: Sequence[Result], root: Path) -> Summary:
-    faulty, healthy = [r for r in results if r.costs], healthy_runs(results, root)
+    faulty = [r for r in results if r.costs]
+    healthy = healthy_runs(results, root)
     errors = [cost.error for r in faulty for cost in r.costs] or [0]
     return Summary(
         len(faulty),

@@ -16,7 +16,9 @@ class Batches(Dataset):
     """Each item is a whole batch."""
 
     def __init__(self, setup, count, ms):
-        self.setup, self.count, self.ms = setup, count, ms
+        self.setup = setup
+        self.count = count
+        self.ms = ms
         self.target = torch.ones(setup.batch, 4, device="cpu")
         self.ballast = [torch.ones(setup.batch_mib << 18)] if setup.batch_mib else []
 
@@ -91,7 +93,8 @@ class Table(torch.nn.Module):
 class Wide(torch.nn.Module):
     def __init__(self, size):
         super().__init__()
-        self.up, self.across = torch.nn.Linear(WIDTH, size), torch.nn.Linear(size, size)
+        self.up = torch.nn.Linear(WIDTH, size)
+        self.across = torch.nn.Linear(size, size)
 
     def forward(self, hidden):
         return self.across(self.up(hidden.cpu())).to(hidden.device).square().mean()

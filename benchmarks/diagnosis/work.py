@@ -57,19 +57,24 @@ def files(ms: float, data: Any = None) -> None:
 
 
 KINDS = {
-    "sleep": sleep, "python": python, "numpy": numpy, "sklearn": sklearn, "torch": tensors,
+    "sleep": sleep,
+    "python": python,
+    "numpy": numpy,
+    "sklearn": sklearn,
+    "torch": tensors,
     "files": files,
-}  # fmt: skip
+}
 
 
-class Stopwatch:
+class CollectiveTimer:
     """Times the steady part of a fit: whole epochs after the first, or steps after the warm-up.
 
     `drain` waits for the device. It is called only at the two ends.
     """
 
     def __init__(self, in_epochs: bool, drain: Callable[[], object]) -> None:
-        self._in_epochs, self._drain = in_epochs, drain
+        self._in_epochs = in_epochs
+        self._drain = drain
         self._steps = self._epochs = self._first_step = 0
         self._started: float | None = None
         self.step_s: float | None = None
@@ -91,7 +96,8 @@ class Stopwatch:
         if self._started is None:
             if warm:
                 self._drain()
-                self._started, self._first_step = time.perf_counter(), self._steps
+                self._started = time.perf_counter()
+                self._first_step = self._steps
         elif self.step_s is None and enough and time.perf_counter() - self._started > RUN_S:
             self._drain()
             self.step_s = (time.perf_counter() - self._started) / (self._steps - self._first_step)

@@ -21,7 +21,7 @@ print(time.perf_counter() - started)
 """
 FITS = {
     "lightning": """
-import tests.scenarios.device as device, lightning.pytorch as pl, torch
+import tools.device as device, lightning.pytorch as pl, torch
 class Net(pl.LightningModule):
     def __init__(self):
         super().__init__()
@@ -35,7 +35,7 @@ trainer = pl.Trainer(max_epochs=3, callbacks={monitor}, **options, **device.gpu.
 trainer.fit(Net(), torch.utils.data.DataLoader(torch.zeros(300, 4)))
 """,
     "keras": """
-import os, tests.scenarios.device as device
+import os, tools.device as device
 os.environ["KERAS_TORCH_DEVICE"] = device.DEVICE
 import keras, numpy
 model = keras.Sequential([keras.layers.Dense(4)])
@@ -67,7 +67,7 @@ def adapter(framework: str) -> None:
 def flat() -> None:
     import torch
 
-    from tests.scenarios.device import DEVICE
+    from tools.device import DEVICE
     from utilcallbacks.torch import GPUMonitor
 
     resident = []
@@ -85,8 +85,8 @@ def flat() -> None:
 def tensors() -> None:
     import torch
 
-    from tests.scenarios.device import DEVICE
-    from utilcallbacks.probes.torch.tensors import placement
+    from tools.device import DEVICE
+    from utilcallbacks.engines.torch.tensors import placement
     from utilcallbacks.torch import GPUMonitor
 
     model = torch.nn.ModuleList(torch.nn.Linear(2, 2) for _ in range(5000)).to(DEVICE)

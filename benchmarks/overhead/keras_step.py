@@ -12,7 +12,11 @@ from typing import Any
 from .pairs import added, quiet, row, worded
 from .turns import Turns, apart, mean_step, paired
 
-STEPS, TURN, ROUNDS, BATCH, STEP_S = 8000, 10, 5, 64, 0.003
+STEPS = 8000
+TURN = 10
+ROUNDS = 5
+BATCH = 64
+STEP_S = 0.003
 FIRST_STEPS = 2000  # in which the monitor looks closest
 BACKEND = os.environ["KERAS_BACKEND"] = sys.argv[1]
 MONITORED = sys.argv[2:] != ["noise"]  # otherwise all that the pairs differ by is noise
@@ -22,9 +26,9 @@ SIMULATED = os.environ.get("TEST_DEVICE") != "cuda" and BACKEND != "jax"
 def build(size: float) -> Any:
     """`size` scales the step's work. On simulated torch the host alone takes long enough."""
     if SIMULATED and BACKEND == "torch":
-        importlib.import_module("tests.scenarios.device")
+        importlib.import_module("tools.device")
     elif SIMULATED:
-        from tests.simgpu import tf_device
+        from tools.simgpu import tf_device
 
         tf_device.set_matmul_seconds(size * STEP_S / 20)
     import keras
@@ -47,7 +51,7 @@ def fit(model: Any, steps: int, *callbacks: Any) -> float:
 
 def start_device() -> None:
     if SIMULATED and BACKEND == "tensorflow":
-        importlib.import_module("tests.simgpu.tf_device").install()
+        importlib.import_module("tools.simgpu.tf_device").install()
 
 
 def right_size() -> float:
@@ -69,11 +73,13 @@ def play(size: float, monitored: tuple[bool, bool], turns: Turns) -> None:
     start_device()
     model = build(size)
     fit(model, 10, GPUMonitor())  # imports happen once a process
-    step, count = model.train_function, 0
+    step = model.train_function
+    count = 0
 
     def step_in_turns(*args: Any) -> Any:
         nonlocal count
-        result, count = step(*args), count + 1
+        result = step(*args)
+        count = count + 1
         if not count % TURN:  # the device must not work on in the other's turn
             keras.ops.convert_to_numpy((result[0] if BACKEND == "jax" else result)["loss"])
             turns.hand_over()

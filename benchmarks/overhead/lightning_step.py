@@ -15,7 +15,9 @@ from utilcallbacks.lightning import GPUMonitor
 from .pairs import added, quiet, row, worded
 from .turns import Turns, mean_step, paired
 
-STEPS, TURN, ROUNDS = 5000, 50, 7
+STEPS = 5000
+TURN = 50
+ROUNDS = 7
 
 
 class NearlyEmpty(pl.LightningModule):
@@ -41,7 +43,7 @@ class Empty(pl.Callback):
 
 
 def play(callback: Callable[[], Any] | None, turns: Turns) -> None:
-    from tests.scenarios.kit_lightning import trainer
+    from tests.integration.kit_lightning import trainer
 
     def fit(model: NearlyEmpty, steps: int) -> None:
         logger = pl.loggers.logger.DummyLogger()
@@ -68,9 +70,11 @@ def main() -> None:
         row("TraceML", "not measured: pip install traceml-ai")
     quiet()
     runs = {name: partial(play, callback) for name, callback in callbacks.items()}
-    steps, shares = paired(partial(play, None), runs, ROUNDS, partial(mean_step, TURN)), {}
+    steps = paired(partial(play, None), runs, ROUNDS, partial(mean_step, TURN))
+    shares = {}
     for name, (base, other) in steps.items():
-        step_us, shares[name] = 1e6 * statistics.median(base), added(base, other)[0]
+        step_us = 1e6 * statistics.median(base)
+        shares[name] = added(base, other)[0]
         result = f"{worded(base, other)}, {shares[name] * step_us:.0f} µs"
         target = "12%" if name == "GPUMonitor" else ""
         row(f"Lightning step of {step_us:.0f} µs, with {name}", result, target)

@@ -10,15 +10,19 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 
-from utilcallbacks.hardware.sampler import Sampler
-from utilcallbacks.lifecycle.watcher import Watcher
+from utilcallbacks.hardware.sampler import GpuSampler
 from utilcallbacks.lightning import GPUMonitor
+from utilcallbacks.monitor.watcher import Watcher
 
 from .lightning_step import Empty
 from .pairs import interleave, quiet, row, worded
 from .turns import Turns, apart, paired
 
-STEP_S, STEPS, EPOCHS, TURN, ROUNDS = 0.010, 600, 10, 10, 3
+STEP_S = 0.010
+STEPS = 600
+EPOCHS = 10
+TURN = 10
+ROUNDS = 3
 _LONGEST_TICK_S = 5e-6  # between two readings of the clock, when nothing comes between them
 
 
@@ -28,7 +32,8 @@ class Model(pl.LightningModule):
     def __init__(self, work: Callable[[], None], hand_over: Callable[[], None] | None) -> None:
         super().__init__()
         self.layers = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Linear(16, 1))
-        self.work, self.hand_over = work, hand_over
+        self.work = work
+        self.hand_over = hand_over
 
     def training_step(self, batch: torch.Tensor, index: int) -> torch.Tensor:
         loss = self.layers(batch).square().mean()
@@ -51,10 +56,11 @@ def compute(seconds: float) -> None:
 
 
 def fit(model: Model, callbacks: list[Any], epochs: int, steps: int = STEPS) -> float:
-    from tests.scenarios.device import DEVICE
-    from tests.scenarios.kit_lightning import loader, trainer
+    from tests.integration.kit_lightning import loader, trainer
+    from tools.device import DEVICE
 
-    runner, batches = trainer(callbacks, epochs), loader(steps)
+    runner = trainer(callbacks, epochs)
+    batches = loader(steps)
     started = time.perf_counter()
     runner.fit(model, batches)
     torch.get_device_module(DEVICE).synchronize()
@@ -63,7 +69,7 @@ def fit(model: Model, callbacks: list[Any], epochs: int, steps: int = STEPS) -> 
 
 def busy() -> None:
     """The GPU sets the pace, so whole fits can be set side by side."""
-    from tests.scenarios.device import gpu
+    from tools.device import gpu
 
     def run(*callbacks: Any, epochs: int = EPOCHS) -> float:
         return fit(Model(partial(gpu.launch, STEP_S), None), list(callbacks), epochs)
@@ -96,7 +102,7 @@ def threads_share(work: Callable[[], None]) -> float:
         spent.append(time.thread_time())
 
     fit(Model(work, None), [GPUMonitor()], 1, 10)  # imports happen once a process
-    for kind in (Sampler, Watcher):
+    for kind in (GpuSampler, Watcher):
         kind._run = lambda thread, run=kind._run: timed(run, thread)
     seconds = fit(Model(work, None), [GPUMonitor()], EPOCHS)
     return sum(spent) / seconds
@@ -104,7 +110,8 @@ def threads_share(work: Callable[[], None]) -> float:
 
 def idle() -> None:
     rest_s = max(STEP_S - apart(loop_seconds), 0)
-    waiting, computing = partial(time.sleep, rest_s), partial(compute, rest_s)
+    waiting = partial(time.sleep, rest_s)
+    computing = partial(compute, rest_s)
     for how, work, name, callback in (
         ("waits", waiting, "GPUMonitor", GPUMonitor),
         ("computes", computing, "GPUMonitor", GPUMonitor),

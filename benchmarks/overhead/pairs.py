@@ -27,7 +27,8 @@ def interleave(
     runs: Mapping[str, Callable[[], float]], rounds: int, warm_up: bool = True
 ) -> dict[str, list[float]]:
     """Each round has each run once, in a new order, so that drift falls on all alike."""
-    order, shuffler = list(runs), random.Random(0)
+    order = list(runs)
+    shuffler = random.Random(0)
     times: dict[str, list[float]] = {name: [] for name in runs}
     for name in order if warm_up else ():
         runs[name]()
@@ -40,7 +41,8 @@ def interleave(
 
 def added(base: Sequence[float], other: Sequence[float]) -> tuple[float, float, float]:
     """The median share added in a pair, and its 95% bootstrap interval."""
-    shares, picker = [b / a - 1 for a, b in zip(base, other, strict=True)], random.Random(0)
+    shares = [b / a - 1 for a, b in zip(base, other, strict=True)]
+    picker = random.Random(0)
     medians = sorted(statistics.median(picker.choices(shares, k=len(shares))) for _ in range(2000))
     return statistics.median(shares), medians[50], medians[-51]
 

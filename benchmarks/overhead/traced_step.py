@@ -6,9 +6,9 @@ import time
 import torch
 from torch import nn
 
-from tests.scenarios.device import DEVICE
-from utilcallbacks.probes.sites import Sources
-from utilcallbacks.probes.torch.tracing import TorchTracer
+from tools.device import DEVICE
+from utilcallbacks.engines.torch.tracing import TorchTracer
+from utilcallbacks.runtime.sites import Sources
 
 from .pairs import row
 
@@ -20,7 +20,8 @@ def transformer(layers: int) -> nn.Module:
 
 
 def measure(name: str, model: nn.Module) -> None:
-    model, x = model.to(DEVICE), torch.ones(2, 4, 16, device=DEVICE)
+    model = model.to(DEVICE)
+    x = torch.ones(2, 4, 16, device=DEVICE)
     optimizer = torch.optim.AdamW(model.parameters())
 
     def step() -> None:

@@ -27,7 +27,9 @@ class Turns:
 
     def __init__(self, inbox: Connection, outbox: Connection, ready: Any) -> None:
         self.seconds: list[float] = []
-        self._outbox, self._ready, self._began = outbox, ready, 0.0
+        self._outbox = outbox
+        self._ready = ready
+        self._began = 0.0
         # Under a frame of torch's, a monitor does not take the wait for host code.
         self._wait = torch.no_grad()(inbox.recv)
         self._cores = sorted(os.sched_getaffinity(0))
@@ -85,7 +87,8 @@ def apart(function: Callable[[], _Result]) -> _Result:
 
 
 def _play(runs: list[Run]) -> list[list[float]]:
-    batons, ready = [_FORK.Pipe(duplex=False) for _ in runs], _FORK.Barrier(2)
+    batons = [_FORK.Pipe(duplex=False) for _ in runs]
+    ready = _FORK.Barrier(2)
 
     def play(index: int, result: Connection) -> None:
         turns = Turns(batons[index][0], batons[1 - index][1], ready)
@@ -93,7 +96,8 @@ def _play(runs: list[Run]) -> list[list[float]]:
         result.send(turns.seconds)
 
     batons[0][1].send(None)
-    results, players = [], []
+    results = []
+    players = []
     try:
         for index in range(2):
             result, sender = _FORK.Pipe(duplex=False)

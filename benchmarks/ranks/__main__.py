@@ -14,25 +14,28 @@ from statistics import median
 
 import torch
 
-from utilcallbacks.lifecycle.job.board import Board
-from utilcallbacks.lifecycle.job.leader import Leader
-from utilcallbacks.lifecycle.job.meeting import Meeting
-from utilcallbacks.lifecycle.job.messages import Outbox
-from utilcallbacks.lifecycle.job.wire import Wire
-from utilcallbacks.probes.job import Job, Store
-from utilcallbacks.probes.torch.job.store import TorchStore
+from utilcallbacks.distributed.epoch_exchange import EpochMetricsExchange
+from utilcallbacks.distributed.job import Job, Store
+from utilcallbacks.distributed.leader import Leader
+from utilcallbacks.distributed.messages import Outbox
+from utilcallbacks.distributed.store_client import StoreClient
+from utilcallbacks.distributed.store_keys import StoreKeys
+from utilcallbacks.distributed.torch.store import TorchStore
 from utilcallbacks.reports.conclude import conclude
 from utilcallbacks.rules.attempt import directly
 
 from .synthetic import SLOW_RANK, messages, run_of_rank_0
 
-MOST_S, MOST_BYTES, MOST_SENT_BYTES = 1.0, 50e6, 4000
+MOST_S = 1.0
+MOST_BYTES = 50e6
+MOST_SENT_BYTES = 4000
 REPEATS = 5
 
 
 class Loopback(Job):
     def __init__(self, world_size: int) -> None:
-        self.rank, self.world_size = 0, world_size
+        self.rank = 0
+        self.world_size = world_size
         self._store = TorchStore(torch.distributed.TCPStore("127.0.0.1", 0, is_master=True))
 
     def connect(self) -> Store:
@@ -44,18 +47,20 @@ def post_all(job: Loopback) -> int:
     most = 0
     for rank in range(1, job.world_size):
         packed = Outbox().post(*messages(rank, epoch=1))
-        Board(job.connect(), rank).send(packed)
+        StoreKeys(job.connect(), rank).send(packed)
         most = max(most, sum(map(len, packed.values())))
     return most
 
 
 def merge(job: Loopback) -> float:
     """Returns the seconds that it took."""
-    run, (notes, _, figures) = run_of_rank_0(job.world_size), messages(0, epoch=1)
+    run = run_of_rank_0(job.world_size)
+    (notes, _, figures) = messages(0, epoch=1)
     began = time.perf_counter()
-    wire = Wire(job, sys.exit)
+    wire = StoreClient(job, sys.exit)
     wire.start()
-    meeting, leader = Meeting(wire, job.world_size, each=True), Leader(wire, run)
+    meeting = EpochMetricsExchange(wire, job.world_size, each=True)
+    leader = Leader(wire, run)
     combined = meeting.lead(meeting.next_epoch(figures.metrics))
     told = leader.to_tell(list(notes.findings), now=True)
     report = conclude(run, list(notes.findings), leader.others(), directly, None)

@@ -2,34 +2,51 @@
 
 import random
 
+from utilcallbacks.analysis.run import Run
 from utilcallbacks.outputs.metrics import Stretch, core_metrics, extra_metrics
 from utilcallbacks.records.events import FORMAT, FORMAT_VERSION, Start
 from utilcallbacks.records.findings import Finding
 from utilcallbacks.records.job import Figures, Notes, Standing, Status
-from utilcallbacks.records.run import Run
 
 SLOW_RANK = 5
 FINDINGS = 6
 
 
 def run_of_rank_0(world_size: int) -> Run:
-    start = Start(FORMAT, FORMAT_VERSION, "0", "run", 0, "lightning", "torch", job="job",
-                  world_size=world_size)  # fmt: skip
+    start = Start(
+        FORMAT,
+        FORMAT_VERSION,
+        "0",
+        "run",
+        0,
+        "lightning",
+        "torch",
+        job="job",
+        world_size=world_size,
+    )
     return Run(start)
 
 
 def messages(rank: int, epoch: int) -> tuple[Notes, Status, Figures]:
     """No two ranks have the same numbers or texts."""
-    noise, run = random.Random(rank * 1000 + epoch), run_of_rank_0(2)
+    noise = random.Random(rank * 1000 + epoch)
+    run = run_of_rank_0(2)
     keys = core_metrics(run, Stretch(), {}) | extra_metrics(run, Stretch(), {}, 1, None)
     findings = tuple(_finding(number, noise) for number in range(FINDINGS))
     card = f"{noise.getrandbits(128):032x}"
     notes = Notes(f"node-{rank // 8}", f"cuda:{rank % 8}", (card,), "H100", 32, findings=findings)
     held = (0.02 if rank == SLOW_RANK else 0.4) + noise.random() / 100
     standing = Standing(
-        1000 * epoch, 60.0 * epoch, True, 100.0, 97.0, *(90 + noise.random() for _ in range(4)),
-        held, held, {"input": 0.38} if rank == SLOW_RANK else {},
-    )  # fmt: skip
+        1000 * epoch,
+        60.0 * epoch,
+        True,
+        100.0,
+        97.0,
+        *(90 + noise.random() for _ in range(4)),
+        held,
+        held,
+        {"input": 0.38} if rank == SLOW_RANK else {},
+    )
     metrics = {key: round(100 * noise.random(), 6) for key in keys}
     return notes, Status(standing), Figures((epoch, 0), metrics)
 

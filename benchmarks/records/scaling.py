@@ -12,7 +12,7 @@ import time
 import tracemalloc
 from pathlib import Path
 
-from tests.reports.records import SVD, encoded, fit
+from tests.unit.reports.records import SVD, encoded, fit
 from utilcallbacks import load
 from utilcallbacks.records.units import size
 from utilcallbacks.reports.html import page

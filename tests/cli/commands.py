@@ -20,7 +20,7 @@ def environment(*first_on_path, **variables):
 
 def simulated_driver(settings=""):
     """The variables that give every process the simulated NVML."""
-    from tests.simgpu import nvml
+    from tools.simgpu import nvml
 
     return {"LD_LIBRARY_PATH": os.path.dirname(nvml.install()._name), "SIMGPU_NVML": settings}
 

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 
-from tests.simgpu import nvml
+from tools.simgpu import nvml
 from utilcallbacks.cli.main import main
 from utilcallbacks.hardware import machine
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.reports.records import SVD, fit, save, start
+from tests.unit.reports.records import SVD, fit, save, start
 from utilcallbacks.cli.main import main
 from utilcallbacks.records.events import End
 

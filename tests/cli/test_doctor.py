@@ -11,9 +11,9 @@ import pytest
 from tests.cli.commands import CLI, cli, environment, simulated_driver, write
 from utilcallbacks.cli.checkup import Checkup
 from utilcallbacks.cli.doctor import judge
-from utilcallbacks.records.environment import Build, Card, Machine
+from utilcallbacks.records.environment import Build, Gpu, Machine
 
-WITH_CARD = Machine("Linux", cards=(Card("NVIDIA A100", (8, 0)),), driver_cuda=(11, 4))
+WITH_CARD = Machine("Linux", cards=(Gpu("NVIDIA A100", (8, 0)),), driver_cuda=(11, 4))
 NO_CARD = Machine("Linux", nvml_error=12, nvidia_on_bus=0)
 
 
@@ -45,7 +45,7 @@ def test_a_working_gpu_runs_the_op(engine, install, device, tmp_path):
     source = f"""
         import sys
         if "{engine}" in sys.argv:  # the probe
-            from tests.simgpu import {install.partition(".")[0]}
+            from tools.simgpu import {install.partition(".")[0]}
             {install}
     """
     write(tmp_path / "sitecustomize.py", source)
@@ -85,9 +85,11 @@ def test_a_framework_that_hangs_is_killed(tmp_path):
 
 def test_ctrl_c_leaves_no_probe_and_no_traceback(tmp_path):
     process = subprocess.Popen(
-        [*CLI, "doctor", "torch", "--json"], env=with_torch(tmp_path, HANGS),
-        stderr=subprocess.PIPE, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )  # fmt: skip
+        [*CLI, "doctor", "torch", "--json"],
+        env=with_torch(tmp_path, HANGS),
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
     pid = tmp_path / "torch" / "pid"
     while not (pid.exists() and pid.read_text()) and process.poll() is None:
         time.sleep(0.05)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.reports.records import SVD, encoded, fit, save
+from tests.unit.reports.records import SVD, encoded, fit, save
 from utilcallbacks import load
 from utilcallbacks.cli.main import main
 from utilcallbacks.records.base import Site

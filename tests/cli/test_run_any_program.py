@@ -16,9 +16,15 @@ GIB = 1 << 30
 def watch(script, *options, driver="", machine="host"):
     program = f'put() {{ printf "%s %s\\n" "$@" > $DRIVER; }}; {script}'
     done = cli(
-        "run", *options, "--", "sh", "-c", program, env=environment(SIMGPU_NVML=driver),
+        "run",
+        *options,
+        "--",
+        "sh",
+        "-c",
+        program,
+        env=environment(SIMGPU_NVML=driver),
         start=[sys.executable, "-m", "tests.cli.staged", machine],
-    )  # fmt: skip
+    )
     assert "Traceback" not in done.stderr and "degraded" not in done.stderr
     return done
 

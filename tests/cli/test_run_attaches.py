@@ -80,8 +80,9 @@ model.fit(x, x[:, 0], verbose=0, callbacks=(GPUMonitor(), Count()))
 def run(tmp_path, source, *before, **variables):
     script = write(tmp_path / "train.py", source)
     env = environment(CUDA_VISIBLE_DEVICES="", **variables)
-    done = cli("run", "--output-dir", "out", "--", *before, sys.executable, script, env=env,
-               cwd=tmp_path)  # fmt: skip
+    done = cli(
+        "run", "--output-dir", "out", "--", *before, sys.executable, script, env=env, cwd=tmp_path
+    )
     assert done.returncode == 0, done.stderr
     assert "Placement was not seen" not in done.stderr and "degraded" not in done.stderr
     return done, list((tmp_path / "out").glob("*.jsonl"))

@@ -34,10 +34,14 @@ def default_signals():
 
 def started(*command):
     process = subprocess.Popen(
-        [*CLI, "run", "--", *map(str, command)], env=environment(), text=True,
-        stdout=subprocess.PIPE, stderr=subprocess.PIPE, start_new_session=True,
+        [*CLI, "run", "--", *map(str, command)],
+        env=environment(),
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
         preexec_fn=default_signals,
-    )  # fmt: skip
+    )
     first = process.stdout.readline()
     time.sleep(0.2)
     return process, first
@@ -109,9 +113,12 @@ def wait_until_stopped(process):
 def job():
     """`run` and its command, in a process group of their own, as a shell has them."""
     process = subprocess.Popen(
-        [*CLI, "run", "--", "sh", "-c", "echo $$; read line; exit 7"], env=environment(),
-        stdin=subprocess.PIPE, stdout=subprocess.PIPE, preexec_fn=os.setpgrp,
-    )  # fmt: skip
+        [*CLI, "run", "--", "sh", "-c", "echo $$; read line; exit 7"],
+        env=environment(),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        preexec_fn=os.setpgrp,
+    )
     with process:
         command = psutil.Process(int(process.stdout.readline()))
         yield process, command
@@ -157,9 +164,11 @@ def test_the_command_inherits_what_it_would_alone():
 def test_a_pipe_that_the_command_closes_is_closed():
     script = "exec >&-; read line; exit 7"
     process = subprocess.Popen(
-        [*CLI, "run", "--", "sh", "-c", script], env=environment(), stdin=subprocess.PIPE,
+        [*CLI, "run", "--", "sh", "-c", script],
+        env=environment(),
+        stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-    )  # fmt: skip
+    )
     with process:
         assert select.select([process.stdout], [], [], 20)[0]
         assert (process.stdout.read(), process.poll()) == (b"", None)
@@ -182,9 +191,13 @@ def test_ctrl_c_at_a_terminal_arrives_once():
 
     keyboard, terminal = pty.openpty()
     process = subprocess.Popen(
-        [*CLI, "run", "--", sys.executable, "-c", COUNTS_SIGNALS, "2"], env=environment(),
-        stdin=terminal, stdout=subprocess.PIPE, start_new_session=True, preexec_fn=take_terminal,
-    )  # fmt: skip
+        [*CLI, "run", "--", sys.executable, "-c", COUNTS_SIGNALS, "2"],
+        env=environment(),
+        stdin=terminal,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+        preexec_fn=take_terminal,
+    )
     process.stdout.readline()
     time.sleep(0.2)
     os.write(keyboard, b"\x03")

@@ -6,10 +6,10 @@ import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..lifecycle.monitor import Monitor
+from ..monitor.base import MonitorBase
 from ..outputs.console import Console
-from ..probes.interrupts import from_signal_handler
 from ..records.masking import mask_text
+from ..runtime.interrupts import from_signal_handler
 
 _CALLBACKS_AT = 5  # in Keras's fit(x, y, batch_size, epochs, verbose, callbacks)
 
@@ -82,7 +82,7 @@ def _flat(nested: Any) -> Iterator[Any]:
 
 
 def _has_monitor(callbacks: list[Any]) -> bool:
-    return any(isinstance(callback, Monitor) for callback in callbacks)
+    return any(isinstance(callback, MonitorBase) for callback in callbacks)
 
 
 def _new_monitor(adapter: str) -> Any:

@@ -46,13 +46,17 @@ class Checkup(msgspec.Struct):
 def check(subject: str, timeout: float) -> Checkup:
     """Probe `DRIVER` or an engine."""
     with tempfile.TemporaryDirectory(prefix="utilcallbacks-", ignore_cleanup_errors=True) as folder:
-        result, output = Path(folder, "result.json"), Path(folder, "output.txt")
+        result = Path(folder, "result.json")
+        output = Path(folder, "output.txt")
         path = json.dumps([os.fspath(entry) for entry in sys.path])
         with output.open("wb") as log:  # not a pipe, which a leftover grandchild could hold open
             process = subprocess.Popen(
                 [sys.executable, "-c", _PROGRAM, path, subject, result],
-                stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=os.environ | _ON_DEMAND,
-            )  # fmt: skip
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=os.environ | _ON_DEMAND,
+            )
         code = _wait(process, timeout)
         saved = result.read_bytes() if result.exists() else b"{}"
         checkup = msgspec.json.decode(saved, type=Checkup)
@@ -76,11 +80,12 @@ def probe(subject: str, result: str) -> None:
         else:
             checkup.stage = "import"
             save()
-            build = importlib.import_module(f"..probes.{subject}.build", __package__)
-            trial = importlib.import_module(f"..probes.{subject}.trial", __package__)
+            build = importlib.import_module(f"..engines.{subject}.build", __package__)
+            trial = importlib.import_module(f"..engines.{subject}.trial", __package__)
             checkup.stage = "devices"
             save()
-            checkup.build, checkup.stage = build.read(), "op"
+            checkup.build = build.read()
+            checkup.stage = "op"
             save()
             checkup.device, on_gpu, total = trial.multiply(checkup.build)
             if total != _PRODUCT_SUM:

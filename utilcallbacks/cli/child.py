@@ -15,7 +15,8 @@ from typing import Any
 from ..records.masking import mask_text
 from .terminal import CommandError
 
-_NOT_FOUND, _NOT_EXECUTABLE = 127, 126  # as a shell has them
+_NOT_FOUND = 127
+_NOT_EXECUTABLE = 126  # as a shell has them
 _PR_SET_PDEATHSIG = 1
 
 
@@ -72,8 +73,10 @@ class PosixChild:
 
         # Descriptors that we were given, as by `<(...)` or by make, are meant for the command.
         how: dict[str, Any] = {
-            "env": environment, "pass_fds": self._descriptors, "preexec_fn": prepare,
-        }  # fmt: skip
+            "env": environment,
+            "pass_fds": self._descriptors,
+            "preexec_fn": prepare,
+        }
         program = shutil.which(command[0]) or command[0]
         try:
             return subprocess.Popen(command, executable=program, **how)

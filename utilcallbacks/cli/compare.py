@@ -51,8 +51,10 @@ def _percentage(given: str) -> float:
 
 
 def _compare(arguments: argparse.Namespace) -> int:
-    before, after = load(arguments.before), load(arguments.after)
-    result, limit = compare(before, after), arguments.max_slowdown
+    before = load(arguments.before)
+    after = load(arguments.after)
+    result = compare(before, after)
+    limit = arguments.max_slowdown
     slowdown = result.slowdown_pct
     passed = None if limit is None or slowdown is None else slowdown <= limit
     if arguments.json:

@@ -71,7 +71,8 @@ def add_parser(subparsers: Any) -> None:
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
-    engines, timeout = _chosen(arguments.frameworks), arguments.timeout
+    engines = _chosen(arguments.frameworks)
+    timeout = arguments.timeout
     if not 0 < timeout < float("inf"):
         raise CommandError(f"--timeout must be a number of seconds above 0, not {timeout:g}.")
     out = console()

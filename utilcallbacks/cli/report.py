@@ -19,7 +19,7 @@ from ..reports.report import RunReport
 from .tables import print_table
 from .terminal import CommandError, console
 
-_MOST_RANK_ROWS = 64
+_MAX_RANK_ROWS = 64
 
 
 def add_parser(subparsers: Any) -> None:
@@ -95,7 +95,7 @@ def _print(out: Console, report: RunReport) -> None:
         out.print(f"Shares of {display.time_apart(report)}", style="dim")
     if report.ranks:
         out.print()
-        shown = report.ranks[:_MOST_RANK_ROWS]
+        shown = report.ranks[:_MAX_RANK_ROWS]
         print_table(out, display.RANK_COLUMNS, [display.rank_cells(r) for r in shown], words=4)
         if more := len(report.ranks) - len(shown):
             out.print(f"and {more:,} more: see --json or --html", style="dim")

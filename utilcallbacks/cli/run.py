@@ -9,10 +9,10 @@ from typing import Any
 
 import psutil
 
-from ..lifecycle import launcher
-from ..lifecycle.options import Options, parse
-from ..lifecycle.outside import OutsideWatch
+from ..monitor import launcher
+from ..monitor.options import Options, parse
 from .child import PosixChild, WindowsChild
+from .outside import OutsideWatch
 from .terminal import CommandError
 
 _STARTUP = str(Path(__file__).with_name("startup"))

@@ -1,21 +1,22 @@
 """How much of the chip works: SM and tensor-core activity, on Hopper and later."""
 
 import math
-import time
 from typing import Any
 
 import pynvml
 
+from ..runtime import clock
 from .nvml import Nvml
 
-_LEAST_WINDOW_S = 0.5  # over 0.1 s or less the driver succeeds, with zeros
+_MIN_WINDOW_S = 0.5  # over 0.1 s or less the driver succeeds, with zeros
 
 
 class ChipActivity:
     """The driver's GPU performance metrics, between successive snapshots."""
 
     def __init__(self, nvml: Nvml, handle: Any) -> None:
-        self._nvml, self._handle = nvml, handle
+        self._nvml = nvml
+        self._handle = handle
         self._snapshots: list[Any] = []
         self._taken_at: float | None = None
         self._latest: tuple[float | None, float | None] = (None, None)
@@ -26,8 +27,8 @@ class ChipActivity:
 
     def read(self) -> tuple[float | None, float | None]:
         """The latest SM and tensor-core activity, in percent."""
-        now = time.perf_counter()
-        if len(self._snapshots) < 2 or now - (self._taken_at or -math.inf) < _LEAST_WINDOW_S:
+        now = clock.now()
+        if len(self._snapshots) < 2 or now - (self._taken_at or -math.inf) < _MIN_WINDOW_S:
             return self._latest
         self._snapshots.reverse()
         self._nvml.call("nvmlGpmSampleGet", self._handle, self._snapshots[1])
@@ -42,7 +43,8 @@ class ChipActivity:
 
     def _compare(self) -> tuple[float | None, float | None]:
         query = pynvml.c_nvmlGpmMetricsGet_t()
-        query.version, query.numMetrics = pynvml.NVML_GPM_METRICS_GET_VERSION, 2
+        query.version = pynvml.NVML_GPM_METRICS_GET_VERSION
+        query.numMetrics = 2
         query.sample1, query.sample2 = self._snapshots
         query.metrics[0].metricId = pynvml.NVML_GPM_METRIC_SM_UTIL
         query.metrics[1].metricId = pynvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import pynvml
 from msgspec.structs import replace
 
-from ..records.cards import Card
+from ..records.gpus import Gpu
 from ..records.placement import Device
+from ..runtime import clock
 from . import identity
 from .activity import ChipActivity
 from .neighbours import Neighbours, read_neighbours
@@ -20,13 +21,14 @@ from .utilization import Utilization
 ABNORMAL_CLOCK_REASONS = 0x8 | 0x20 | 0x40 | 0x80
 
 # Memory is read at each interval for this long, and then at every fifth.
-CLOSELY_FOR_S, LATER_GAPS = 10.0, 5
+CLOSELY_FOR_S = 10.0
+LATER_GAPS = 5
 # These calls are slow, and hold up the training thread's allocations while they run.
 _HISTORY_EVERY_S = 1.0
 _PROCESSES_EVERY_S = 2.0
 _EARLY_LOOKS = 6
 _FAILURES_TO_REPORT = 3  # in a row; NVML's "unknown error" may pass
-_MOST_READINGS = 3000
+_MAX_READINGS = 3000
 
 
 class Reading(NamedTuple):
@@ -44,26 +46,28 @@ class Reading(NamedTuple):
     neighbours: Neighbours | None
 
 
-class CardReader:
+class GpuReader:
     """Create and `read` it on the sampler's thread."""
 
     def __init__(self, nvml: Nvml, device: Device, interval: float, detailed: bool) -> None:
         self.utilization = Utilization(interval)
-        self.readings: deque[Reading] = deque(maxlen=_MOST_READINGS)
+        self.readings: deque[Reading] = deque(maxlen=_MAX_READINGS)
         self.latest: Reading | None = None
-        self._nvml, self._detailed = nvml, detailed
-        self._handle, guessed = None, False
+        self._nvml = nvml
+        self._detailed = detailed
+        self._handle = None
+        guessed = False
         if nvml.init_error is None:
             self._handle, guessed = identity.find(nvml, device)
         self._failures = {"utilization": _FAILURES_TO_REPORT, "memory": _FAILURES_TO_REPORT}
         self._history_at = self._processes_at = -math.inf
         self._history_stamp = self._looks = self._reads = 0
-        self._closely_until = time.perf_counter() + CLOSELY_FOR_S
+        self._closely_until = clock.now() + CLOSELY_FOR_S
         self._state: tuple[int | None, int] = (None, 0)
         self._state_moved = True
         self._neighbours: Neighbours | None = None
         self._nonzero_seen = self._polled = False
-        self.card = Card(device) if self._handle is None else self._describe(device, guessed)
+        self.card = Gpu(device) if self._handle is None else self._describe(device, guessed)
         known = self._handle is not None
         self._activity = ChipActivity(nvml, self._handle) if detailed and known else None
 
@@ -73,17 +77,18 @@ class CardReader:
             return
         self._read_utilization(in_step)
         used, reasons = self._read_state()
-        clock = temperature = power = None
+        clock_mhz = temperature = power = None
         if reasons or self._detailed:
-            clock = _plausible(self._get("ClockInfo", pynvml.NVML_CLOCK_SM), 20_000)
+            clock_mhz = _plausible(self._get("ClockInfo", pynvml.NVML_CLOCK_SM), 20_000)
             temperature = _plausible(self._get("Temperature", pynvml.NVML_TEMPERATURE_GPU), 150)
         if self._detailed:
             power = _plausible(self._get("PowerUsage"), 10_000_000)
-        now = time.perf_counter()
+        now = clock.now()
         # A first look at a shared card may come before the driver has sampled any process.
         early = self._neighbours and self._neighbours.strangers and self._looks < _EARLY_LOOKS
         if now - self._processes_at >= _PROCESSES_EVERY_S / (_EARLY_LOOKS if early else 1):
-            self._processes_at, self._looks = now, self._looks + 1
+            self._processes_at = now
+            self._looks = self._looks + 1
             self._neighbours = read_neighbours(self._nvml, self._handle)
             if self._neighbours and not self.card.listed:
                 self.card = replace(self.card, listed=self._neighbours.listed)
@@ -92,7 +97,7 @@ class CardReader:
             now - self.latest.at if self.latest else 0,
             used,
             reasons,
-            clock,
+            clock_mhz,
             temperature,
             None if power is None else power / 1000,
             *(self._activity.read() if self._activity else (None, None)),
@@ -107,7 +112,7 @@ class CardReader:
     def _get(self, what: str, *args: Any, **kwargs: Any) -> Any:
         return self._nvml.call(f"nvmlDeviceGet{what}", self._handle, *args, **kwargs)
 
-    def _describe(self, device: Device, guessed: bool) -> Card:
+    def _describe(self, device: Device, guessed: bool) -> Gpu:
         parent = None
         if self._nvml.call("nvmlDeviceIsMigDeviceHandle", self._handle):
             parent = self._get("DeviceHandleFromMigDeviceHandle")
@@ -116,7 +121,7 @@ class CardReader:
         unified = memory is None and self._nvml.error == NOT_SUPPORTED and not mig
         index = self._nvml.call("nvmlDeviceGetIndex", self._handle if parent is None else parent)
         capability = self._get("CudaComputeCapability")
-        return Card(
+        return Gpu(
             device,
             index=index or 0,
             name=self._get("Name"),
@@ -135,7 +140,7 @@ class CardReader:
         Each call takes the GIL anew, so after a while figures that stand still are read less often.
         """
         self._reads += 1
-        settled = time.perf_counter() > self._closely_until and not self._state_moved
+        settled = clock.now() > self._closely_until and not self._state_moved
         if settled and self._reads % LATER_GAPS:
             return self._state
         memory = self._memory()
@@ -146,8 +151,9 @@ class CardReader:
         used = min(memory.used, memory.total) if memory else None
         state = used, (reasons or 0) & ABNORMAL_CLOCK_REASONS
         if state[1]:  # a slowdown may flicker
-            self._closely_until = time.perf_counter() + CLOSELY_FOR_S
-        self._state_moved, self._state = state != self._state, state
+            self._closely_until = clock.now() + CLOSELY_FOR_S
+        self._state_moved = state != self._state
+        self._state = state
         return state
 
     def _memory(self) -> Any:
@@ -157,7 +163,7 @@ class CardReader:
 
     def _read_utilization(self, in_step: bool) -> None:
         rates = self._get("UtilizationRates")
-        now = time.perf_counter()
+        now = clock.now()
         pct = _plausible(rates.gpu, 100) if rates else None
         self._nonzero_seen |= bool(pct)
         if self.card.unified_memory and not self._nonzero_seen:
@@ -177,7 +183,8 @@ class CardReader:
         stamped = sorted((s.timeStamp, s.sampleValue.uiVal) for s in result[1]) if result else []
         if not stamped:
             return
-        wall, now = time.time(), time.perf_counter()
+        wall = time.time()
+        now = clock.now()
         if not -0.05 <= wall - stamped[-1][0] / 1e6 <= self.utilization.period + 0.3:
             return  # on another clock than ours, or from before an idle spell
         self._history_stamp = stamped[-1][0]

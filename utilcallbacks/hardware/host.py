@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from ..records.timing import LoaderLoad
+from ..runtime import clock
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -20,7 +21,8 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 def _quotas(root: Path) -> list[float]:
     """The quota of this process's cgroup and of each one above it, in version 2 or 1."""
-    mount, quotas = root / "sys/fs/cgroup", []
+    mount = root / "sys/fs/cgroup"
+    quotas = []
     for line in _text(root / "proc/self/cgroup").splitlines() or ["0::/"]:
         _, controllers, path = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
@@ -47,13 +49,16 @@ class ProcessUse:
     """This process's CPU time and resident memory."""
 
     def __init__(self) -> None:
-        self._at, self._cpu_s = time.perf_counter(), time.process_time()
+        self._at = clock.now()
+        self._cpu_s = time.process_time()
 
     def read(self) -> tuple[float, int]:
         """Percent of one core since the last call, and bytes resident now."""
-        at, cpu_s = time.perf_counter(), time.process_time()
+        at = clock.now()
+        cpu_s = time.process_time()
         pct = 100 * (cpu_s - self._cpu_s) / max(at - self._at, 1e-9)
-        self._at, self._cpu_s = at, cpu_s
+        self._at = at
+        self._cpu_s = cpu_s
         return pct, psutil.Process().memory_info().rss
 
 
@@ -67,8 +72,11 @@ class Workers:
     def look(self) -> LoaderLoad | None:
         """What the workers that were there last time have done since."""
         before, self._before = self._before, {}
-        started, self._at = self._at, time.perf_counter()
-        cpu_s, read, busy_threads, on_disk = 0.0, 0, 0, []
+        started, self._at = self._at, clock.now()
+        cpu_s = 0.0
+        read = 0
+        busy_threads = 0
+        on_disk = []
         for pid in _worker_pids():
             with contextlib.suppress(psutil.Error, OSError):
                 worker = psutil.Process(pid)

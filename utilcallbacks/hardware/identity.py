@@ -36,7 +36,8 @@ def _ask_libcuda(ordinal: int | None) -> str | None:
         get_uuid = getattr(cuda, "cuDeviceGetUuid_v2", None) or cuda.cuDeviceGetUuid
     except (OSError, AttributeError):
         return None
-    device, raw = ctypes.c_int(), ctypes.create_string_buffer(16)
+    device = ctypes.c_int()
+    raw = ctypes.create_string_buffer(16)
     if cuda.cuDeviceGet(ctypes.byref(device), ordinal) or get_uuid(raw, device):
         return None
     return str(uuid.UUID(bytes=raw.raw))

@@ -6,22 +6,29 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ..records.environment import Card, Machine
+from ..records.environment import Gpu, Machine
 from ..records.units import GIB
 from .nvml import Nvml
 from .visibility import visible_cards
 
 VARIABLES = (
-    "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES",
-    "NVIDIA_VISIBLE_DEVICES", "NVIDIA_DRIVER_CAPABILITIES", "KERAS_TORCH_DEVICE",
-)  # fmt: skip
+    "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "NVIDIA_VISIBLE_DEVICES",
+    "NVIDIA_DRIVER_CAPABILITIES",
+    "KERAS_TORCH_DEVICE",
+)
 _CONTAINER_FILES = (".dockerenv", "run/.containerenv", ".singularity.d")
 _CONTAINER_VARIABLES = ("KUBERNETES_SERVICE_HOST", "container", "ENROOT_PID")
 _CONTAINER_CGROUPS = ("/docker/", "/docker-", "kubepods", "/libpod-", "/lxc/")
 _NVIDIA_NODES = ("dev/nvidia[0-9]*", "dev/nvhost-gpu", "dev/nvgpu")  # the last two on Jetson
 _OTHER_NODES = {"AMD": "dev/kfd", "Intel": "dev/dri/renderD*"}
-_NVIDIA, _AMD, _INTEL = "0x10de", "0x1002", "0x8086"
-_DISPLAY_CLASS, _ACCELERATOR_CLASS = "0x03", "0x12"
+_NVIDIA = "0x10de"
+_AMD = "0x1002"
+_INTEL = "0x8086"
+_DISPLAY_CLASS = "0x03"
+_ACCELERATOR_CLASS = "0x12"
 # AMD's integrated graphics are told from its cards by the little memory set aside for them.
 _INTEGRATED_BYTES = 4 * GIB
 
@@ -49,7 +56,8 @@ def survey(nvml: Nvml, root: Path = Path("/")) -> Machine:
 
 def _with_driver(machine: Machine, nvml: Nvml) -> Machine:
     count = nvml.call("nvmlDeviceGetCount") or 0
-    error, handles = nvml.error, []
+    error = nvml.error
+    handles = []
     for index in range(count):
         handle = nvml.call("nvmlDeviceGetHandleByIndex", index)
         if handle is None:
@@ -61,7 +69,7 @@ def _with_driver(machine: Machine, nvml: Nvml) -> Machine:
     for handle, shown in zip(handles, visible, strict=True):
         capability = nvml.call("nvmlDeviceGetCudaComputeCapability", handle)
         name = _text(nvml.call("nvmlDeviceGetName", handle))
-        cards.append(Card(name, capability and (capability[0], capability[1]), shown))
+        cards.append(Gpu(name, capability and (capability[0], capability[1]), shown))
     cuda = nvml.call("nvmlSystemGetCudaDriverVersion")
     return replace(
         machine,

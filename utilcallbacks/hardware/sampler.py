@@ -2,18 +2,17 @@
 
 import math
 import threading
-import time
 from collections.abc import Callable
 
-from ..records.cards import OtherCard
 from ..records.environment import Machine
+from ..records.gpus import OtherGpu
 from ..records.placement import Device
-from . import gil
-from .card import CardReader
-from .flag import Flag
+from ..runtime import clock, gil
+from ..runtime.flag import Flag
+from .card import GpuReader
 from .machine import survey
 from .nvml import Nvml
-from .others import OtherCardReader
+from .others import OtherGpuReader
 from .utilization import mean
 
 _AFTER_PUBLICATION_S = 0.012  # the driver's period wanders by a few milliseconds
@@ -21,19 +20,21 @@ _STOP_PATIENCE_S = 0.25
 _STARVED_S = 0.007  # a thread that wakes this late will wait as long again after each call
 
 
-class Sampler:
+class GpuSampler:
     """Surveys the machine, then reads the cards it is told to `watch` until it is stopped."""
 
     def __init__(
         self, interval: float, detailed: bool, on_error: Callable[[Exception], None]
     ) -> None:
         self.machine: Machine | None = None
-        self.readers: list[CardReader] = []
-        self.other_cards: tuple[OtherCard, ...] = ()
+        self.readers: list[GpuReader] = []
+        self.other_cards: tuple[OtherGpu, ...] = ()
         self.failed = False
         self.surveyed = Flag()
         self.reading = Flag()  # set once the cards have been read for the first time
-        self._interval, self._detailed, self._on_error = interval, detailed, on_error
+        self._interval = interval
+        self._detailed = detailed
+        self._on_error = on_error
         self._devices: tuple[Device, ...] = ()
         self._wake = Flag()
         self._stopped = False
@@ -56,7 +57,7 @@ class Sampler:
 
     def recent_util_pct(self, seconds: float) -> float | None:
         """The cards' mean utilization of late."""
-        now = time.perf_counter()
+        now = clock.now()
         return mean(s for r in self.readers for s in r.utilization.measured(now - seconds, now))
 
     def used_bytes(self) -> int | None:
@@ -68,7 +69,7 @@ class Sampler:
         try:
             self.machine = survey(nvml)
             self.surveyed.set()
-            self._sample(nvml, OtherCardReader(nvml, self.machine))
+            self._sample(nvml, OtherGpuReader(nvml, self.machine))
         except Exception as error:  # nothing above this thread could catch it
             self.failed = True
             self._on_error(error)
@@ -80,25 +81,25 @@ class Sampler:
                 reader.close()
             nvml.close()
 
-    def _sample(self, nvml: Nvml, others: OtherCardReader) -> None:
+    def _sample(self, nvml: Nvml, others: OtherGpuReader) -> None:
         delay: float | None = None
         due: float | None = None
         while True:
-            slept_at = time.perf_counter()
+            slept_at = clock.now()
             if self._wake.wait(delay):
                 self._wake.clear()
             if self._stopped:
                 return
-            if delay is not None and time.perf_counter() - slept_at - delay > _STARVED_S:
+            if delay is not None and clock.now() - slept_at - delay > _STARVED_S:
                 gil.hurry(self)
             known = {reader.card.device for reader in self.readers}
             readers = self.readers + [
-                CardReader(nvml, device, self._interval, self._detailed)
+                GpuReader(nvml, device, self._interval, self._detailed)
                 for device in self._devices
                 if device not in known
             ]
             for reader in readers:
-                on_time = due is not None and abs(time.perf_counter() - due) < 0.04
+                on_time = due is not None and abs(clock.now() - due) < 0.04
                 if not self._stopped:
                     reader.read(in_step=on_time and reader is readers[0])
             self.readers = readers
@@ -107,15 +108,17 @@ class Sampler:
                 others.read([reader.card for reader in readers])
                 self.other_cards = others.cards
             due = self._next_publication()
-            delay = self._interval if due is None else max(due - time.perf_counter(), 0)
+            delay = self._interval if due is None else max(due - clock.now(), 0)
             gil.relax(self)
 
     def _next_publication(self) -> float | None:
         """Polling just after the driver publishes halves the time that an epoch's end lacks."""
         if not self.readers:
             return None
-        series, now = self.readers[0].utilization, time.perf_counter()
-        published, period = series.published_at, series.period
+        series = self.readers[0].utilization
+        now = clock.now()
+        published = series.published_at
+        period = series.period
         if published is None or now - published > 5 or self._interval < 0.75 * period:
             return None
         earliest = now + max(self._interval - period, 0) + 0.02

@@ -35,7 +35,8 @@ class Tenants:
     """Create it before the command starts. Every call may block in the driver."""
 
     def __init__(self, nvml: Nvml, machine: Machine) -> None:
-        self._nvml, self._boxed = nvml, machine.container or machine.wsl
+        self._nvml = nvml
+        self._boxed = machine.container or machine.wsl
         self._family: set[int] = set()
         self._cards: list[Tenancy] = []
         for index in range(len(machine.cards)):
@@ -79,7 +80,8 @@ class Tenants:
         _share(card, processes, own)
 
     def _is_active(self, card: Tenancy) -> bool:
-        now, before = self._used_bytes(card.handle), card.earlier_bytes
+        now = self._used_bytes(card.handle)
+        before = card.earlier_bytes
         if now is not None and before is not None and now - before >= _CONTEXT_BYTES:
             return True
         # Outside a container, work with no compute process is a desktop's.

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 DRIVER_PERIOD_S = 0.2
-_MOST_SPANS = 3000  # ten minutes; windows take what they need long before that
+_MAX_SPANS = 3000  # ten minutes; windows take what they need long before that
 _JUMP = 50  # points between two readings that mean a burst began or ended
 _STALE_S = 1.0  # a reading says nothing of a time later than this, or than two polls
 
@@ -32,8 +32,8 @@ class Utilization:
         self.period = DRIVER_PERIOD_S
         self.published_at: float | None = None  # the history's latest stamp
         self._interval = interval
-        self._history: deque[Span] = deque(maxlen=_MOST_SPANS)
-        self._polls: deque[Span] = deque(maxlen=_MOST_SPANS)
+        self._history: deque[Span] = deque(maxlen=_MAX_SPANS)
+        self._polls: deque[Span] = deque(maxlen=_MAX_SPANS)
         self._lock = threading.Lock()
 
     def add_history(self, samples: Sequence[tuple[float, float]]) -> None:
@@ -70,8 +70,10 @@ class Utilization:
     def measured(self, start: float, end: float) -> list[Span]:
         """The readings between two times, cut to fit. Times with no reading are left out."""
         with self._lock:
-            history, polls = _within(self._history, start, end), _within(self._polls, start, end)
-        spans, reached = [], start
+            history = _within(self._history, start, end)
+            polls = _within(self._polls, start, end)
+        spans = []
+        reached = start
         for span in [*history, Span(end, end, 0)]:
             if span.start > reached:
                 spans += _within(polls, reached, span.start)
@@ -91,7 +93,8 @@ class Utilization:
         if not recent:
             return None
         values = [span.pct for span in recent]
-        low, high = min(values), max(values)
+        low = min(values)
+        high = max(values)
         # Count crossings between the low and the high third, so that a burst's edge is one jump.
         levels = [
             v > (low + high) / 2 for v in values if abs(2 * v - low - high) > (high - low) / 3
@@ -117,7 +120,8 @@ def mean(spans: Iterable[Span]) -> float | None:
 def _append(spans: deque[Span], new: Span) -> None:
     """A reading between a low and a high neighbour holds the edge of a burst: place that edge."""
     if len(spans) > 1 and spans[-2].end == spans[-1].start and spans[-1].end == new.start:
-        before, edge = spans[-2].pct, spans[-1]
+        before = spans[-2].pct
+        edge = spans[-1]
         if abs(before - new.pct) > _JUMP and 0 < (edge.pct - new.pct) / (before - new.pct) < 1:
             at = edge.start + (edge.end - edge.start) * (edge.pct - new.pct) / (before - new.pct)
             spans[-1] = Span(edge.start, at, before)

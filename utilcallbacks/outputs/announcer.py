@@ -2,9 +2,9 @@
 
 import logging
 from collections.abc import Sequence
-from time import perf_counter
 
 from ..records.findings import Finding, Verdict, subject
+from ..runtime import clock
 from . import text
 from .console import Console
 
@@ -19,11 +19,13 @@ class Announcer:
     def __init__(self, console: Console, verbose: bool) -> None:
         self.opened = False
         self.quiet = False  # another rank gives the job's regular lines
-        self._console, self._verbose = console, verbose
+        self._console = console
+        self._verbose = verbose
         self._told: set[object] = set()
         self._warned: dict[str, None] = {}  # the codes, in order
         self._clauses: list[str] = []
-        self._epochs, self._epoch_at = 0, 0.0
+        self._epochs = 0
+        self._epoch_at = 0.0
         self._skipped: str | None = None
 
     def tell(self, findings: Sequence[Finding]) -> None:
@@ -51,11 +53,12 @@ class Announcer:
 
     def epoch(self, line: str) -> None:
         """Short epochs have their lines thinned out after the first few."""
-        now = perf_counter()
+        now = clock.now()
         self._epochs += 1
         self._skipped = line
         if self._epochs <= _EVERY_EPOCH_UNTIL or now - self._epoch_at >= _THINNED_GAP_S:
-            self._epoch_at, self._skipped = now, None
+            self._epoch_at = now
+            self._skipped = None
             self.line(line)
 
     def close(self, verdict: Verdict, findings: Sequence[Finding]) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from ..records.run import Run, reserved_bytes
+from ..analysis.run import Run, reserved_bytes
+from ..analysis.totals import Totals, highest
 from ..records.timing import Window
-from ..records.totals import Totals, highest
 from ..records.units import MIB
 
 Metrics = dict[str, float | None]
@@ -16,7 +16,7 @@ IDLE_BELOW_PCT = 5
 
 
 @dataclass
-class CardFigures:
+class GpuMetrics:
     """One card over an epoch."""
 
     seconds_at: dict[float, float] = field(default_factory=lambda: defaultdict(float))  # by percent
@@ -66,13 +66,16 @@ class Stretch:
     def input_is_hidden(self) -> bool:
         """Whether the GPU was at work for most of the time that the host waited for batches."""
         inputs = [phase for phase in self.timed.phases.values() if phase.kind == "input"]
-        waited, host = sum(p.wait_s for p in inputs), sum(p.seconds for p in inputs)
+        waited = sum(p.wait_s for p in inputs)
+        host = sum(p.seconds for p in inputs)
         return sum(p.waits for p in inputs) > self.timed.steps / 2 and waited < host / 4
 
 
-def core_metrics(run: Run, stretch: Stretch, cards: Mapping[str, CardFigures]) -> Metrics:
+def core_metrics(run: Run, stretch: Stretch, cards: Mapping[str, GpuMetrics]) -> Metrics:
     """The figures that every epoch has."""
-    seconds_at, timed, trace = _pooled(cards.values()), stretch.timed, run.traces.get("train")
+    seconds_at = _pooled(cards.values())
+    timed = stretch.timed
+    trace = run.traces.get("train")
     idle = sum(seconds for pct, seconds in seconds_at.items() if pct < IDLE_BELOW_PCT)
     step_s = timed.step_s or run.steady.step_s
     if step_s is None and timed.steps and not stretch.device_is_behind:  # too few steps to time
@@ -82,28 +85,32 @@ def core_metrics(run: Run, stretch: Stretch, cards: Mapping[str, CardFigures]) -
     arrays = (pipeline := run.pipelines.get("train")) and pipeline.kind == "arrays"
     waiting = timed.host_s("input") + (0 if arrays else timed.host_s("epoch-start"))
     input_known = timed.input_seen and timed.steps and timed.seconds > 0
-    return _rounded({
-        "gpu/util_pct": _mean(card.util_pct for card in cards.values()),
-        "gpu/idle_pct": 100 * idle / sum(seconds_at.values()) if seconds_at else None,
-        "gpu/mem_peak_mib": _mib(stretch.peak_bytes),
-        "gpu/mem_reserved_mib": _mib(stretch.reserved_bytes),
-        "gpu/mem_device_mib": _mib(_sum(card.used_bytes for card in cards.values())),
-        "gpu/weights_on_gpu_pct": run.placement.on_gpu_pct if run.placement else None,
-        "gpu/ops_on_gpu_pct": trace.on_gpu_pct if trace else None,
-        "gpu/step_ms": None if step_s is None else 1e3 * step_s,
-        "gpu/input_wait_pct": min(100 * waiting / timed.seconds, 100) if input_known else None,
-    })  # fmt: skip
+    return _rounded(
+        {
+            "gpu/util_pct": _mean(card.util_pct for card in cards.values()),
+            "gpu/idle_pct": 100 * idle / sum(seconds_at.values()) if seconds_at else None,
+            "gpu/mem_peak_mib": _mib(stretch.peak_bytes),
+            "gpu/mem_reserved_mib": _mib(stretch.reserved_bytes),
+            "gpu/mem_device_mib": _mib(_sum(card.used_bytes for card in cards.values())),
+            "gpu/weights_on_gpu_pct": run.placement.on_gpu_pct if run.placement else None,
+            "gpu/ops_on_gpu_pct": trace.on_gpu_pct if trace else None,
+            "gpu/step_ms": None if step_s is None else 1e3 * step_s,
+            "gpu/input_wait_pct": min(100 * waiting / timed.seconds, 100) if input_known else None,
+        }
+    )
 
 
 def extra_metrics(
     run: Run,
     stretch: Stretch,
-    cards: Mapping[str, CardFigures],
+    cards: Mapping[str, GpuMetrics],
     seconds: float,
     host: tuple[float, int] | None,
 ) -> Metrics:
     """What `metrics="all"` adds. `host` is this process's CPU percent and resident bytes."""
-    seconds_at, timed, each = _pooled(cards.values()), stretch.timed, cards.values()
+    seconds_at = _pooled(cards.values())
+    timed = stretch.timed
+    each = cards.values()
     power = _sum(card.mean("power_w") for card in each)
     pipeline = run.pipelines.get("train")
     samples = timed.steps * (pipeline.batch_size or 0) if pipeline else 0
@@ -121,11 +128,11 @@ def extra_metrics(
     }
     labels = run.placement.devices if run.placement else ()
     for label in labels if len(labels) > 1 else ():
-        metrics |= card_metrics(re.sub(r".*\D", "", label) or "0", cards.get(label, CardFigures()))
+        metrics |= card_metrics(re.sub(r".*\D", "", label) or "0", cards.get(label, GpuMetrics()))
     return _rounded(metrics)
 
 
-def card_metrics(number: str, card: CardFigures) -> Metrics:
+def card_metrics(number: str, card: GpuMetrics) -> Metrics:
     """One of several cards, under the framework's number for it."""
     return {
         f"gpu/{number}/util_pct": card.util_pct,
@@ -135,7 +142,7 @@ def card_metrics(number: str, card: CardFigures) -> Metrics:
     }
 
 
-def _pooled(cards: Iterable[CardFigures]) -> Mapping[float, float]:
+def _pooled(cards: Iterable[GpuMetrics]) -> Mapping[float, float]:
     pooled: Counter[float] = Counter()
     for card in cards:
         pooled.update(card.distribution)

@@ -3,13 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..records.cards import Card, CardUse
 from ..records.environment import Machine
+from ..records.gpus import Gpu, GpuUse
 from ..records.units import duration, plural, size
 from .metrics import IDLE_BELOW_PCT
 from .text import plain
 
-_LEAST_GAP_S = 0.15  # one of the driver's readings, less its jitter
+_MIN_GAP_S = 0.15  # one of the driver's readings, less its jitter
 NOT_SEEN = "Placement was not seen: that takes a Lightning or Keras fit, or a GPUMonitor."
 
 
@@ -27,14 +27,14 @@ class Gaps:
         for start, end, pct in readings:
             before = self._open_s
             self._open_s = before + end - start if pct < IDLE_BELOW_PCT else 0
-            if self._open_s >= _LEAST_GAP_S:
-                known = before >= _LEAST_GAP_S
+            if self._open_s >= _MIN_GAP_S:
+                known = before >= _MIN_GAP_S
                 self.count += not known
                 self.seconds += self._open_s - (before if known else 0)
                 self.longest_s = max(self.longest_s, self._open_s)
 
 
-def card_line(card: Card, use: CardUse, gaps: Gaps) -> str:
+def card_line(card: Gpu, use: GpuUse, gaps: Gaps) -> str:
     """Busy time, idle gaps and memory."""
     parts = [card.device.label + (f" ({card.name})" if card.name else "")]
     if use.measured_s:

@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import PureWindowsPath
 
+from ..analysis.run import Run
 from ..records.findings import Finding, Verdict
-from ..records.run import Run
 from ..records.units import GIB, MIB, amount, duration, percent, ranks, size
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_MOST_SPEED_UP = 20
+_MAX_SPEED_UP = 20
 
 
 def plain(text: str) -> str:
@@ -19,7 +19,8 @@ def plain(text: str) -> str:
 
 def first_line(run: Run) -> str:
     """Where training is about to run."""
-    start, line = run.start, _placed(run)
+    start = run.start
+    line = _placed(run)
     return f"rank {start.rank} of {start.world_size:,}: {line}" if start.world_size > 1 else line
 
 
@@ -99,7 +100,8 @@ def where(finding: Finding) -> str:
 
 def warning(finding: Finding) -> str:
     """What happens and what it costs, the line of source, and the fix."""
-    place, cost = where(finding), finding.cost or 0
+    place = where(finding)
+    cost = finding.cost or 0
     costs = f" Costs about {cost:.0%} of the run." if cost >= 0.005 else ""
     lines = [f"WARNING [{finding.code}] {place + ': ' if place else ''}{finding.message}{costs}"]
     lines += [f"      {finding.source}"] if finding.source else []
@@ -109,7 +111,8 @@ def warning(finding: Finding) -> str:
 
 def clause(finding: Finding) -> str:
     """An info finding, to go on the end of another line."""
-    place, cost = where(finding), finding.cost or 0
+    place = where(finding)
+    cost = finding.cost or 0
     costs = f" (about {cost:.0%} of the run)" if cost >= 0.005 else ""
     return plain(
         f"[{finding.code}] {place + ': ' if place else ''}{finding.message.rstrip('.')}{costs}"
@@ -118,8 +121,8 @@ def clause(finding: Finding) -> str:
 
 def speed_up(cost: float) -> str:
     """What removing a cost gives."""
-    factor = 1 / max(1 - cost, 1 / _MOST_SPEED_UP)
-    return f"{factor:.1f}x" if factor < _MOST_SPEED_UP else f"{_MOST_SPEED_UP}x or more"
+    factor = 1 / max(1 - cost, 1 / _MAX_SPEED_UP)
+    return f"{factor:.1f}x" if factor < _MAX_SPEED_UP else f"{_MAX_SPEED_UP}x or more"
 
 
 def verdict_lines(

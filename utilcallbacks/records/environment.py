@@ -6,7 +6,7 @@ from .base import Entry, Part
 from .masking import mask_text
 
 
-class Card(Part, frozen=True):
+class Gpu(Part, frozen=True):
     """An NVIDIA card that the driver lists."""
 
     name: str | None = None
@@ -21,7 +21,7 @@ class Machine(Entry, frozen=True, tag="machine"):
     wsl: bool = False
     container: bool = False
     nvml_error: int | None = None  # NVML's code if it could not start, or could reach no card
-    cards: tuple[Card, ...] = ()  # in NVML's order
+    cards: tuple[Gpu, ...] = ()  # in NVML's order
     driver: str | None = None
     driver_cuda: tuple[int, int] | None = None  # the newest CUDA that the driver supports
     variables: dict[str, str] = msgspec.field(default_factory=dict)  # that hide or choose a GPU

@@ -12,16 +12,41 @@ Severity = Literal["info", "warning"]
 RanOn = Literal["gpu", "mixed", "cpu", "unknown"]
 
 CODES = (
-    "gpu-not-used", "cpu-tensor", "cpu-op", "host-transfer", "host-sync", "host-code",
-    "input-bound", "epoch-start-stall", "loop-overhead", "small-steps", "recompiling", "slow-path",
-    "memory-growth", "out-of-memory", "memory-pressure", "memory-preallocated",
-    "throttled", "gpu-shared", "stalled",
-    "straggler", "communication-bound", "gpus-unused", "stray-context",
-    "readings-limited", "monitor-degraded",
-)  # fmt: skip
+    "gpu-not-used",
+    "cpu-tensor",
+    "cpu-op",
+    "host-transfer",
+    "host-sync",
+    "host-code",
+    "input-bound",
+    "epoch-start-stall",
+    "loop-overhead",
+    "small-steps",
+    "recompiling",
+    "slow-path",
+    "memory-growth",
+    "out-of-memory",
+    "memory-pressure",
+    "memory-preallocated",
+    "throttled",
+    "gpu-shared",
+    "stalled",
+    "straggler",
+    "communication-bound",
+    "gpus-unused",
+    "stray-context",
+    "readings-limited",
+    "monitor-degraded",
+)
 # One of these is one finding, though its cause or its hottest line may shift as evidence grows.
-_ONE_PER_RUN = ("host-code", "input-bound", "epoch-start-stall", "memory-pressure", "gpu-not-used",
-                "straggler")  # fmt: skip
+_ONE_PER_RUN = (
+    "host-code",
+    "input-bound",
+    "epoch-start-stall",
+    "memory-pressure",
+    "gpu-not-used",
+    "straggler",
+)
 
 
 class Finding(msgspec.Struct, frozen=True, kw_only=True):

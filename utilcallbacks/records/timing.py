@@ -3,19 +3,33 @@
 from typing import Literal
 
 from .base import Entry, Mode, Part, Site
-from .cards import CardUse
+from .gpus import GpuUse
 from .placement import Allocator
 from .setup import Compile
 
 PhaseKind = Literal[
-    "step", "input", "transfer", "epoch-start",
-    "checkpoint", "logging", "callback", "garbage-collection", "loop",
-]  # fmt: skip
+    "step",
+    "input",
+    "transfer",
+    "epoch-start",
+    "checkpoint",
+    "logging",
+    "callback",
+    "garbage-collection",
+    "loop",
+]
 
 # What the training thread was doing when its stack was sampled.
 Activity = Literal[
-    "code", "launch", "framework", "sync", "explicit-sync", "empty-cache", "saving", "logging",
-]  # fmt: skip
+    "code",
+    "launch",
+    "framework",
+    "sync",
+    "explicit-sync",
+    "empty-cache",
+    "saving",
+    "logging",
+]
 
 
 class PhaseTime(Part, frozen=True):
@@ -87,7 +101,7 @@ class Window(Entry, frozen=True, tag="window"):
     # Utilization over `seconds`. The driver reports late, so these trail by a window.
     measured_s: float = 0
     busy_s: float = 0
-    cards: tuple[CardUse, ...] = ()
+    cards: tuple[GpuUse, ...] = ()
     allocator: Allocator | None = None
     peak_bytes: int | None = None
     after_steps: tuple[tuple[int, int], ...] = ()  # (step, bytes in use when it had ended)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 MIB = 1 << 20
 GIB = 1 << 30
-_MOST_RUNS = 12
+_MAX_RUNS = 12
 
 
 def size(count: float) -> str:
@@ -53,7 +53,8 @@ def ranks(numbers: Iterable[int]) -> str:
             runs[-1][1] = number
         else:
             runs.append([number, number])
-    shown, rest = runs[:_MOST_RUNS], sum(last - first + 1 for first, last in runs[_MOST_RUNS:])
+    shown = runs[:_MAX_RUNS]
+    rest = sum(last - first + 1 for first, last in runs[_MAX_RUNS:])
     listed = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in shown)
     return f"rank{'s' if len(ordered) > 1 else ''} {listed}{f' and {rest:,} more' if rest else ''}"
 

@@ -6,8 +6,8 @@ from pathlib import PureWindowsPath
 
 import msgspec
 
+from ..analysis.idle_time import IdleTimeModel
 from ..records.findings import Finding, subject
-from ..rules.budget import Budget
 from .figures import LABELS, figures, samples_a_step
 from .report import RunReport
 
@@ -20,7 +20,8 @@ class Change(msgspec.Struct, frozen=True):
 
     @property
     def ratio(self) -> float | None:
-        before, after = self.before or 0, self.after or 0
+        before = self.before or 0
+        after = self.after or 0
         return after / before if before > 0 and after > 0 else None
 
 
@@ -44,7 +45,8 @@ class Comparison(msgspec.Struct, frozen=True):
 
 
 def compare(before: RunReport, after: RunReport) -> Comparison:
-    old, new = figures(before), figures(after)
+    old = figures(before)
+    new = figures(after)
     changes = {name: Change(getattr(old, name), getattr(new, name)) for name in LABELS}
     samples = Change(samples_a_step(before.run), samples_a_step(after.run))
     slowdown, measure = _slowdown(changes, samples.ratio or 1)
@@ -84,7 +86,7 @@ def _notes(before: RunReport, after: RunReport, samples: Change) -> Iterator[str
     for name, report in (("A", before), ("B", after)):
         if report.outcome != "finished":
             yield f"{name} did not finish: it {_UNFINISHED[report.outcome]}."
-        if not (_from_outside(report) or Budget(report.run).judged):
+        if not (_from_outside(report) or IdleTimeModel(report.run).judged):
             yield f"{name} is too short for its times, or its lack of findings, to be trusted."
         if any(rank.missing for rank in report.ranks):
             yield f"{name} lacks the records of some ranks."
@@ -118,7 +120,9 @@ def _match(
     before: Sequence[Finding], after: Sequence[Finding]
 ) -> tuple[list[Finding], list[Finding], list[Kept]]:
     """Those that are gone, those that are new, and those of both."""
-    gone, new, kept = dict(enumerate(before)), dict(enumerate(after)), {}
+    gone = dict(enumerate(before))
+    new = dict(enumerate(after))
+    kept = {}
     for identity in _IDENTITIES:
         waiting: dict[Hashable, deque[int]] = defaultdict(deque)
         for index, finding in gone.items():

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..analysis.run import Run
+from ..distributed.merge import job_findings, rank_rows
+from ..distributed.summary import summarize
 from ..records.findings import Finding, Verdict
 from ..records.job import Summary
-from ..records.run import Run
 from ..rules.attempt import Attempt
-from ..rules.job import job_findings, rank_rows, summarize
 from ..rules.verdict import verdict
 from .report import RunReport
 
@@ -19,7 +20,8 @@ def conclude(
     run: Run, own: list[Finding], others: Sequence[Summary], attempt: Attempt, path: Path | None
 ) -> RunReport:
     """`own` are the findings of `run`, and `others` the other ranks of its job that are known."""
-    findings, ranks = own, []
+    findings = own
+    ranks = []
     if run.start.world_size > 1 and (summary := attempt(_JOB, summarize, run, own)):
         ranks = sorted([summary, *others], key=lambda rank: rank.rank)
         merged = attempt(_JOB, job_findings, run, ranks, attempt)

@@ -10,12 +10,19 @@ from .figures import LABELS, figures, on_cpu, written
 from .report import RunReport
 
 RANK_COLUMNS = (
-    "Rank", "Host", "Devices", "Outcome",
-    "GPU busy", "Step time", "Input", "Peak memory", "Waits for others",
-)  # fmt: skip
+    "Rank",
+    "Host",
+    "Devices",
+    "Outcome",
+    "GPU busy",
+    "Step time",
+    "Input",
+    "Peak memory",
+    "Waits for others",
+)
 _RANK_FIGURES = ("util_pct", "step_ms", "input_wait_pct", "mem_peak_mib")
 _PARTS = {"epoch_start": "epoch start", "step": "training step", "transfer": "batch transfer"}
-_LEAST_SHARE = 0.005
+_MIN_SHARE = 0.005
 _LAST_DATE_S = 32e9  # Windows cannot convert a later one
 
 
@@ -34,7 +41,8 @@ def summary(report: RunReport) -> str:
 
 def about(report: RunReport) -> list[str]:
     """What ran, on what, when and for how long."""
-    run, start = report.run, report.run.start
+    run = report.run
+    start = report.run.start
     cards = dict.fromkeys(
         (c.name or c.device.name or "GPU") + (f" ({size(c.capacity)})" if c.capacity else "")
         for c in run.cards
@@ -86,7 +94,7 @@ def one_line(finding: Finding, gain: bool = True) -> str:
 def cost(finding: Finding, gain: bool = True) -> str:
     """What it costs and what its fix gives back; empty where that is unknown or nothing."""
     share = finding.cost or 0
-    if share < _LEAST_SHARE:
+    if share < _MIN_SHARE:
         return ""
     faster = f"; up to {text.speed_up(share)} faster without it" if gain and share >= 0.05 else ""
     return f"about {share:.0%} of the run{faster}"
@@ -96,7 +104,7 @@ def time_rows(report: RunReport) -> list[TimeRow]:
     """The parts of the loop that took time, longest first."""
     split = report.time
     rows = [TimeRow(_PARTS.get(p, p), s, split.gpu_wait.get(p)) for p, s in split.host.items()]
-    shown = [row for row in rows if max(row.host, row.gpu_wait or 0) >= _LEAST_SHARE]
+    shown = [row for row in rows if max(row.host, row.gpu_wait or 0) >= _MIN_SHARE]
     return sorted(shown, key=lambda row: -row.host)
 
 

@@ -6,10 +6,10 @@ from statistics import fmean
 
 import msgspec
 
-from ..records.run import Run
-from ..records.totals import highest
+from ..analysis.idle_time import IdleTimeModel
+from ..analysis.run import Run
+from ..analysis.totals import highest
 from ..records.units import MIB, duration, percent, size
-from ..rules.budget import Budget
 from .report import RunReport
 
 
@@ -60,9 +60,15 @@ def written(name: str, value: float | None) -> str:
 
 
 def figures(report: RunReport) -> Figures:
-    run, ranks = report.run, report.ranks
-    steady, trace = run.steady, run.traces.get("train")
-    wall_s = Budget(run).wall_s / steady.steps if steady.steps > 0 and steady.seconds > 0 else None
+    run = report.run
+    ranks = report.ranks
+    steady = run.steady
+    trace = run.traces.get("train")
+    wall_s = (
+        IdleTimeModel(run).wall_s / steady.steps
+        if steady.steps > 0 and steady.seconds > 0
+        else None
+    )
     samples = samples_a_step(run)
     utils = [rank.util_pct for rank in ranks if rank.util_pct is not None]
     waited = steady.host_s("input", "epoch-start")

@@ -58,7 +58,8 @@ def _levels(top: Path) -> Iterator[list[Path]]:
     """The files that may be records: those in `top`, then those in its subfolders, and so on."""
     folders = [top]
     for _ in range(MOST_LEVELS + 1):
-        files, below = [], []
+        files = []
+        below = []
         for folder in folders:
             if folder is not top and not os.access(folder, os.R_OK | os.X_OK):
                 continue

@@ -4,16 +4,16 @@ import os
 from collections import defaultdict
 from pathlib import Path
 
-from ..outputs.job import job_metrics
+from ..analysis.run import Run
+from ..analysis.series import EpochTable
+from ..analysis.time_split import time_split
+from ..distributed.metrics import job_metrics
+from ..distributed.summary import summarize
 from ..outputs.metrics import Metrics
 from ..records.events import Epoch
 from ..records.findings import Finding
-from ..records.run import Run
-from ..records.series import EpochTable
 from ..rules.attempt import ALL_RULES
 from ..rules.diagnose import diagnose
-from ..rules.job import summarize
-from ..rules.split import time_split
 from .conclude import conclude
 from .folders import newest_job
 from .reading import RecordError, attempt_for, read
@@ -26,7 +26,8 @@ def load(path: str | os.PathLike[str]) -> RunReport:
     """Diagnose a record, or the newest run in a folder. The records of a job's ranks are merged."""
     first, *rest = newest_job(Path(os.path.expanduser(path)))
     run, findings = _diagnosed(first)
-    attempt, others = attempt_for(first, run), []
+    attempt = attempt_for(first, run)
+    others = []
     epochs: dict[int, dict[int, Metrics]] = defaultdict(dict)
     for file in rest:  # one at a time, as a job may have thousands
         other, theirs = _diagnosed(file)
@@ -37,7 +38,8 @@ def load(path: str | os.PathLike[str]) -> RunReport:
         for epoch in () if run.leads else other.epochs:
             epochs[epoch.epoch][other.start.rank] = epoch.metrics
         if other.leads and not run.leads:
-            run.epochs, run.leads = other.epochs, True
+            run.epochs = other.epochs
+            run.leads = True
     if rest and not run.leads:
         run.epochs = attempt("the merging of epochs", _merged, run, epochs)
     report = conclude(run, findings, [rank for rank in others if rank], attempt, first)

@@ -8,9 +8,10 @@ from typing import Any, cast
 import msgspec
 
 from .._version import __version__
+from ..analysis.run import Run
 from ..outputs.text import plain
+from ..records.entries import AnyEntry
 from ..records.events import FORMAT, FORMAT_VERSION, Start
-from ..records.run import AnyEntry, Run
 from ..records.units import size
 from ..rules.attempt import Attempt
 from .errors import LongLineError, NotARecordError, RecordError
@@ -19,7 +20,7 @@ from .lines import MOST_FILE_BYTES, is_cut_short, lines, past_limit
 __all__ = ["RecordError", "attempt_for", "entries", "read", "read_start"]
 
 MOST_RANKS = 1 << 20
-_MOST_QUOTED = 160  # characters of the file's own text in a message
+_MAX_QUOTED = 160  # characters of the file's own text in a message
 
 _DECODER: msgspec.json.Decoder[AnyEntry] = msgspec.json.Decoder(AnyEntry)
 # What well-typed values that no run could produce raise, in the code that folds or judges them.
@@ -164,4 +165,4 @@ def _decode(file: Path, number: int, line: str, written_by: str) -> AnyEntry:
 
 def _quoted(value: object) -> str:
     text = str(value)
-    return plain(text if len(text) <= _MOST_QUOTED else f"{text[:_MOST_QUOTED]}...")
+    return plain(text if len(text) <= _MAX_QUOTED else f"{text[:_MAX_QUOTED]}...")

@@ -8,10 +8,10 @@ from typing import Any
 
 import msgspec
 
+from ..analysis.run import Run
+from ..analysis.time_split import TimeSplit, time_split
 from ..outputs import text
 from ..records.findings import EpochReport, Finding, RankReport, Verdict
-from ..records.run import Run
-from ..rules.split import TimeSplit, time_split
 
 
 class RunReport:

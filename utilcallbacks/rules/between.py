@@ -2,33 +2,39 @@
 
 from collections import defaultdict
 
+from ..analysis.idle_time import IdleTimeModel, Sampled, severity
 from ..records.base import Site
 from ..records.findings import Finding, at
 from ..records.thresholds import LIMITS
 from ..records.units import duration
-from .budget import Budget, Sampled, severity
 
 # With this share of the pause inside torch, the user's own lines there may be launching ops too.
 _TORCH_AT_WORK = 0.1
 # By activity: the code, the cause, what the GPU waits for, and the fix.
 _KINDS = {
     "code": (
-        "host-code", None, "{whose} code",
+        "host-code",
+        None,
+        "{whose} code",
         "Run it less often or in the background, or compute it on the device. If it is "
         "validation, pass its loader through monitor.validation() to see its cause.",
     ),
     "saving": (
-        "loop-overhead", "checkpoint", "saving a checkpoint",
+        "loop-overhead",
+        "checkpoint",
+        "saving a checkpoint",
         "Save less often, save only the weights, or write to a local disk.",
     ),
     "logging": (
-        "loop-overhead", "logging", "logging with {whose}",
+        "loop-overhead",
+        "logging",
+        "logging with {whose}",
         "Log less often, and log fewer and smaller things.",
     ),
-}  # fmt: skip
+}
 
 
-def between_findings(budget: Budget) -> list[Finding]:
+def between_findings(budget: IdleTimeModel) -> list[Finding]:
     """One finding for each function that does so in epoch upon epoch."""
     pauses = [phase for phase in budget.phases if (phase.kind, phase.mode) == ("loop", "train")]
     if budget.run.start.adapter != "loop" or not pauses:
@@ -57,7 +63,7 @@ def _idle_s(samples: list[Sampled]) -> float:
     return sum(sample.idle_s for sample in samples)
 
 
-def _finding(budget: Budget, samples: list[Sampled], most_s: float) -> Finding | None:
+def _finding(budget: IdleTimeModel, samples: list[Sampled], most_s: float) -> Finding | None:
     seconds = min(_idle_s(samples), most_s)
     level = severity(budget.share(seconds))
     if level is None:

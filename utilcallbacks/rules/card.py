@@ -1,12 +1,12 @@
 """The card itself: `throttled` and `gpu-shared`."""
 
-from ..records.cards import Card, CardUse
+from ..analysis.idle_time import severity
+from ..analysis.run import Run
 from ..records.findings import Finding
-from ..records.run import Run
+from ..records.gpus import Gpu, GpuUse
 from ..records.thresholds import LIMITS
 from ..records.units import duration, size
 from .attempt import Attempt, directly
-from .budget import severity
 
 _THERMAL = 0x20 | 0x40
 _POWER_BRAKE = 0x80
@@ -26,18 +26,22 @@ def card_findings(run: Run, attempt: Attempt = directly) -> list[Finding]:
     return [finding for finding in found if finding]
 
 
-def _throttled(run: Run, card: Card, use: CardUse) -> Finding | None:
+def _throttled(run: Run, card: Gpu, use: GpuUse) -> Finding | None:
     share = min(use.throttled_s / max(run.elapsed_s, 1e-9), 1)
     lasting = share >= LIMITS.throttled_share or use.throttled_s >= LIMITS.throttled_long_s
     if use.throttled_s < LIMITS.throttled_least_s or not lasting:
         return None
-    reason, advice = "a hardware slowdown", "Check the card's cooling and its power supply."
+    reason = "a hardware slowdown"
+    advice = "Check the card's cooling and its power supply."
     if use.throttle_reasons & _THERMAL:
         reason = "a thermal limit"
         advice = "Improve its cooling: check the fans, dust, airflow and the room's temperature."
     elif use.throttle_reasons & _POWER_BRAKE:
-        reason, advice = "the power brake", "Check its power supply and cables."
-    clock, full, cost = use.throttled_clock_mhz, card.max_clock_mhz, None
+        reason = "the power brake"
+        advice = "Check its power supply and cables."
+    clock = use.throttled_clock_mhz
+    full = card.max_clock_mhz
+    cost = None
     figures = [f"{use.throttled_temperature_c} C"] if use.throttled_temperature_c else []
     if clock:
         figures.append(f"clock {clock} of {full} MHz" if full else f"clock {clock} MHz")
@@ -53,7 +57,7 @@ def _throttled(run: Run, card: Card, use: CardUse) -> Finding | None:
     )
 
 
-def _shared(run: Run, card: Card, use: CardUse) -> Finding | None:
+def _shared(run: Run, card: Gpu, use: GpuUse) -> Finding | None:
     if not use.strangers or card.wddm:  # Windows lists the whole desktop
         return None
     who = "another process" if use.strangers == 1 else f"{use.strangers} other processes"

@@ -1,7 +1,7 @@
 """All the rules, in the order in which a cause hides its symptoms."""
 
+from ..analysis.run import Run
 from ..records.findings import Finding, ranked
-from ..records.run import Run
 from .attempt import SPEED_RULES, Attempt, directly
 from .card import card_findings
 from .job.waiting import without_waiting

@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
+from ..analysis.run import Run
 from ..records.findings import Finding
-from ..records.run import Run
 from ..records.thresholds import LIMITS
 from ..records.units import size
 
@@ -16,7 +16,8 @@ def memory_growth(run: Run, limit: int | None) -> Finding | None:
     for points, least_bytes, step, note in _candidates(run, limit):
         if not _rises_throughout(points):
             continue
-        (first_step, first), (last_step, last) = points[0], points[-1]
+        (first_step, first) = points[0]
+        (last_step, last) = points[-1]
         per_step = (last - first) / (last_step - first_step)
         headroom = None if limit is None else max(limit - max(run.peak_bytes or 0, last), 0)
         left = None if headroom is None else int(headroom / per_step)
@@ -37,7 +38,8 @@ def memory_growth(run: Run, limit: int | None) -> Finding | None:
 
 def _candidates(run: Run, limit: int | None) -> Iterator[tuple[Points, float, str, str]]:
     """Each series, the growth from which it counts, what its steps are, and a note on it."""
-    across, least = run.across_epochs.items(), LIMITS.growth_bytes
+    across = run.across_epochs.items()
+    least = LIMITS.growth_bytes
     if len(across) >= LIMITS.growth_epochs:
         yield across, least, "step", ""
     epochs = [epoch.items() for epoch in run.in_epochs]
@@ -58,7 +60,8 @@ def _candidates(run: Run, limit: int | None) -> Iterator[tuple[Points, float, st
 
 def _rises_throughout(points: Points) -> bool:
     """Each third of the steps must have its share of the growth, and it must never fall far."""
-    (first_step, first), (last_step, last) = points[0], points[-1]
+    (first_step, first) = points[0]
+    (last_step, last) = points[-1]
     grown = last - first
     if grown <= 0 or last_step <= first_step:
         return False

@@ -5,20 +5,20 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from ..analysis.idle_time import IdleTimeModel, Sampled, severity
+from ..analysis.run import Run
 from ..records.base import Site
 from ..records.findings import Finding, at
 from ..records.ops import HostWork
-from ..records.run import Run
 from ..records.thresholds import LIMITS
 from ..records.units import duration
 from . import host_code
 from .attempt import OP_COSTS, OP_RULE, Attempt
-from .budget import Budget, Sampled, severity
 from .ops import Merged, op_findings
 from .prices import Prices
 
 
-def host_findings(run: Run, budget: Budget | None, attempt: Attempt) -> list[Finding]:
+def host_findings(run: Run, budget: IdleTimeModel | None, attempt: Attempt) -> list[Finding]:
     """Findings about ops with their costs, then the host code that none of them explains."""
     prices = attempt(OP_COSTS, Prices, budget) if budget else None
 
@@ -33,7 +33,9 @@ def host_findings(run: Run, budget: Budget | None, attempt: Attempt) -> list[Fin
     return [finding for finding, _ in merged]
 
 
-def _all_host_code(budget: Budget, ops: Sequence[Merged], merged: list[Merged]) -> list[Merged]:
+def _all_host_code(
+    budget: IdleTimeModel, ops: Sequence[Merged], merged: list[Merged]
+) -> list[Merged]:
     """`merged`, with the host code that `ops` do not explain."""
     prices = Prices(budget)
     explained = {s for _, works in ops for work in works for s in prices.samples(work)}
@@ -46,15 +48,17 @@ def _all_host_code(budget: Budget, ops: Sequence[Merged], merged: list[Merged]) 
     return _with_host_code(budget, prices, small, merged)
 
 
-def logged_reads(budget: Budget, explained: float) -> Finding | None:
+def logged_reads(budget: IdleTimeModel, explained: float) -> Finding | None:
     """Lightning's own reads are by design, so they warn only if nothing else is to blame."""
     reads = [
         sample
         for sample in budget.sampled
-        if sample.waits and not sample.stack.sites and sample.stack.mode == "train"
+        if sample.waits
+        and not sample.stack.sites
+        and sample.stack.mode == "train"
         and sample.stack.phase in ("step", "callback")
         and "lightning" in (sample.stack.library or "")
-    ]  # fmt: skip
+    ]
     cost = budget.share(budget.blocked_s(reads))
     if cost < LIMITS.warn_cost:
         return None
@@ -79,7 +83,7 @@ def logged_reads(budget: Budget, explained: float) -> Finding | None:
     )
 
 
-def _untraced_syncs(budget: Budget, merged: Sequence[Merged]) -> list[Merged]:
+def _untraced_syncs(budget: IdleTimeModel, merged: Sequence[Merged]) -> list[Merged]:
     """Calls to synchronize that the samples found and no traced step did."""
     known = [site for _, works in merged for w in works for site in (w.site, *w.related) if site]
     by_line: dict[Site, list[Sampled]] = defaultdict(list)
@@ -94,10 +98,15 @@ def _untraced_syncs(budget: Budget, merged: Sequence[Merged]) -> list[Merged]:
         habit = "synchronize" in site.text and not site.ignored and host_code.recurs(samples)
         if habit and (level := severity(cost)):
             finding = Finding(
-                code="host-sync", cause="explicit", severity=level, op="synchronize", cost=cost,
+                code="host-sync",
+                cause="explicit",
+                severity=level,
+                op="synchronize",
+                cost=cost,
                 message="This call waits until the GPU has finished everything queued.",
-                advice="Drop it, unless you are timing the GPU.", **at(site),
-            )  # fmt: skip
+                advice="Drop it, unless you are timing the GPU.",
+                **at(site),
+            )
             found.append((finding, (HostWork("host-sync", "explicit", site=site),)))
     return found
 
@@ -106,7 +115,7 @@ def _idle_s(samples: Sequence[Sampled]) -> float:
     return sum(sample.idle_s for sample in samples)
 
 
-def _exposed_s(budget: Budget, samples: Sequence[Sampled]) -> float:
+def _exposed_s(budget: IdleTimeModel, samples: Sequence[Sampled]) -> float:
     idle = _idle_s(samples)
     if idle < LIMITS.least_wait_s / 2 * budget.steps:  # any step's Python takes this long
         return 0
@@ -116,15 +125,17 @@ def _exposed_s(budget: Budget, samples: Sequence[Sampled]) -> float:
 
 
 def _with_host_code(
-    budget: Budget, prices: Prices, samples: list[Sampled], merged: list[Merged]
+    budget: IdleTimeModel, prices: Prices, samples: list[Sampled], merged: list[Merged]
 ) -> list[Merged]:
     """Add a piece of host code, as a cause, or as the symptom of a sync that exposes it."""
     seconds = _exposed_s(budget, samples)
     if not severity(budget.share(seconds)):
         return merged
     hot = host_code.hottest(samples).stack
-    site, each = hot.sites[0], _each(budget, samples)
-    feeds, waits = [], set()
+    site = hot.sites[0]
+    each = _each(budget, samples)
+    feeds = []
+    waits = set()
     for found in (m for m in merged if m[0].cause == "download"):
         blocked = {sample for work in found[1] for sample in prices.samples(work)}
         stacks = [*(s.stack.sites for s in blocked), *((w.site,) for w in found[1] if w.site)]
@@ -157,7 +168,7 @@ def _with_host_code(
     return [*(m for m in merged if not any(m is fed for fed in feeds)), (finding, ())]
 
 
-def _each(budget: Budget, samples: Sequence[Sampled]) -> str:
+def _each(budget: IdleTimeModel, samples: Sequence[Sampled]) -> str:
     if all(sample.stack.mode == "validation" for sample in samples):
         return f"{duration(_idle_s(samples) / max(budget.steady.validations, 1))} a validation"
     return f"{duration(_idle_s(samples) / budget.steps)} a step"

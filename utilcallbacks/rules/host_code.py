@@ -3,27 +3,30 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
+from ..analysis.idle_time import IdleTimeModel, Sampled
 from ..records.base import Site
 from ..records.thresholds import LIMITS
-from .budget import Budget, Sampled
 
 Function = tuple[str, str]
 _LAUNCHING = ("launch", "framework")
 
 
-def pieces(budget: Budget, explained: Collection[Sampled]) -> list[list[Sampled]]:
+def pieces(budget: IdleTimeModel, explained: Collection[Sampled]) -> list[list[Sampled]]:
     """Samples of host code, grouped as a user would remove them: a helper with all it calls."""
     in_step = [s for s in budget.sampled if s.stack.phase == "step" and s.stack.sites]
     code = [s for s in in_step if s.stack.activity == "code"]
     launching = [s for s in in_step if s.stack.activity in _LAUNCHING]
-    coding_at, launching_at = _by_line(code), _by_line(launching)
-    coding_in, launching_in = _by_function(code), _by_function(launching)
+    coding_at = _by_line(code)
+    launching_at = _by_line(launching)
+    coding_in = _by_function(code)
+    launching_in = _by_function(launching)
     # With no traced step, a line of the user's that launches an op looks like any other.
     unknown = budget.run.start.engine == "torch" and not budget.run.traces
     least_s = LIMITS.least_wait_s * budget.steps if unknown else 0
     groups: dict[object, list[Sampled]] = defaultdict(list)
     for sample in code:
-        sites, line = sample.stack.sites, sample.stack.sites[0]
+        sites = sample.stack.sites
+        line = sample.stack.sites[0]
         # The Python around a model's ops is the cost of launching them.
         glue = coding_at[line] < max(launching_at[line], 0 if sample.stack.library else least_s)
         # A line that the user has silenced stays silent under another code.

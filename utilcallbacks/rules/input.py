@@ -1,5 +1,6 @@
 """`input-bound` and `epoch-start-stall`: the GPU waits for batches."""
 
+from ..analysis.idle_time import IdleTimeModel, Sampled, is_silenced, severity
 from ..records.base import Mode, Site
 from ..records.findings import Finding, at
 from ..records.setup import Pipeline
@@ -7,13 +8,13 @@ from ..records.thresholds import LIMITS
 from ..records.units import duration
 from . import input_advice
 from .attempt import Attempt
-from .budget import Budget, Sampled, is_silenced, severity
 from .host_code import function_of, hottest
 
 
-def input_findings(budget: Budget, attempt: Attempt) -> list[Finding]:
+def input_findings(budget: IdleTimeModel, attempt: Attempt) -> list[Finding]:
     """The wait for an epoch's first batch is split into a batch's usual wait and the rest."""
-    steady, fetches = budget.steady, [p for p in budget.phases if p.kind == "input"]
+    steady = budget.steady
+    fetches = [p for p in budget.phases if p.kind == "input"]
     train = budget.wait_s(phase for phase in fetches if phase.mode == "train")
     validation = budget.wait_s(phase for phase in fetches if phase.mode == "validation")
     starting = budget.wait_s(phase for phase in budget.phases if phase.kind == "epoch-start")
@@ -38,7 +39,7 @@ def input_findings(budget: Budget, attempt: Attempt) -> list[Finding]:
     return [finding for finding in found if finding]
 
 
-def unseen_input(budget: Budget) -> Finding | None:
+def unseen_input(budget: IdleTimeModel) -> Finding | None:
     """A fetch inside a graph cannot be timed, but its idle time shows."""
     per_batch = budget.usual_step_idle_s / max(budget.steps, 1)
     cost = budget.share(budget.avoidable_step_idle_s)
@@ -64,16 +65,21 @@ def unseen_input(budget: Budget) -> Finding | None:
         f"is inferred and not timed. {why}"
     )
     return Finding(
-        code="input-bound", cause=cause, severity=level, message=message.strip(), advice=advice,
-        cost=cost, **at(pipeline.site),
-    )  # fmt: skip
+        code="input-bound",
+        cause=cause,
+        severity=level,
+        message=message.strip(),
+        advice=advice,
+        cost=cost,
+        **at(pipeline.site),
+    )
 
 
-def _pipeline(budget: Budget, mode: Mode) -> Pipeline:
+def _pipeline(budget: IdleTimeModel, mode: Mode) -> Pipeline:
     return budget.run.pipelines.get(mode) or Pipeline(mode, "other")
 
 
-def _input_bound(budget: Budget, mode: Mode, waited_s: float) -> Finding | None:
+def _input_bound(budget: IdleTimeModel, mode: Mode, waited_s: float) -> Finding | None:
     cost = budget.share(waited_s)
     if not (level := severity(cost)):
         return None
@@ -89,10 +95,13 @@ def _input_bound(budget: Budget, mode: Mode, waited_s: float) -> Finding | None:
     who = "The GPU waits for input" if budget.run.on_gpu else "Training waits for input"
     batch = "a batch" if mode == "train" else "a validation batch"
     in_loader = [
-        s for s in budget.sampled if (s.stack.phase, s.stack.mode) == ("input", mode)
+        s
+        for s in budget.sampled
+        if (s.stack.phase, s.stack.mode) == ("input", mode)
         # A hand-written loop's own line is on the stack too, and says nothing of the loader.
-        and s.stack.sites and (s.stack.activity == "code" or _is_under(s, pipeline.site))
-    ]  # fmt: skip
+        and s.stack.sites
+        and (s.stack.activity == "code" or _is_under(s, pipeline.site))
+    ]
     own = sum(sample.seconds for sample in in_loader) > phase.seconds / 4
     site = hottest(in_loader).stack.sites[0] if own else pipeline.site
     if is_silenced(site, "input-bound"):
@@ -112,7 +121,7 @@ def _is_under(sample: Sampled, function: Site | None) -> bool:
     return bool(function and function_of(function) in map(function_of, sample.stack.sites))
 
 
-def _transfer(budget: Budget) -> Finding | None:
+def _transfer(budget: IdleTimeModel) -> Finding | None:
     waited = budget.wait_s(phase for phase in budget.phases if phase.kind == "transfer")
     cost = budget.share(waited)
     if not budget.run.on_gpu or not (level := severity(cost)):
@@ -129,7 +138,9 @@ def _transfer(budget: Budget) -> Finding | None:
     )
 
 
-def _epoch_start(budget: Budget, pipeline: Pipeline, stall_s: float, epochs: int) -> Finding | None:
+def _epoch_start(
+    budget: IdleTimeModel, pipeline: Pipeline, stall_s: float, epochs: int
+) -> Finding | None:
     if pipeline.kind == "arrays":  # they need no starting, so the pause is the framework's own
         return None
     least_s = LIMITS.least_cpu_wait_s if pipeline.kind == "dataloader" else LIMITS.least_start_s
@@ -140,10 +151,12 @@ def _epoch_start(budget: Budget, pipeline: Pipeline, stall_s: float, epochs: int
     if not (level := severity(cost)) or stall_s / epochs < least_s:
         return None
     own = [
-        s for s in budget.sampled
-        if (s.stack.phase, s.stack.activity) == ("epoch-start", "code") and s.stack.sites
+        s
+        for s in budget.sampled
+        if (s.stack.phase, s.stack.activity) == ("epoch-start", "code")
+        and s.stack.sites
         and (pipeline.iterable or not _is_under(s, pipeline.site))
-    ]  # fmt: skip
+    ]
     site = hottest(own).stack.sites[0] if sum(s.idle_s for s in own) > stall_s / 3 else None
     if is_silenced(site, "epoch-start-stall"):
         return None

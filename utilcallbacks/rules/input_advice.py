@@ -3,11 +3,11 @@
 import math
 from typing import NamedTuple
 
+from ..analysis.idle_time import IdleTimeModel
 from ..records.base import Site
 from ..records.setup import Pipeline
 from ..records.thresholds import LIMITS
 from ..records.units import plural
-from .budget import Budget
 
 _CHEAPER = (
     "make a sample cheaper: decode and resize once and store the result, or augment on the GPU."
@@ -21,7 +21,7 @@ class Explanation(NamedTuple):
     advice: str
 
 
-def explain(budget: Budget, pipeline: Pipeline, wait_s: float) -> Explanation:
+def explain(budget: IdleTimeModel, pipeline: Pipeline, wait_s: float) -> Explanation:
     """`wait_s` is the training thread's wait for one batch."""
     if pipeline.kind == "tf.data":
         return _tf_data(budget, pipeline, wait_s)
@@ -76,8 +76,11 @@ def explain_start(pipeline: Pipeline, steps_in_epoch: float, own: Site | None) -
     )
 
 
-def _with_workers(budget: Budget, pipeline: Pipeline, workers: int, wait_s: float) -> Explanation:
-    start, load = budget.run.start, budget.steady.loader
+def _with_workers(
+    budget: IdleTimeModel, pipeline: Pipeline, workers: int, wait_s: float
+) -> Explanation:
+    start = budget.run.start
+    load = budget.steady.loader
     cores = start.cores or 1
     of = f" of the machine's {start.machine_cores}" if (start.machine_cores or 0) > cores else ""
     may_use = f"this process may use {plural(cores, 'core')}{of}"
@@ -120,9 +123,10 @@ def _with_workers(budget: Budget, pipeline: Pipeline, workers: int, wait_s: floa
 
 
 def _more_workers(
-    budget: Budget, pipeline: Pipeline, workers: int, wait_s: float, may_use: str
+    budget: IdleTimeModel, pipeline: Pipeline, workers: int, wait_s: float, may_use: str
 ) -> Explanation:
-    cores, step_s = budget.run.start.cores or 1, budget.steady.step_s or wait_s
+    cores = budget.run.start.cores or 1
+    step_s = budget.steady.step_s or wait_s
     making_s = workers * step_s if workers else wait_s
     busy_s = max(step_s * (1 - (budget.idle_share or 0)), step_s - wait_s, LIMITS.least_wait_s)
     spare = cores - 1 if cores > 2 else cores  # the training thread needs one too
@@ -149,7 +153,7 @@ def _more_workers(
     return Explanation("too-few-workers", why, advice)
 
 
-def _tf_data(budget: Budget, pipeline: Pipeline, wait_s: float) -> Explanation:
+def _tf_data(budget: IdleTimeModel, pipeline: Pipeline, wait_s: float) -> Explanation:
     prefetch = "End the pipeline with .prefetch(tf.data.AUTOTUNE)."
     rest_s = (budget.steady.step_s or 0) - wait_s
     if pipeline.prefetch is False and (wait_s < 1.5 * rest_s or not _has_slow_stage(pipeline)):

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from ..analysis.idle_time import IdleTimeModel, Sampled, is_silenced, severity
 from ..records.base import Site
 from ..records.findings import Finding, at
 from ..records.thresholds import LIMITS
 from ..records.timing import PhaseTime
 from ..records.units import duration
 from .attempt import Attempt
-from .budget import Budget, Sampled, is_silenced, severity
 from .host_code import hottest, recurs
 
 _ADVICE = {
@@ -23,7 +23,7 @@ _ADVICE = {
     "callback": "Run it less often, or move its work to a background thread or process.",
 }
 _CHORES = {"saving": "checkpoint", "logging": "logging"}  # the cause of each such activity
-_LEAST_AUTOMATIC_COLLECTIONS = 4  # imports and set-up leave garbage for the first few
+_MIN_AUTOMATIC_COLLECTIONS = 4  # imports and set-up leave garbage for the first few
 
 
 class Overhead(NamedTuple):
@@ -34,7 +34,7 @@ class Overhead(NamedTuple):
     in_each_step: bool = False
 
 
-def hook_findings(budget: Budget) -> list[Overhead]:
+def hook_findings(budget: IdleTimeModel) -> list[Overhead]:
     """A finding for the checkpoints together, and one for each logger or callback."""
     groups: dict[tuple[str, str], list[PhaseTime]] = defaultdict(list)
     for phase in budget.phases:
@@ -53,7 +53,7 @@ def hook_findings(budget: Budget) -> list[Overhead]:
     return found
 
 
-def overheads(budget: Budget, attempt: Attempt) -> list[Overhead]:
+def overheads(budget: IdleTimeModel, attempt: Attempt) -> list[Overhead]:
     """The hooks' findings, and on a GPU the others too."""
     hooks: list[Overhead] = attempt("the rule about hooks", hook_findings, budget) or []
     if not budget.run.on_gpu:
@@ -84,14 +84,21 @@ def _overhead(
     if not (level := severity(cost)) or is_silenced(site, "loop-overhead"):
         return None
     finding = Finding(
-        code="loop-overhead", cause=cause, severity=level, message=message, advice=advice,
-        op=op, cost=cost, **at(site),
-    )  # fmt: skip
+        code="loop-overhead",
+        cause=cause,
+        severity=level,
+        message=message,
+        advice=advice,
+        op=op,
+        cost=cost,
+        **at(site),
+    )
     return Overhead(finding, samples, in_each_step)
 
 
-def _hook(budget: Budget, kind: str, phases: list[PhaseTime]) -> Overhead | None:
-    waited, names = budget.wait_s(phases), {phase.name for phase in phases}
+def _hook(budget: IdleTimeModel, kind: str, phases: list[PhaseTime]) -> Overhead | None:
+    waited = budget.wait_s(phases)
+    names = {phase.name for phase in phases}
     if not severity(budget.share(waited)):
         return None
     samples = [s for s in budget.sampled if s.stack.phase == kind and s.stack.owner in names]
@@ -115,17 +122,20 @@ def _hook(budget: Budget, kind: str, phases: list[PhaseTime]) -> Overhead | None
     stops = "the GPU" if budget.run.on_gpu else "training"
     what = f"Saving a checkpoint ({name})" if cause == "checkpoint" else name
     message = f"{what} stops {stops} for {each} each time, {worst.waits} times so far."
-    cost, often = budget.share(waited), budget.in_each_step(worst)
+    cost = budget.share(waited)
+    often = budget.in_each_step(worst)
     return _overhead(cause, cost, message, _ADVICE[cause], site, name, samples, often)
 
 
-def _in_step(budget: Budget, chore: str) -> Overhead | None:
+def _in_step(budget: IdleTimeModel, chore: str) -> Overhead | None:
     """Saving or logging that the step itself calls, which no clock sets apart."""
     samples = [s for s in budget.sampled if (s.stack.phase, s.stack.activity) == ("step", chore)]
     own = [sample for sample in samples if sample.stack.sites]
     if not recurs(own):
         return None
-    idle, cause, hot = sum(s.idle_s for s in samples), _CHORES[chore], hottest(own).stack
+    idle = sum(s.idle_s for s in samples)
+    cause = _CHORES[chore]
+    hot = hottest(own).stack
     # Saving waits for the GPU. A logger that is handed plain numbers may hide behind it.
     seconds = budget.blocked_s(samples if chore == "saving" else (), idle)
     what = "Saving a checkpoint" if chore == "saving" else f"Logging with {hot.library}"
@@ -134,8 +144,8 @@ def _in_step(budget: Budget, chore: str) -> Overhead | None:
     return _overhead(cause, cost, message, _ADVICE[cause], hot.sites[0], None, samples, True)
 
 
-def _collections(budget: Budget, phase: PhaseTime) -> Overhead | None:
-    if not phase.name and phase.waits < _LEAST_AUTOMATIC_COLLECTIONS:
+def _collections(budget: IdleTimeModel, phase: PhaseTime) -> Overhead | None:
+    if not phase.name and phase.waits < _MIN_AUTOMATIC_COLLECTIONS:
         return None
     each = duration(phase.seconds / max(phase.waits, 1))
     message = f"gc.collect() takes {each} each time, {phase.waits} times so far."
@@ -144,11 +154,12 @@ def _collections(budget: Budget, phase: PhaseTime) -> Overhead | None:
         message = f"Python has made {phase.waits} full garbage collections, of {each} each."
         advice = "Call gc.freeze() once the model and data are set up, so that it skips them."
     cost = budget.share(budget.wait_s([phase]))
-    op, often = phase.name or None, budget.in_each_step(phase)
+    op = phase.name or None
+    often = budget.in_each_step(phase)
     return _overhead("garbage-collection", cost, message, advice, phase.site, op, (), often)
 
 
-def _empty_cache(budget: Budget) -> Overhead | None:
+def _empty_cache(budget: IdleTimeModel) -> Overhead | None:
     samples = [sample for sample in budget.sampled if sample.stack.activity == "empty-cache"]
     if not recurs(samples):
         return None
@@ -164,7 +175,7 @@ def _empty_cache(budget: Budget) -> Overhead | None:
     )
 
 
-def _no_async_dispatch(budget: Budget) -> Overhead | None:
+def _no_async_dispatch(budget: IdleTimeModel) -> Overhead | None:
     """Keras calls batch-end hooks on the training thread only if one of them needs it to."""
     hooks = [p for p in budget.phases if p.name.endswith(("on_batch_end", "on_train_batch_end"))]
     hook = next((phase for phase in hooks if phase.site), None)
@@ -184,7 +195,7 @@ def _no_async_dispatch(budget: Budget) -> Overhead | None:
     )
 
 
-def _validation(budget: Budget) -> Overhead | None:
+def _validation(budget: IdleTimeModel) -> Overhead | None:
     steady = budget.steady
     # What the GPU waits for in there is some other finding's.
     waits = sum(phase.wait_s for phase in budget.phases if phase.mode == "validation")
@@ -193,7 +204,8 @@ def _validation(budget: Budget) -> Overhead | None:
         for s in budget.sampled
         if (s.stack.phase, s.stack.mode, s.stack.activity) == ("step", "validation", "code")
     )
-    own_s, training_s = steady.validation_s - waits, budget.steps * (steady.step_s or math.inf)
+    own_s = steady.validation_s - waits
+    training_s = budget.steps * (steady.step_s or math.inf)
     if own_s < LIMITS.validation_share * (own_s + training_s):
         return None
     each = duration(steady.validation_s / max(steady.validations, 1))

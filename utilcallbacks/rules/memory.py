@@ -1,9 +1,9 @@
 """What the memory figures mean, and when they are a problem."""
 
+from ..analysis.run import Run
 from ..records.events import OutOfMemory
 from ..records.findings import Finding, Severity, at
 from ..records.placement import Allocator
-from ..records.run import Run
 from ..records.thresholds import LIMITS
 from ..records.units import size
 from .attempt import Attempt, directly
@@ -55,7 +55,9 @@ def _pressure(cause: str, message: str, advice: str, level: Severity = "warning"
 
 
 def _preallocated(run: Run) -> Finding | None:
-    taken, peak, capacity = run.reserved_bytes, run.peak_bytes, run.capacity
+    taken = run.reserved_bytes
+    peak = run.peak_bytes
+    capacity = run.capacity
     pools = run.allocator and (run.allocator.preallocates or run.start.engine != "torch")
     if run.allocator and run.allocator.preallocates:
         taken = taken or run.device_bytes
@@ -77,7 +79,8 @@ def _preallocated(run: Run) -> Finding | None:
 
 
 def _nearly_full(run: Run) -> Finding | None:
-    peak, limit = run.peak_bytes, _limit(run)
+    peak = run.peak_bytes
+    limit = _limit(run)
     if not peak or not limit:
         return None
     if peak < LIMITS.full_info * limit:

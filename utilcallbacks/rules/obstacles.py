@@ -3,9 +3,13 @@
 import re
 from typing import NamedTuple
 
-from ..records.environment import Build, Card, Machine
+from ..records.environment import Build, Gpu, Machine
 
-NO_PERMISSION, DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND, GPU_IS_LOST, MISMATCH = 4, 9, 12, 15, 18
+NO_PERMISSION = 4
+DRIVER_NOT_LOADED = 9
+LIBRARY_NOT_FOUND = 12
+GPU_IS_LOST = 15
+MISMATCH = 18
 
 _TARGET = {"NVIDIA": "cuda", "AMD": "rocm", "Intel": "xpu", "Apple": "mps"}
 _TARGET_NAME = {"cuda": "CUDA", "rocm": "ROCm", "xpu": "XPU", "mps": "Metal"}
@@ -150,7 +154,8 @@ def _hidden(machine: Machine, build: Build) -> Obstacle | None:
         names += ["HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"] * (machine.other_gpu == "AMD")
         names = [name for name in names if machine.variables.get(name) in ("", "-1")]
     if names:
-        name, last = names[0], len(machine.cards) - 1
+        name = names[0]
+        last = len(machine.cards) - 1
         numbers = f"card numbers from 0 to {last}" if last > 0 else "0"
         return Obstacle(
             "hidden-by-env",
@@ -177,7 +182,8 @@ def unsupported_card(machine: Machine, build: Build) -> Obstacle | None:
         for kind, needed in kernels:
             if capability >= needed and (kind == "compute" or capability[0] == needed[0]):
                 return None
-    capability, lowest = capabilities[0], min(needed for _, needed in kernels)
+    capability = capabilities[0]
+    lowest = min(needed for _, needed in kernels)
     has = f"{gpu_name(machine)} has compute capability {_dotted(capability)}"
     if capability < lowest:
         message = f"{has}, and {title(build)} needs {_dotted(lowest)} or more"
@@ -206,7 +212,8 @@ def missing_library(machine: Machine, build: Build) -> Obstacle | None:
     """The build loads CUDA's libraries at run time, and some are not there."""
     if not build.missing_libraries:
         return None
-    names, more = build.missing_libraries[:3], len(build.missing_libraries) - 3
+    names = build.missing_libraries[:3]
+    more = len(build.missing_libraries) - 3
     listed = ", ".join(names) + (f" and {more} more" if more > 0 else "")
     extra = f"cuda{build.cuda[0]}" if build.engine == "jax" and build.cuda else "and-cuda"
     return Obstacle(
@@ -216,7 +223,7 @@ def missing_library(machine: Machine, build: Build) -> Obstacle | None:
     )
 
 
-def _candidates(machine: Machine) -> list[Card]:
+def _candidates(machine: Machine) -> list[Gpu]:
     return [card for card in machine.cards if card.visible] or list(machine.cards)
 
 

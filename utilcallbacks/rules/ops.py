@@ -6,22 +6,28 @@ from collections.abc import Callable, Iterable, Sequence
 
 from msgspec.structs import replace
 
+from ..analysis.run import SeenWork
 from ..records.findings import Finding, Severity, at
 from ..records.ops import HostWork
 from ..records.placement import Placement, Stray
-from ..records.run import SeenWork
 from ..records.thresholds import LIMITS
 from . import ops_text
 
 Price = Callable[[HostWork], float | None]
 Merged = tuple[Finding, tuple[HostWork, ...]]
 
-_MOST_STRAYS = 3  # more layers than this, of one kind, have one cause
+_MAX_STRAYS = 3  # more layers than this, of one kind, have one cause
 # Of the work on one line, the first in this order is the cause and the rest are its symptoms.
 _CAUSES_FIRST = (
-    "cpu-tensor", "cpu-op", "round-trip", "host-transfer",
-    "data-dependent-shape", "explicit", "scalar-read", "host-sync",
-)  # fmt: skip
+    "cpu-tensor",
+    "cpu-op",
+    "round-trip",
+    "host-transfer",
+    "data-dependent-shape",
+    "explicit",
+    "scalar-read",
+    "host-sync",
+)
 
 
 def op_findings(
@@ -43,7 +49,8 @@ def op_findings(
         found += _of_strays(strays, _works(own), price)
     for recurs in (True, False):  # apart, so that a one-off hides nothing that each step does
         for group in _by_cause([seen for seen in rest if seen.recurs == recurs]):
-            first, cost = group[0], _cost(_works(group), price)
+            first = group[0]
+            cost = _cost(_works(group), price)
             severity = _severity(first, cost)
             if severity and not _ignored(first.work, first.work.code):
                 found.append((_finding(group, severity, cost), _works(group)))
@@ -52,7 +59,8 @@ def op_findings(
 
 def _severity(seen: SeenWork, cost: float | None) -> Severity | None:
     """None for work that is not worth a finding."""
-    work, share = seen.work, cost or 0.0
+    work = seen.work
+    share = cost or 0.0
     costly = share >= LIMITS.warn_cost
     if not seen.recurs:
         return "info" if costly else None
@@ -131,7 +139,7 @@ def _stray_groups(placement: Placement | None) -> list[list[Stray]]:
         kinds["offload" if stray.offloaded else stray.kind].append(stray)
     groups: list[list[Stray]] = []
     for kind, strays in sorted(kinds.items(), key=lambda item: item[0] == "offload"):
-        together = kind == "offload" or len(strays) > _MOST_STRAYS
+        together = kind == "offload" or len(strays) > _MAX_STRAYS
         groups += [strays] if together else [[stray] for stray in strays]
     return groups
 

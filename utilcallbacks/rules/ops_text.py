@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
+from ..analysis.run import SeenWork
 from ..records.ops import HostWork
 from ..records.placement import Stray
-from ..records.run import SeenWork
 from ..records.units import plural, size
 
 Text = tuple[str, str | None]  # the message and the advice
 
 _EVERY_STEP = 0.9  # of traced steps; a step that was skipped or cut short may lack it
-_MOST_NAMES = 3
+_MAX_NAMES = 3
 
 _KEEP_METRIC = (
     "Make the metric an attribute of the model (several go in a MetricCollection or "
@@ -71,7 +71,8 @@ def of_work(work: HostWork, often: str, on_gpu: bool = True) -> Text:
     if work.code == "host-sync":
         what, fix = _SYNC.get(work.cause, _SYNC[None])
         if work.cause == "scalar-read" and (work.op or "").startswith("linalg"):
-            what, fix = "A status is read from the GPU", _linalg_fix(work.op or "")
+            what = "A status is read from the GPU"
+            fix = _linalg_fix(work.op or "")
         op = f" ({work.op})" if work.op not in (None, "to", "synchronize") else ""
         text: Text = f"{what}{op} {often}, so the host waits.", fix
     elif work.code == "host-transfer":
@@ -100,14 +101,15 @@ def of_strays(strays: Sequence[Stray], works: Sequence[HostWork]) -> Text:
     tensors = plural(sum(stray.tensors for stray in strays), "tensor")
     message = f"{amount} of {noun} ({tensors}) is on the CPU while the model trains on the GPU"
     if len(strays) > 1:
-        names = ", ".join(stray.layer for stray in strays[:_MOST_NAMES])
+        names = ", ".join(stray.layer for stray in strays[:_MAX_NAMES])
         message += f", in {len(strays)} layers such as {names}"
     copies = _copies(sum(w.down_bytes for w in works), sum(w.up_bytes for w in works))
     return f"{message}{copies}{' in a step' if copies else ''}.", advice
 
 
 def _op(work: HostWork, often: str) -> Text:
-    op, copies = work.op or "An op", _copies(work.down_bytes, work.up_bytes)
+    op = work.op or "An op"
+    copies = _copies(work.down_bytes, work.up_bytes)
     runs = f"{op} runs on the CPU {often}{copies}."
     if work.cause == "no-gpu-kernel":
         if work.detail:

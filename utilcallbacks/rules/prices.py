@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
+from ..analysis.idle_time import IdleTimeModel, Sampled
 from ..records.base import Site
 from ..records.ops import HostWork
 from ..records.thresholds import LIMITS
-from .budget import Budget, Sampled
 
 
 class Prices:
     """A piece of work costs its own time, and the time blocked in its copies."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: IdleTimeModel) -> None:
         self._budget = budget
         self._seen = {seen.work.key: seen for seen in budget.run.work()}
 

@@ -1,8 +1,8 @@
 """What the monitor could not see: `readings-limited` and `monitor-degraded`."""
 
+from ..analysis.run import Run
 from ..records.events import Degraded
 from ..records.findings import Finding
-from ..records.run import Run
 
 _TEXTS = {
     "wddm": (
@@ -37,8 +37,10 @@ def reading_findings(run: Run) -> list[Finding]:
     """One finding for each reason that a reading is missing."""
     if not run.on_gpu or all(card.unanswered for card in run.cards):
         return []
-    cards, machine = run.cards, run.machine
-    wddm, mig = any(card.wddm for card in cards), any(card.mig for card in cards)
+    cards = run.cards
+    machine = run.machine
+    wddm = any(card.wddm for card in cards)
+    mig = any(card.mig for card in cards)
     wsl = bool(machine and machine.wsl)
     known = [card for card in cards if card.index is not None]
     boxed = bool(machine and machine.container)

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
+from ..analysis.idle_time import IdleTimeModel, severity
+from ..analysis.run import Run
 from ..records.findings import Finding
-from ..records.run import Run
 from ..records.thresholds import LIMITS
 from ..records.units import duration
 from . import steps
 from .attempt import TIME_SHARES, Attempt, directly
 from .between import between_findings
-from .budget import Budget, severity
 from .host import host_findings, logged_reads
 from .input import input_findings, unseen_input
 from .loop import Overhead, overheads
@@ -26,7 +26,7 @@ _REST = "the rules about what is left unexplained"
 
 def speed_findings(run: Run, attempt: Attempt = directly) -> list[Finding]:
     """Of the whole steady run, and of its latest stretch if steps have become slower."""
-    budget = attempt(TIME_SHARES, Budget, run)
+    budget = attempt(TIME_SHARES, IdleTimeModel, run)
     if budget is None:
         return host_findings(run, None, attempt)
     found = _findings(budget, attempt)
@@ -36,7 +36,8 @@ def speed_findings(run: Run, attempt: Attempt = directly) -> list[Finding]:
 
 def _with_new_faults(run: Run, found: list[Finding], attempt: Attempt) -> list[Finding]:
     latest = run.latest
-    step_s, before_s = latest.totals.step_s, latest.step_s_before
+    step_s = latest.totals.step_s
+    before_s = latest.step_s_before
     if not (step_s and before_s and step_s > (1 + LIMITS.step_change) * before_s):
         return found
     lasting_s = min(LIMITS.warn_cost * run.steady.seconds, LIMITS.new_fault_s)
@@ -46,7 +47,7 @@ def _with_new_faults(run: Run, found: list[Finding], attempt: Attempt) -> list[F
     since = f" Steps took {duration(before_s)} before; the cost is of the time since."
     new = [
         replace(finding, message=finding.message + since)
-        for finding in _findings(Budget(run, latest.totals), attempt)
+        for finding in _findings(IdleTimeModel(run, latest.totals), attempt)
         if finding.code in _IN_EACH_STEP and finding.code not in warned
         # Steps are what slowed, so a validation that fell in the stretch is not why.
         if finding.cause != "validation"
@@ -55,7 +56,7 @@ def _with_new_faults(run: Run, found: list[Finding], attempt: Attempt) -> list[F
     return [*new, *(f for f in found if not any(_is_same(f, other) for other in new))]
 
 
-def _findings(budget: Budget, attempt: Attempt) -> list[Finding]:
+def _findings(budget: IdleTimeModel, attempt: Attempt) -> list[Finding]:
     host = host_findings(budget.run, budget, attempt)
     slow: list[Finding] = attempt("the rule about slow settings", steps.slow_settings, budget) or []
     if any(finding.cause != "no-cudnn-rnn" for finding in slow):  # a debugging mode
@@ -89,7 +90,7 @@ def _findings(budget: Budget, attempt: Attempt) -> list[Finding]:
 
 
 def _with_rest(
-    budget: Budget,
+    budget: IdleTimeModel,
     host: list[Finding],
     slow: list[Finding],
     found: list[Finding],
@@ -116,7 +117,7 @@ def _with_rest(
     return [*host, *slow, *found, *filter(None, (reads, rest))]
 
 
-def _behind_the_loader(budget: Budget, found: list[Finding]) -> list[Finding]:
+def _behind_the_loader(budget: IdleTimeModel, found: list[Finding]) -> list[Finding]:
     """A loader that works in the background and cannot keep up sets the pace."""
     pipeline = budget.run.pipelines.get("train")
     starved = (f for f in found if f.code == "input-bound" and f.cause != "batch-transfer")
@@ -135,7 +136,7 @@ def _behind_the_loader(budget: Budget, found: list[Finding]) -> list[Finding]:
     ]
 
 
-def _beside(sync: Finding, exposed: Sequence[Finding], budget: Budget) -> Finding:
+def _beside(sync: Finding, exposed: Sequence[Finding], budget: IdleTimeModel) -> Finding:
     """A sync that only exposes a larger cause keeps the cost that fixing that would leave."""
     cost = sync.cost or 0
     smaller = any(cost < LIMITS.sync_hides * (finding.cost or 0) for finding in exposed)
@@ -145,7 +146,7 @@ def _beside(sync: Finding, exposed: Sequence[Finding], budget: Budget) -> Findin
     return replace(sync, cost=left, severity=severity(left) or "info")
 
 
-def _behind_a_sync(waiting: Finding, host: Sequence[Finding], budget: Budget) -> Finding:
+def _behind_a_sync(waiting: Finding, host: Sequence[Finding], budget: IdleTimeModel) -> Finding:
     """A loader that would fit in the time blocked in a sync is only a symptom of that sync."""
     if waiting.code != "input-bound":
         return waiting
@@ -165,7 +166,7 @@ def _cost(findings: Iterable[Finding]) -> float:
     return sum(finding.cost or 0 for finding in findings)
 
 
-def _silenced(budget: Budget) -> float:
+def _silenced(budget: IdleTimeModel) -> float:
     """The share of time on lines that have an ignore comment, which is no sign of small steps."""
     in_step = (sample for sample in budget.sampled if sample.stack.phase == "step")
     return budget.share(sum(s.seconds for s in in_step if any(x.ignored for x in s.stack.sites)))

@@ -1,8 +1,8 @@
 """`stalled`: steps have stopped finishing."""
 
+from ..analysis.run import Run
 from ..records.events import Stall
 from ..records.findings import Finding, at
-from ..records.run import Run
 from ..records.units import duration
 
 _FOR_A_BATCH = (

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from ..analysis.idle_time import IdleTimeModel, is_silenced, severity
 from ..records.findings import Finding, at
 from ..records.setup import SlowSetting
 from ..records.thresholds import LIMITS
 from ..records.units import amount, duration
-from .budget import Budget, is_silenced, severity
 
 _BUCKET = "pad or bucket the inputs to a few fixed shapes."
 _RECOMPILES = {
@@ -35,9 +35,10 @@ _FOR_DEBUGGING = "Keep it for debugging, and turn it off to train."
 _FAST_AT_FLOAT64 = {(6, 0), (7, 0), (8, 0), (9, 0), (10, 0)}
 
 
-def recompiling(budget: Budget) -> list[Finding]:
+def recompiling(budget: IdleTimeModel) -> list[Finding]:
     """Compiles past the first few, which every healthy fit has."""
-    found, cards = [], budget.steady.cards
+    found = []
+    cards = budget.steady.cards
     # The GPU may work through its queue while the host compiles.
     measured = budget.run.on_gpu and cards.measured_s >= LIMITS.least_measured_s
     idle = round(max(1 - cards.busy_s / cards.measured_s, 0), 4) if measured else 1
@@ -50,14 +51,18 @@ def recompiling(budget: Budget) -> list[Finding]:
         if level := severity(cost):
             found.append(
                 Finding(
-                    code="recompiling", cause=compiled.cause, severity=level, message=message,
-                    advice=advice, cost=cost,
+                    code="recompiling",
+                    cause=compiled.cause,
+                    severity=level,
+                    message=message,
+                    advice=advice,
+                    cost=cost,
                 )
-            )  # fmt: skip
+            )
     return found
 
 
-def slow_settings(budget: Budget) -> list[Finding]:
+def slow_settings(budget: IdleTimeModel) -> list[Finding]:
     """These explain the idle time inside the step."""
     known = budget.judged and budget.idle_share is not None
     cost = budget.share(budget.step_idle_s) if known else None
@@ -80,16 +85,21 @@ def slow_settings(budget: Budget) -> list[Finding]:
         message = "A detect_anomaly block records a Python traceback for every op in it."
         found.append(
             Finding(
-                code="slow-path", cause="anomaly-detection", severity="warning", message=message,
-                advice=_FOR_DEBUGGING, cost=cost, **at(block),
+                code="slow-path",
+                cause="anomaly-detection",
+                severity="warning",
+                message=message,
+                advice=_FOR_DEBUGGING,
+                cost=cost,
+                **at(block),
             )
-        )  # fmt: skip
+        )
     if rnns := [slow for slow in settings if slow.cause == "no-cudnn-rnn"]:
         found.append(_no_cudnn(budget, rnns, None if found else cost))
     return found
 
 
-def _no_cudnn(budget: Budget, rnns: Sequence[SlowSetting], cost: float | None) -> Finding:
+def _no_cudnn(budget: IdleTimeModel, rnns: Sequence[SlowSetting], cost: float | None) -> Finding:
     others = f" So do {', '.join(str(rnn.layer) for rnn in rnns[1:4])}." if rnns[1:] else ""
     # A run that ended before its cost was measured still has the slow path.
     unmeasured = cost is None and budget.run.on_gpu and budget.run.end is not None
@@ -105,9 +115,10 @@ def _no_cudnn(budget: Budget, rnns: Sequence[SlowSetting], cost: float | None) -
     )
 
 
-def arithmetic(budget: Budget) -> list[Finding]:
+def arithmetic(budget: IdleTimeModel) -> list[Finding]:
     """The speed of a card's arithmetic matters only when the GPU is the limit."""
-    run, trace = budget.run, budget.run.traces.get("train")
+    run = budget.run
+    trace = budget.run.traces.get("train")
     capability = next((card.capability for card in run.cards if card.capability), None)
     bound = budget.idle_share is not None and 1 - budget.idle_share >= LIMITS.gpu_bound_util
     if not (budget.judged and bound and capability and run.placement):
@@ -143,7 +154,7 @@ def arithmetic(budget: Budget) -> list[Finding]:
     return []
 
 
-def per_sample_loop(budget: Budget) -> Finding | None:
+def per_sample_loop(budget: IdleTimeModel) -> Finding | None:
     """A Python loop over the batch's samples, where the step has idle time to show for it."""
     trace = budget.run.traces.get("train")
     cost = budget.share(budget.avoidable_step_idle_s)
@@ -162,7 +173,7 @@ def per_sample_loop(budget: Budget) -> Finding | None:
     )
 
 
-def small_steps(budget: Budget, explained: float, warned: float) -> Finding | None:
+def small_steps(budget: IdleTimeModel, explained: float, warned: float) -> Finding | None:
     """Idle time inside the step, beyond the share that other findings have `explained`.
 
     Larger steps also spread the loop's time around each, unless another finding has `warned` of it.

@@ -1,6 +1,6 @@
 """What the verdict goes by when the rule about ops has failed. It uses none of that rule's code."""
 
-from ..records.run import Run
+from ..analysis.run import Run
 from .attempt import ALL_RULES, OP_COSTS, OP_RULE, SPEED_RULES, TIME_SHARES
 
 # Small work, and a library's, is a warning only by its cost.

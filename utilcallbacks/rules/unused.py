@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from ..records.cards import OtherCard
+from ..analysis.run import Run
 from ..records.findings import Finding, Severity
-from ..records.run import Run
+from ..records.gpus import OtherGpu
 from ..records.thresholds import LIMITS
 from ..records.units import size
 from .attempt import Attempt, directly
@@ -37,20 +37,20 @@ def unused_findings(run: Run, attempt: Attempt = directly) -> list[Finding]:
     return [finding for finding in (unused, stray) if finding]
 
 
-def _gpus_unused(run: Run, held: Sequence[OtherCard], free: Sequence[OtherCard]) -> Finding | None:
+def _gpus_unused(run: Run, held: Sequence[OtherGpu], free: Sequence[OtherGpu]) -> Finding | None:
     return _held(run, held) or _given_weights(run) or _free(run, free)
 
 
-def _is_pool(card: OtherCard) -> bool:
+def _is_pool(card: OtherGpu) -> bool:
     return (card.own_bytes or 0) >= LIMITS.foreign_pool * (card.total_bytes or 1 << 62)
 
 
-def _cards(cards: Sequence[OtherCard]) -> str:
+def _cards(cards: Sequence[OtherGpu]) -> str:
     numbers = ", ".join(str(card.index) for card in cards)
     return f"card{'s' if len(cards) > 1 else ''} {numbers} (nvidia-smi's numbering)"
 
 
-def _amount(cards: Sequence[OtherCard]) -> str:
+def _amount(cards: Sequence[OtherGpu]) -> str:
     total = sum(card.own_bytes or 0 for card in cards)
     return size(total) if total else "memory"
 
@@ -63,7 +63,7 @@ def _spread(run: Run) -> str:
     return _SPREAD.get(run.start.adapter) or _SPREAD.get(run.start.engine, "use them all")
 
 
-def _held(run: Run, cards: Sequence[OtherCard]) -> Finding | None:
+def _held(run: Run, cards: Sequence[OtherGpu]) -> Finding | None:
     if not cards:
         return None
     who = _NAMES.get(run.start.engine, "This process")
@@ -93,14 +93,14 @@ def _given_weights(run: Run) -> Finding | None:
     )
 
 
-def _free(run: Run, cards: Sequence[OtherCard]) -> Finding | None:
+def _free(run: Run, cards: Sequence[OtherGpu]) -> Finding | None:
     if not cards:
         return None
     message = f"CUDA_VISIBLE_DEVICES also names {_cards(cards)}, which nothing uses"
     return _unused("info", message, f"To train on them all, {_spread(run)}.")
 
 
-def _stray(run: Run, cards: Sequence[OtherCard]) -> Finding | None:
+def _stray(run: Run, cards: Sequence[OtherGpu]) -> Finding | None:
     if not cards:
         return None
     own = run.cards[0].device.label if run.cards else "device"

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 from statistics import fmean
 
+from ..analysis.idle_time import IdleTimeModel
+from ..analysis.run import Run
+from ..distributed.merge import missing
 from ..records.findings import Finding, RanOn, Verdict
 from ..records.job import Summary
-from ..records.run import Run
 from ..records.thresholds import LIMITS
 from ..records.units import coverage, percent, plural, ranks
-from .budget import Budget
-from .job.merge import missing
 from .unjudged import has_unjudged_cpu_work
 
 _ENDINGS = {"failed": "Stopped by {error}.", "interrupted": "Interrupted.", "finished": ""}
@@ -30,7 +30,7 @@ def verdict(run: Run, findings: Sequence[Finding], job: Sequence[Summary] = ()) 
         )
     elif warnings:
         parts.append(f"{plural(len(warnings), 'warning')}.")
-    elif run.on_gpu and not Budget(run).judged:
+    elif run.on_gpu and not IdleTimeModel(run).judged:
         parts.append("Too short to judge its speed.")
     silent = any(card.unanswered for card in run.cards)
     if unseen := run.unseen[:3] + ["the card's readings, as its driver had not answered"] * silent:
@@ -101,7 +101,8 @@ def _other_endings(run: Run, job: Sequence[Summary]) -> list[str]:
     own = (run.end.outcome, run.end.error) if run.end else (None, None)
     by_ending: dict[str, list[int]] = {}
     for rank in job:
-        outcome, error = rank.standing.outcome, rank.standing.error
+        outcome = rank.standing.outcome
+        error = rank.standing.error
         if outcome != "finished" and (outcome, error) != own:
             ending = f"stopped by {error}" if outcome else "not seen to finish"
             by_ending.setdefault(ending, []).append(rank.rank)

@@ -19,7 +19,7 @@ def _attach(module):
 
         attach(module)
     except Exception as error:
-        interrupts = sys.modules.get("utilcallbacks.probes.interrupts")
+        interrupts = sys.modules.get("utilcallbacks.runtime.interrupts")
         if interrupts and interrupts.from_signal_handler(error):
             raise
         _leave_note(error)

@@ -39,11 +39,13 @@ def mask_code(line: str) -> str:
     targets = _TARGETS.match(line)
     unpacks_secret = targets and "certain" in map(secrecy, targets[1].split(","))
     brackets = [_Bracket("certain" if unpacks_secret else None)]
-    pieces, done = [], 0
+    pieces = []
+    done = 0
     subject = ""  # the latest name or literal: `password`, or that of `config["password"]`
     previous: re.Match[str] | None = None
     for token in _TOKEN.finditer(line):
-        text, inner = token[0], brackets[-1]
+        text = token[0]
+        inner = brackets[-1]
         if token["quote"]:
             subject = token["body"]
             body = _masked(subject, inner.of_all or inner.of_item)
@@ -64,7 +66,8 @@ def mask_code(line: str) -> str:
         elif text in ")]}" and len(brackets) > 1:
             brackets.pop()
         pieces += [line[done : token.start()], text]
-        done, previous = token.end(), token
+        done = token.end()
+        previous = token
     return "".join([*pieces, line[done:]])
 
 

@@ -13,23 +13,78 @@ _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _ANYWHERE = re.compile(
     r"passw(?:or)?d|passphrase|passcode|secret(?!ar)|credential|api_?key|authori[sz]ation"
 )
-_LAST_WORDS = frozenset({
-    "auth", "authtoken", "accesskey", "accesstoken", "bearer", "cookie", "cookies", "creds", "pw",
-    "pwd",
-})  # fmt: skip
+_LAST_WORDS = frozenset(
+    {
+        "auth",
+        "authtoken",
+        "accesskey",
+        "accesstoken",
+        "bearer",
+        "cookie",
+        "cookies",
+        "creds",
+        "pw",
+        "pwd",
+    }
+)
 _POSSIBLE_LAST_WORDS = frozenset({"key", "pat", "sas", "session", "sig", "signature"})
 # These say where a secret is, or what it is called.
 _REFERENCES = frozenset({"dir", "env", "file", "name", "path", "prompt", "type", "url", "var"})
-_SECRET_KEYS = frozenset({
-    "access", "account", "admin", "app", "auth", "aws", "client", "comet", "consumer", "encryption",
-    "hf", "license", "master", "openai", "private", "service", "signing", "ssh", "storage",
-    "subscription", "wandb",
-})  # fmt: skip
-_MODEL_TOKENS = frozenset({
-    "audio", "blank", "bos", "class", "cls", "end", "eos", "eot", "first", "image", "last", "mask",
-    "new", "next", "oov", "pad", "padding", "per", "placeholder", "sep", "sos", "special", "start",
-    "stop", "unk", "video",
-})  # fmt: skip
+_SECRET_KEYS = frozenset(
+    {
+        "access",
+        "account",
+        "admin",
+        "app",
+        "auth",
+        "aws",
+        "client",
+        "comet",
+        "consumer",
+        "encryption",
+        "hf",
+        "license",
+        "master",
+        "openai",
+        "private",
+        "service",
+        "signing",
+        "ssh",
+        "storage",
+        "subscription",
+        "wandb",
+    }
+)
+_MODEL_TOKENS = frozenset(
+    {
+        "audio",
+        "blank",
+        "bos",
+        "class",
+        "cls",
+        "end",
+        "eos",
+        "eot",
+        "first",
+        "image",
+        "last",
+        "mask",
+        "new",
+        "next",
+        "oov",
+        "pad",
+        "padding",
+        "per",
+        "placeholder",
+        "sep",
+        "sos",
+        "special",
+        "start",
+        "stop",
+        "unk",
+        "video",
+    }
+)
 _MODEL_PASSES = frozenset({"backward", "first", "forward", "high", "low", "second", "single"})
 
 

@@ -74,7 +74,8 @@ def _after_scheme(found: re.Match[str]) -> str:
 
 
 def _mask_named(text: str) -> str:
-    pieces, done = [], 0
+    pieces = []
+    done = 0
     for start in re.finditer(r"(?<![\w-])[\w-]", text):
         named = _NAME.match(text, start.start()) if start.start() >= done else None
         value = _VALUE.match(text, named.end()) if named else None

@@ -12,16 +12,22 @@ from ..report import RunReport
 from .timeline import timeline
 
 # Together with the chart's own bounds, these keep the page of any run under 10 MB.
-_MOST_FINDINGS = 300
-_MOST_EPOCH_ROWS = 200
-_MOST_RANK_ROWS = 4096
-_MOST_LAYER_ROWS = 200
-_MOST_CHARACTERS = 2000
+_MAX_FINDINGS = 300
+_MAX_EPOCH_ROWS = 200
+_MAX_RANK_ROWS = 4096
+_MAX_LAYER_ROWS = 200
+_MAX_CHARACTERS = 2000
 
 _EPOCH_FIGURES = (
-    "util_pct", "step_ms", "input_wait_pct", "mem_peak_mib", "mem_reserved_mib", "mem_device_mib",
-    "weights_on_gpu_pct", "ops_on_gpu_pct",
-)  # fmt: skip
+    "util_pct",
+    "step_ms",
+    "input_wait_pct",
+    "mem_peak_mib",
+    "mem_reserved_mib",
+    "mem_device_mib",
+    "weights_on_gpu_pct",
+    "ops_on_gpu_pct",
+)
 _PLACES = {
     "gpu": "On the GPU",
     "mixed": "Partly on the CPU",
@@ -50,7 +56,8 @@ def page(report: RunReport) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    chart, placement = timeline(report.run), report.run.worst_placement
+    chart = timeline(report.run)
+    placement = report.run.worst_placement
     layers = placement.layers if placement else ()
     return environment.from_string(_asset("page.html")).render(
         report=report,
@@ -60,14 +67,14 @@ def page(report: RunReport) -> str:
         version=__version__,
         place=_PLACES[report.verdict.ran_on],
         warnings=sum(finding.severity == "warning" for finding in report.findings),
-        findings=report.findings[:_MOST_FINDINGS],
+        findings=report.findings[:_MAX_FINDINGS],
         chart=chart,
         placement=placement,
         # Those with weights on the CPU come first, and the rest keep the model's order.
-        layers=sorted(layers, key=lambda layer: not layer.cpu_bytes)[:_MOST_LAYER_ROWS],
+        layers=sorted(layers, key=lambda layer: not layer.cpu_bytes)[:_MAX_LAYER_ROWS],
         largest=max((layer.gpu_bytes + layer.cpu_bytes for layer in layers), default=0) or 1,
-        strays=placement.strays[:_MOST_LAYER_ROWS] if placement else (),
-        ranks=report.ranks[:_MOST_RANK_ROWS],
+        strays=placement.strays[:_MAX_LAYER_ROWS] if placement else (),
+        ranks=report.ranks[:_MAX_RANK_ROWS],
         flagged=_flagged(report),
         epochs=_epoch_table(report),
         style=_asset("page.css"),
@@ -87,8 +94,9 @@ def _flagged(report: RunReport) -> dict[int, list[str]]:
 
 def _epoch_table(report: RunReport) -> dict[str, Any]:
     """The first and last epochs, under the figures that any of them has."""
-    epochs, half = report.epochs, _MOST_EPOCH_ROWS // 2
-    shown = epochs if len(epochs) <= _MOST_EPOCH_ROWS else epochs[:half] + epochs[-half:]
+    epochs = report.epochs
+    half = _MAX_EPOCH_ROWS // 2
+    shown = epochs if len(epochs) <= _MAX_EPOCH_ROWS else epochs[:half] + epochs[-half:]
     names = [n for n in _EPOCH_FIGURES if any(e.metrics.get(f"gpu/{n}") is not None for e in shown)]
     return {
         "head": ["Epoch", *(LABELS[name][0] for name in names)],
@@ -105,7 +113,7 @@ def _readable(value: object) -> object:
     """Every text on the page: no control characters, no undecodable bytes of a path, no flood."""
     if not isinstance(value, str) or hasattr(value, "__html__"):
         return value
-    short = value if len(value) <= _MOST_CHARACTERS else f"{value[:_MOST_CHARACTERS]}…"
+    short = value if len(value) <= _MAX_CHARACTERS else f"{value[:_MAX_CHARACTERS]}…"
     return text.plain(short)
 
 

@@ -8,7 +8,7 @@ from ...records.findings import Finding
 from .. import display
 from ..report import RunReport
 
-_MOST_RANKS = 32
+_MAX_RANKS = 32
 _COLOURS = {"warning": "#d97706", "info": "#94a3b8"}
 _DIM = 'style="opacity:.7"'
 
@@ -27,7 +27,7 @@ def fragment(report: RunReport) -> str:
         cells = [(r.part, f"{r.host:.0%}", display.share(r.gpu_wait)) for r in rows]
         parts.append(_table(("Part of the loop", "Time", "GPU idle"), cells))
     if report.ranks:
-        shown = report.ranks[:_MOST_RANKS]
+        shown = report.ranks[:_MAX_RANKS]
         parts.append(_table(display.RANK_COLUMNS, map(display.rank_cells, shown)))
         if more := len(report.ranks) - len(shown):
             parts.append(f"<div {_DIM}>{more:,} more are in <code>report.ranks</code>.</div>")

@@ -10,13 +10,18 @@ from itertools import islice
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from ...records.run import Run
+from ...analysis.run import Run
 from ...records.units import MIB
 
-_MOST_EPOCH_POINTS = 1000
-_MOST_MARKS = 20
-_PANEL_PX, _GAP_PX, _MARGIN_PX = 150, 44, 100
-_BLUE, _TEAL, _VIOLET, _GREY = "#2f6fed", "#0d9488", "#8b5cf6", "#8591a3"
+_MAX_EPOCH_POINTS = 1000
+_MAX_MARKS = 20
+_PANEL_PX = 150
+_GAP_PX = 44
+_MARGIN_PX = 100
+_BLUE = "#2f6fed"
+_TEAL = "#0d9488"
+_VIOLET = "#8b5cf6"
+_GREY = "#8591a3"
 _GRID = "rgba(133,145,163,0.18)"
 _TIME_UNITS = ((3 * 86400, 86400, "days"), (3 * 3600, 3600, "hours"), (300, 60, "minutes"))
 
@@ -62,17 +67,25 @@ def timeline(run: Run) -> dict[str, Any] | None:
         inner, {"title": {"text": f"{unit} since the start"}, "range": [0, end_s / per]}
     )
     layout["xaxis"]["anchor"] = _axis(len(panels) - 1)
-    layout["shapes"], layout["annotations"], data = [], [], []
+    layout["shapes"] = []
+    layout["annotations"] = []
+    data = []
     for index, panel in enumerate(panels):
         top = 1 - index * (_PANEL_PX + _GAP_PX) / inner
         bottom = max(top - _PANEL_PX / inner, 0)
         scale = {"range": [0, 102], "dtick": 25} if panel.unit == "%" else {"rangemode": "tozero"}
         layout[_axis(index).replace("y", "yaxis")] = {
-            "domain": [bottom, top], "title": {"text": panel.title, "standoff": 8},
-            "ticksuffix": panel.unit, "gridcolor": _GRID, "zerolinecolor": _GRID,
-            "fixedrange": True, "ticks": "outside", "tickcolor": _GRID,
-            "automargin": True, **scale,
-        }  # fmt: skip
+            "domain": [bottom, top],
+            "title": {"text": panel.title, "standoff": 8},
+            "ticksuffix": panel.unit,
+            "gridcolor": _GRID,
+            "zerolinecolor": _GRID,
+            "fixedrange": True,
+            "ticks": "outside",
+            "tickcolor": _GRID,
+            "automargin": True,
+            **scale,
+        }
         data += [_trace(line, panel, _axis(index), per) for line in panel.lines]
         layout["shapes"] += [_mark(at_s / per, bottom, top) for at_s, _ in marks]
         if len(panel.lines) > 1:
@@ -85,7 +98,8 @@ def timeline(run: Run) -> dict[str, Any] | None:
 
 
 def _panels(run: Run) -> list[_Panel]:
-    moments, by_epoch = run.chart.moments(), _by_epoch(run)
+    moments = run.chart.moments()
+    by_epoch = _by_epoch(run)
 
     def series(field: str, key: str) -> Points:
         """From the samples, or from the epochs of a run that has too few."""
@@ -118,8 +132,9 @@ def _known(*lines: _Line) -> list[_Line]:
 def _by_epoch(run: Run) -> dict[str, Points]:
     """An epoch's figure holds from its start to its end."""
     series: dict[str, Points] = {key: [] for key in _BY_EPOCH}
-    epochs, start_s = iter(run.epochs), 0.0
-    while group := list(islice(epochs, math.ceil(len(run.epochs) / _MOST_EPOCH_POINTS))):
+    epochs = iter(run.epochs)
+    start_s = 0.0
+    while group := list(islice(epochs, math.ceil(len(run.epochs) / _MAX_EPOCH_POINTS))):
         for key, combine in _BY_EPOCH.items():
             values = [v for epoch in group if (v := epoch.metrics.get(key)) is not None]
             value = combine(values) if values else None
@@ -130,11 +145,11 @@ def _by_epoch(run: Run) -> dict[str, Points]:
 
 def _marks(run: Run, end_s: float) -> list[tuple[float, int]]:
     """Where epochs begin: all of a few, or every 2nd, 5th, 10th and so on, never crowded."""
-    stride = next(n for n in _round_numbers() if len(run.epochs) <= n * _MOST_MARKS)
+    stride = next(n for n in _round_numbers() if len(run.epochs) <= n * _MAX_MARKS)
     marks: list[tuple[float, int]] = []
     start_s = 0.0
     for row, epoch in enumerate(run.epochs):
-        room = end_s / (2 * _MOST_MARKS) * (2.5 if len(marks) == 1 else 1)  # the first has a word
+        room = end_s / (2 * _MAX_MARKS) * (2.5 if len(marks) == 1 else 1)  # the first has a word
         if row % stride == 0 and (not marks or start_s - marks[-1][0] >= room):
             marks.append((start_s, epoch.epoch))
         start_s = epoch.end_s
@@ -152,7 +167,10 @@ def _axis(index: int) -> str:
 def _trace(line: _Line, panel: _Panel, axis: str, per: float) -> dict[str, Any]:
     red, green, blue = bytes.fromhex(line.colour[1:])
     return {
-        "type": "scatter", "mode": "lines", "name": line.name, "yaxis": axis,
+        "type": "scatter",
+        "mode": "lines",
+        "name": line.name,
+        "yaxis": axis,
         "x": [round(at_s / per, 5) for at_s, _ in line.points],
         "y": [None if v is None else round(v / panel.divisor, 3) for _, v in line.points],
         "line": {"color": line.colour, "width": 1.6, "dash": line.dash},
@@ -160,21 +178,34 @@ def _trace(line: _Line, panel: _Panel, axis: str, per: float) -> dict[str, Any]:
         "fillcolor": f"rgba({red},{green},{blue},0.14)",
         "showlegend": len(panel.lines) > 1,
         "hovertemplate": f"%{{y:,.1f}}{panel.unit}",
-    }  # fmt: skip
+    }
 
 
 def _mark(x: float, bottom: float, top: float) -> dict[str, Any]:
     return {
-        "type": "line", "x0": x, "x1": x, "yref": "paper", "y0": bottom, "y1": top,
-        "line": {"color": _GREY, "width": 1, "dash": "dot"}, "opacity": 0.6, "layer": "below",
-    }  # fmt: skip
+        "type": "line",
+        "x0": x,
+        "x1": x,
+        "yref": "paper",
+        "y0": bottom,
+        "y1": top,
+        "line": {"color": _GREY, "width": 1, "dash": "dot"},
+        "opacity": 0.6,
+        "layer": "below",
+    }
 
 
 def _label(x: float, words: str) -> dict[str, Any]:
     return {
-        "x": x, "y": 1, "yref": "paper", "text": words, "showarrow": False,
-        "xanchor": "left", "yanchor": "bottom", "font": {"size": 11},
-    }  # fmt: skip
+        "x": x,
+        "y": 1,
+        "yref": "paper",
+        "text": words,
+        "showarrow": False,
+        "xanchor": "left",
+        "yanchor": "bottom",
+        "font": {"size": 11},
+    }
 
 
 def _layout(inner_px: int, x_axis: dict[str, Any]) -> dict[str, Any]:
@@ -182,10 +213,16 @@ def _layout(inner_px: int, x_axis: dict[str, Any]) -> dict[str, Any]:
     return {
         "height": inner_px + _MARGIN_PX,
         "margin": {"l": 70, "r": 12, "t": 48, "b": _MARGIN_PX - 48},
-        "paper_bgcolor": "rgba(0,0,0,0)", "plot_bgcolor": "rgba(0,0,0,0)",
+        "paper_bgcolor": "rgba(0,0,0,0)",
+        "plot_bgcolor": "rgba(0,0,0,0)",
         "font": {"family": "Inter, system-ui, sans-serif", "size": 12, "color": "#77839a"},
         "hovermode": "x",
         "modebar": {"bgcolor": "rgba(0,0,0,0)", "color": _GREY, "activecolor": _BLUE},
-        "xaxis": {"showgrid": False, "zeroline": False, "ticks": "outside", "tickcolor": _GREY,
-                  **x_axis},
-    }  # fmt: skip
+        "xaxis": {
+            "showgrid": False,
+            "zeroline": False,
+            "ticks": "outside",
+            "tickcolor": _GREY,
+            **x_axis,
+        },
+    }

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from ...analysis.idle_time import severity
 from ...records.findings import Finding, subject
 from ...records.job import Summary
 from ...records.thresholds import LIMITS
 from ...records.timing import PhaseKind
 from ...records.units import duration, ranks
-from ..budget import severity
 
 _INPUT = "Look at its storage, its share of the CPU cores, and whether its samples are larger."
 _ONLY_THERE = "Run that work less often, move it to a background thread, or share it out."
@@ -63,7 +63,8 @@ def _lag(summaries: Sequence[Summary]) -> Lag | None:
     timed = sorted(_timed(summaries), key=_in_collectives)
     if len(timed) < 2:
         return None
-    slowest, typical = timed[0], timed[len(timed) // 2]
+    slowest = timed[0]
+    typical = timed[len(timed) // 2]
     least = _in_collectives(slowest)
     gap = _in_collectives(typical) - least
     waiting = [rank for rank in timed if _in_collectives(rank) - least > gap / 2]
@@ -75,7 +76,8 @@ def _lag(summaries: Sequence[Summary]) -> Lag | None:
     slow = sorted(rank.rank for rank in timed[: len(timed) - len(waiting)])
     because = _own_finding(slowest, typical, gap)
     reason = _told_by(because) if because else _reason(slowest, typical, gap)
-    notes, util = slowest.notes, typical.standing.util_pct
+    notes = slowest.notes
+    util = typical.standing.util_pct
     place = ", ".join(filter(None, (notes.host, notes.devices))) if len(slow) == 1 else ""
     one = len(waiting) == 1
     who = f"Rank {waiting[0].rank} waits" if one else f"{len(waiting):,} ranks wait"
@@ -102,7 +104,8 @@ def communication(summaries: Sequence[Summary], missing: Sequence[int]) -> Findi
     if not timed or len(timed) < len(summaries):
         return None
     slowest = min(timed, key=lambda rank: rank.standing.held or 0)
-    held, cycle_s = slowest.standing.held or 0, _cycle_s(slowest)
+    held = slowest.standing.held or 0
+    cycle_s = _cycle_s(slowest)
     cost = round(held - _least_wait_s(slowest) / cycle_s, 4)
     if cost < LIMITS.communication_share:
         return None
@@ -123,10 +126,13 @@ def communication(summaries: Sequence[Summary], missing: Sequence[int]) -> Findi
         )
         advice = "To tell which, monitor every rank, and read rank 0's report or all the records."
     return Finding(
-        code="communication-bound", message=message, advice=advice, cost=cost,
+        code="communication-bound",
+        message=message,
+        advice=advice,
+        cost=cost,
         severity="warning" if held * cycle_s >= LIMITS.least_exchange_s else "info",
         ranks=sorted(rank.rank for rank in timed),
-    )  # fmt: skip
+    )
 
 
 def _timed(summaries: Sequence[Summary]) -> list[Summary]:
@@ -169,7 +175,8 @@ def _own_finding(slow: Summary, typical: Summary, gap: float) -> Finding | None:
 
 
 def _reason(slow: Summary, typical: Summary, gap: float) -> _Reason:
-    mine, theirs = slow.standing, typical.standing
+    mine = slow.standing
+    theirs = typical.standing
     excess = {k: share - theirs.lost.get(k, 0) for k, share in mine.lost.items() if k in _PHASES}
     kind = max(excess, key=lambda kind: excess[kind], default=None)
     if kind and excess[kind] >= gap / 2:
@@ -181,7 +188,8 @@ def _reason(slow: Summary, typical: Summary, gap: float) -> _Reason:
         return _Reason("uneven-inputs", message, "Give each rank the same number of batches.")
     own = [duration(_cycle_s(rank) * (1 - _in_collectives(rank))) for rank in (slow, typical)]
     message = f"Its own work takes {own[0]} a step, against {own[1]}"
-    a, b = slow.notes, typical.notes
+    a = slow.notes
+    b = typical.notes
     if a.card_name and b.card_name and a.card_name != b.card_name:
         message += f", on another kind of card: {a.card_name}, against {b.card_name}."
         return _Reason("gpu-work", message, "Use cards of one kind, or give it smaller batches.")

@@ -4,16 +4,23 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from ...analysis.idle_time import severity
+from ...analysis.run import Run
+from ...analysis.totals import Totals
 from ...records.findings import Finding
 from ...records.job import Waits
-from ...records.run import Run
 from ...records.thresholds import LIMITS
-from ...records.totals import Totals
-from ..budget import severity
 
 # These are findings only for what they cost. The others stand at any cost.
-BY_COST = ("host-sync", "host-code", "input-bound", "epoch-start-stall", "loop-overhead",
-           "recompiling", "small-steps")  # fmt: skip
+BY_COST = (
+    "host-sync",
+    "host-code",
+    "input-bound",
+    "epoch-start-stall",
+    "loop-overhead",
+    "recompiling",
+    "small-steps",
+)
 
 
 def held_share(steady: Totals, waits: Waits) -> float | None:

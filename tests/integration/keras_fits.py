@@ -1,0 +1,206 @@
+"""What holds on every Keras backend. Each bed's test_fit.py imports these tests."""
+
+import copy
+import csv
+import gc
+import io
+import logging
+import math
+import pickle
+import random
+import re
+import sys
+import weakref
+
+import keras
+import numpy as np
+import pytest
+
+import utilcallbacks
+from tests.integration.kit import CORE_METRICS, warnings, whole
+from tests.integration.kit_keras import BACKEND, BATCH, Batches, arrays, fit, model
+from utilcallbacks.keras import GPUMonitor
+
+RAN_ON = "cpu" if BACKEND == "jax" else "gpu"
+
+
+def numbers(report):
+    return [epoch.epoch for epoch in report.epochs]
+
+
+def nan_as_none(values):
+    return [None if math.isnan(float(value)) else float(value) for value in values]
+
+
+@pytest.mark.parametrize("position", [0, 2], ids=["first", "last"])
+def test_metrics_reach_history_and_loggers(tmp_path, position):
+    monitor, callbacks = GPUMonitor(), [keras.callbacks.CSVLogger(tmp_path / "log.csv")]
+    if BACKEND == "tensorflow":
+        callbacks.append(keras.callbacks.TensorBoard(tmp_path, write_graph=False))
+    callbacks.insert(position, monitor)
+    history = model(0.01).fit(
+        *arrays(10), BATCH, 3, 0, callbacks, validation_data=arrays(2), validation_freq=2
+    )
+    with open(tmp_path / "log.csv") as file:
+        rows = list(csv.DictReader(file))
+    for key in CORE_METRICS:
+        expected = [epoch.metrics[key] for epoch in whole(monitor.report).epochs]
+        assert nan_as_none(history.history[key]) == expected
+        assert nan_as_none(row[key] for row in rows) == expected
+    if BACKEND == "tensorflow":
+        assert b"gpu/step_ms" in next(tmp_path.glob("train/events*")).read_bytes()
+    assert history.history["gpu/weights_on_gpu_pct"] == [100 * (RAN_ON == "gpu")] * 3
+
+
+def test_lines_stand_apart_from_the_progress_bar(monkeypatch):
+    screen = io.StringIO()
+    for stream in ("sys.stdout", "sys.stderr"):
+        monkeypatch.setattr(stream, screen)
+    monkeypatch.setattr(logging.getLogger("utilcallbacks"), "propagate", False)
+    fit(train=Batches(25, 0.02), monitor=GPUMonitor(report_interval=0.2), epochs=2, verbose=1)
+    assert "epoch 0, step" in screen.getvalue()
+    assert set(re.findall(r"(.*)utilcallbacks: ", screen.getvalue())) == {""}
+    assert "gpu/" not in screen.getvalue()
+
+
+def test_second_resumed_and_stopped_fits(tmp_path):
+    net, monitor = model(0), GPUMonitor(output_dir=tmp_path)
+    assert numbers(fit(net, monitor=monitor, epochs=2)) == [0, 1]
+    assert numbers(fit(net, monitor=monitor, initial_epoch=2, epochs=4)) == [2, 3]
+    stop = keras.callbacks.EarlyStopping("gpu/weights_on_gpu_pct", patience=1, mode="max")
+    report = fit(net, monitor=monitor, callbacks=[stop], epochs=9)
+    assert (numbers(report), report.verdict.ran_on) == ([0, 1], RAN_ON)
+    net.evaluate(*arrays(2), callbacks=[monitor], verbose=0)
+    assert utilcallbacks.load(tmp_path) == monitor.report == report
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_data_of_unknown_length_and_several_steps_at_once():
+    def batches():
+        yield from [arrays(1)] * 7
+
+    report = fit(model(0, steps_per_execution=3), batches(), shuffle=False)
+    assert (numbers(report), report.outcome) == ([0], "finished")
+
+
+@pytest.mark.parametrize(
+    ("error", "outcome"), [(ValueError, "failed"), (KeyboardInterrupt, "interrupted")]
+)
+@pytest.mark.parametrize("hook", ["on_epoch_begin", "on_train_batch_end"])
+def test_a_failed_fit_leaves_a_report_and_no_patch(hook, error, outcome):
+    net, monitor = model(0), GPUMonitor()
+
+    def fail(self, *args, **kwargs):
+        if monitor.report.epochs:
+            raise error
+
+    sibling = type("Failing", (keras.callbacks.Callback,), {hook: fail})()
+    with pytest.raises(error):
+        fit(net, monitor=monitor, callbacks=[sibling], epochs=3)
+    assert (numbers(whole(monitor.report)), monitor.report.outcome) == ([0], outcome)
+    left = [*vars(net).values(), *vars(sibling).values()]
+    assert not [value for value in left if type(value).__module__.startswith("utilcallbacks")]
+
+
+def test_a_dataset_that_raises():
+    calls, monitor = iter(range(14, -99, -1)), GPUMonitor()
+    with pytest.raises(Exception, match="division"):
+        fit(model(0), Batches(6, work=lambda _: 1 / next(calls)), monitor, epochs=9)
+    assert whole(monitor.report).outcome == "failed"
+
+
+def test_an_error_that_passes_no_wrapper_still_ends_the_fit(monkeypatch):
+    net, monitor = model(0), GPUMonitor()
+    monkeypatch.setattr(type(net), "_get_metrics_result_or_logs", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        fit(net, monitor=monitor)
+    assert whole(monitor.report).outcome == "failed"
+
+
+def test_fail_on():
+    code = "input-bound" if RAN_ON == "gpu" else "gpu-not-used"
+    monitor = GPUMonitor(fail_on=code)
+    with pytest.raises(utilcallbacks.FindingError, match=code):
+        fit(model(0.005), Batches(100, 0.05), monitor)
+    assert warnings(monitor.report)[0].startswith(code)
+
+
+def test_an_unbuilt_model():
+    net = keras.Sequential([keras.layers.Dense(4)])
+    net.compile("sgd", "mse", **{"jit_compile": False} if BACKEND == "tensorflow" else {})
+    assert fit(net).verdict.ran_on == RAN_ON
+
+
+def test_a_loop_of_the_users_that_calls_the_hooks():
+    net, monitor, logs = model(0), GPUMonitor(), {}
+    callbacks = keras.callbacks.CallbackList([monitor], model=net)
+    callbacks.on_train_begin()
+    callbacks.on_epoch_begin(0)
+    for step in range(6):
+        callbacks.on_train_batch_begin(step)
+        net.train_on_batch(*arrays(1))
+    callbacks.on_epoch_end(0, logs)
+    callbacks.on_train_end()
+    assert logs["gpu/step_ms"] > 0
+    assert whole(monitor.report).verdict.ran_on == RAN_ON
+
+
+def test_training_is_the_same_with_and_without_the_monitor():
+    def outcome(callbacks):
+        keras.utils.set_random_seed(0)
+        net = model(0, [keras.layers.Dropout(0.3), keras.layers.BatchNormalization()])
+        net.fit(*arrays(8), BATCH, 3, 0, callbacks, validation_data=arrays(2))
+        weights = [keras.ops.convert_to_numpy(variable).tolist() for variable in net.variables]
+        states = [random.random(), np.random.rand()]
+        return weights, states, BACKEND == "torch" and sys.modules["torch"].rand(1).item()
+
+    keras.utils.set_random_seed(0)  # it may import TensorFlow, which draws from NumPy
+    assert outcome([GPUMonitor()]) == outcome([])
+
+
+def test_async_dispatch_stays_as_it_was():
+    net = model(0)
+    options = {"add_progbar": True, "add_history": True, "model": net, "verbose": 0, "epochs": 1}
+    lists = [keras.callbacks.CallbackList(own, steps=4, **options) for own in ([], [GPUMonitor()])]
+    for callbacks in lists:
+        net.fit(*arrays(4), BATCH, callbacks=callbacks)
+    assert lists[0]._async_train == lists[1]._async_train
+    assert whole(lists[1].callbacks[0].report).epochs
+
+
+def test_saving_and_copying_mid_fit_take_nothing_of_ours(tmp_path):
+    net, monitor, copies = model(0), GPUMonitor(), []
+
+    def save(epoch, logs):
+        copies.extend([pickle.loads(pickle.dumps(monitor)), copy.deepcopy(monitor)])
+        assert b"utilcallbacks" not in pickle.dumps(net)
+
+    savers = [
+        keras.callbacks.ModelCheckpoint(tmp_path / "model.keras"),
+        keras.callbacks.LambdaCallback(on_epoch_end=save),
+    ]
+    assert numbers(fit(net, monitor=monitor, callbacks=savers, epochs=2)) == [0, 1]
+    assert numbers(fit(net, monitor=copies[0])) == [0]
+
+
+def test_two_monitors_at_once():
+    other = GPUMonitor(metrics="all")
+    net = model(0)
+    report = fit(net, callbacks=[other], epochs=2, validation_data=arrays(2))
+    assert numbers(report) == numbers(whole(other.report)) == [0, 1]
+    assert not type(net.train_function).__module__.startswith("utilcallbacks")
+
+
+def test_the_model_can_be_collected():
+    def survives(callbacks):
+        net = model(0)
+        net.fit(*arrays(5), BATCH, verbose=0, callbacks=callbacks)
+        alive = weakref.ref(net)
+        del net
+        keras.backend.clear_session()
+        gc.collect()
+        return alive() is not None
+
+    monitor = GPUMonitor()
+    assert not survives([monitor])
+    assert monitor.report.epochs

@@ -1,0 +1,56 @@
+"""JAX has no simulated GPU, so the first of its CPU devices stands in for one."""
+
+import jax.numpy as jnp
+import pytest
+
+from tests.integration.keras_jax.test_ops import around, fit, pure
+from tests.integration.kit import find, run_script
+from utilcallbacks.engines.jax import devices
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    monkeypatch.setattr(devices, "is_accelerator", lambda device: device.id == 0)
+
+
+@pytest.mark.parametrize("options", [{}, {"steps_per_execution": 2}], ids=str)
+def test_a_healthy_fit(options, stand_in):
+    report = fit(around(jnp.tanh, **options), epochs=2, validation_split=0.25)
+    assert report.verdict.ran_on == "gpu"
+    for epoch in report.epochs:
+        assert epoch.metrics["gpu/weights_on_gpu_pct"] == epoch.metrics["gpu/ops_on_gpu_pct"] == 100
+
+
+def test_a_callback_warns_beside_a_gpu(stand_in):
+    report = fit(around(pure))
+    finding = find(report, "cpu-op/host-callback")
+    assert (finding.severity, finding.layer) == ("warning", "block/custom")
+    assert "2.0 KiB copied down and back" in finding.message
+    assert report.verdict.ran_on == "mixed"
+    assert 90 < report.epochs[0].metrics["gpu/ops_on_gpu_pct"] < 100
+
+
+def test_one_weight_committed_to_the_cpu_takes_the_model_there(tmp_path):
+    source = """
+        import jax, keras
+        from tests.integration.keras_jax.test_ops import around, fit
+        from tests.integration.machines import assert_not_used
+        from utilcallbacks.engines.jax import devices
+
+        devices.is_accelerator = lambda device: device.id == 0
+        gpu, cpu = jax.devices()
+
+        model = around(keras.layers.Dense(32, name="stray"))
+        kernel = model.layers[0].layers[1].kernel
+        kernel.assign(jax.device_put(kernel.value, cpu))
+        assert_not_used(fit(model).to_dict(), "not-selected", ["block/stray"])
+        assert {weight.value.device for weight in model.weights} == {cpu}
+
+        with jax.default_device(cpu):  # these are not committed, so they move by themselves
+            model = around()
+        assert fit(model).verdict.ran_on == "gpu"
+        assert {weight.value.device for weight in model.weights} == {gpu}
+        """
+    two = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2", "JAX_PLATFORMS": "cpu"}
+    done = run_script(tmp_path, source, **two)
+    assert done.returncode == 0, done.stderr[-3000:]

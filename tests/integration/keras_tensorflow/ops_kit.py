@@ -1,0 +1,74 @@
+"""A small Keras fit on TensorFlow, with the user's code planted where a test wants it."""
+
+import keras
+import numpy as np
+
+from tests.integration.kit import name, whole
+from utilcallbacks.keras import GPUMonitor
+
+BATCH, WIDTH, CLASSES = 32, 64, 4
+PLACEMENT = ("cpu-op", "cpu-tensor", "host-transfer")
+
+
+class Custom(keras.layers.Layer):
+    def __init__(self, function, name="custom"):
+        super().__init__(name=name)
+        self.function = function
+
+    def call(self, h):
+        return self.function(h)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def around(*layers, **options):
+    """A compiled model with `layers` in its block. A function becomes the layer "block/custom"."""
+    layers = [layer if isinstance(layer, keras.Layer) else Custom(layer) for layer in layers]
+    block = keras.Sequential([keras.layers.Dense(WIDTH, name="inner"), *layers], name="block")
+    head = keras.layers.Dense(CLASSES, name="head")
+    return compiled(keras.Sequential([keras.Input((WIDTH,)), block, head]), **options)
+
+
+def compiled(model, optimizer="sgd", loss="mse", **options):
+    model.compile(optimizer=optimizer, loss=loss, **{"jit_compile": False} | options)
+    return model
+
+
+def arrays(steps=4, shape=(WIDTH,), batch=BATCH):
+    random = np.random.default_rng(0)
+    return tuple(random.random((steps * batch, *s), "float32") for s in (shape, (CLASSES,)))
+
+
+def fit(model, data=None, callbacks=(), monitor=None, **options):
+    """Train on arrays or a dataset, and return the report."""
+    monitor, data = monitor or GPUMonitor(), arrays() if data is None else data
+    if isinstance(data, tuple):
+        options.setdefault("batch_size", BATCH)
+    data = data if isinstance(data, tuple) else (data,)
+    model.fit(*data, callbacks=[*callbacks, monitor], verbose=0, **options)
+    return whole(monitor.report)
+
+
+def placed(report):
+    """The findings about placement."""
+    return [finding for finding in report.findings if finding.code in PLACEMENT]
+
+
+def only(report, wanted):
+    """The finding about placement, having checked that it is the only one and a warning."""
+    found = placed(report)
+    assert [(name(f), f.severity) for f in found] == [(wanted, "warning")], found
+    assert report.verdict.ran_on == "mixed"
+    return found[0]
+
+
+def ops_share(report):
+    return report.epochs[-1].metrics["gpu/ops_on_gpu_pct"]
+
+
+def assert_clean(report):
+    assert not placed(report), placed(report)
+    assert report.verdict.ran_on == "gpu"
+    assert "Not seen" not in report.verdict.summary
+    assert ops_share(report) > 90

@@ -1,0 +1,249 @@
+"""A fault is found however the step is run, and looking for it changes nothing."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.integration.keras_tensorflow.ops_kit import (
+    BATCH,
+    CLASSES,
+    WIDTH,
+    Custom,
+    around,
+    arrays,
+    assert_clean,
+    compiled,
+    fit,
+    only,
+    ops_share,
+    placed,
+)
+from tests.integration.kit import find, run_script
+from utilcallbacks.keras import GPUMonitor
+
+WAYS = [{}, {"steps_per_execution": 3}, {"run_eagerly": True}]
+
+
+def pinned(h):
+    with tf.device("CPU"):
+        return tf.tanh(h)
+
+
+def square_root(h):
+    return h @ tf.linalg.sqrtm(tf.stop_gradient(tf.transpose(h) @ h) + tf.eye(WIDTH)) / 100
+
+
+def numpy(h):
+    return h - tf.reshape(tf.numpy_function(np.median, [tf.stop_gradient(h)], h.dtype), ())
+
+
+FAULTS = {
+    "pinned": (pinned, "tf.tanh"),
+    "no-gpu-kernel": (square_root, "sqrtm"),
+    "host-callback": (numpy, "numpy_function"),
+}
+
+
+def check(report, cause="pinned", layer="block/custom"):
+    finding = only(report, f"cpu-op/{cause}")
+    assert (finding.layer, finding.file) == (layer, __file__)
+    assert FAULTS[cause][1] in finding.source
+    assert ops_share(report) < 100 or "validation" in finding.message
+    return finding
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+@pytest.mark.parametrize("options", WAYS, ids=str)
+def test_a_first_fit_and_a_second(options, cause):
+    model, monitor = around(FAULTS[cause][0], **options), GPUMonitor()
+    check(fit(model, monitor=monitor), cause)
+    check(fit(model, monitor=monitor), cause)
+
+
+@pytest.mark.parametrize("cause", FAULTS)
+@pytest.mark.parametrize("options", WAYS[:2], ids=str)
+def test_a_model_that_was_first_trained_without_the_monitor(options, cause):
+    model = around(FAULTS[cause][0], **options)
+    model.fit(*arrays(), validation_split=0.25, verbose=0)
+    check(fit(model, validation_split=0.25), cause)
+
+
+@pytest.mark.parametrize("options", WAYS, ids=str)
+def test_the_healthy_twin(options):
+    model = around(tf.tanh, optimizer="adam", metrics=["accuracy"], **options)
+    model.fit(*arrays(), verbose=0)
+    report = fit(model, validation_split=0.25)
+    assert_clean(report)
+    assert ops_share(report) == 100
+
+
+def test_compiling_again_with_the_fix_silences_it():
+    model = around(pinned)
+    check(fit(model))
+    model.layers[0].layers[1].function = tf.tanh
+    assert_clean(fit(compiled(model)))
+
+
+def test_functions_made_eager_everywhere():
+    model = around(pinned)
+    tf.config.run_functions_eagerly(True)
+    try:
+        report = fit(model)
+    finally:
+        tf.config.run_functions_eagerly(False)
+    check(report)
+    assert "run_functions_eagerly" in find(report, "slow-path/eager").message
+
+
+@pytest.mark.parametrize("batches", [1, (2, 3)])
+def test_beside_tensorboards_profiler(batches, tmp_path):
+    board = keras.callbacks.TensorBoard(tmp_path, profile_batch=batches)
+    check(fit(around(pinned), arrays(6), [board]))
+    assert list(tmp_path.rglob("*.xplane.pb"))
+
+
+def test_a_users_own_graph_trace_is_left_whole(tmp_path):
+    tf.summary.trace_on(graph=True)
+    try:
+        report = fit(around(pinned))
+        with tf.summary.create_file_writer(str(tmp_path)).as_default():
+            tf.summary.trace_export("step", step=0)
+    finally:
+        tf.summary.trace_off()
+    assert "Not seen: ops" in report.verdict.summary and ops_share(report) is None
+    assert b"Tanh" in next(tmp_path.iterdir()).read_bytes()
+
+
+class InValidation(Custom):
+    def call(self, h, training=False):
+        return h if training else self.function(h)
+
+
+@pytest.mark.parametrize("options", WAYS, ids=str)
+def test_a_fault_in_the_validation_step_only(options):
+    report = fit(around(InValidation(pinned), **options), validation_data=arrays(1))
+    assert "validation step" in check(report).message
+
+
+class Unbuilt(keras.Model):
+    def __init__(self, function):
+        super().__init__()
+        self.body, self.custom = keras.layers.Dense(WIDTH), Custom(function)
+        self.head = keras.layers.Dense(CLASSES)
+
+    def call(self, x):
+        return self.head(self.custom(self.body(x)))
+
+
+class OwnStep(Unbuilt):
+    def __init__(self, on_gradient):
+        super().__init__(tf.tanh)
+        self.on_gradient = on_gradient
+
+    def train_step(self, data):
+        x, y = data
+        with tf.GradientTape() as tape:
+            loss = self.compute_loss(y=y, y_pred=self(x, training=True))
+        gradients = tape.gradient(loss, self.trainable_variables)
+        self.optimizer.apply(list(map(self.on_gradient, gradients)), self.trainable_variables)
+        return {"loss": loss}
+
+
+@pytest.mark.parametrize("options", WAYS, ids=str)
+def test_an_unbuilt_subclassed_model(options):
+    check(fit(compiled(Unbuilt(pinned), **options)), layer="custom")
+
+
+@pytest.mark.parametrize("cause", ["pinned", "host-callback"])
+def test_a_custom_train_step(cause):
+    check(fit(compiled(OwnStep(FAULTS[cause][0]))), cause, layer=None)
+
+
+def test_a_healthy_custom_train_step():
+    assert_clean(fit(compiled(OwnStep(tf.tanh), "adam")))
+
+
+class TwoNetworks(keras.Model):
+    """It has no `call`, and two optimizers of its own, as a GAN has."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.maker = keras.Sequential([keras.layers.Dense(WIDTH), Custom(function)], name="maker")
+        self.critic = keras.Sequential([keras.layers.Dense(1)], name="critic")
+        self.first, self.second = keras.optimizers.Adam(), keras.optimizers.Adam()
+
+    def train_step(self, data):
+        with tf.GradientTape(persistent=True) as tape:
+            loss = tf.reduce_mean(self.critic(self.maker(data[0])))
+        for optimizer, net in ((self.first, self.maker), (self.second, self.critic)):
+            optimizer.apply(tape.gradient(loss, net.trainable_weights), net.trainable_weights)
+        return {"loss": loss}
+
+
+def test_a_model_with_no_call():
+    check(fit(compiled(TwoNetworks(pinned), loss=None)), layer="maker/custom")
+
+
+def test_a_cpu_scope_around_fit_is_one_finding():
+    model = around(tf.tanh)
+    with tf.device("CPU"):
+        report = fit(model)
+    only(report, "cpu-op/pinned")
+    assert ops_share(report) < 90
+
+
+def test_data_of_unknown_length():
+    x, y = arrays(1)
+    check(fit(around(pinned), ((x, y) for _ in range(3))))
+
+
+class Counted(keras.layers.Layer):
+    traces = 0
+
+    def call(self, h):
+        Counted.traces += 1
+        return pinned(h) + tf.random.normal(tf.shape(h))
+
+
+@pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.parametrize("options", WAYS, ids=str)
+def test_no_retrace_and_the_same_weights(options, warm):
+    def train(callbacks):
+        keras.utils.set_random_seed(1)
+        Counted.traces = 0
+        model = around(Counted(), keras.layers.Dropout(0.5), optimizer="adam", **options)
+        data = tf.data.Dataset.from_tensor_slices(arrays()).shuffle(100, seed=1).batch(BATCH)
+        for used in [[]] * warm + [callbacks]:
+            model.fit(data, validation_data=data, epochs=2, callbacks=used, verbose=0)
+        state = [*model.variables, *model.optimizer.variables]
+        return Counted.traces, [v.numpy().tobytes() for v in state], float(tf.random.normal(()))
+
+    monitor = GPUMonitor()
+    assert train([]) == train([monitor])
+    assert placed(monitor.report)
+
+
+@pytest.mark.slow
+def test_two_replicas_are_one_finding(tmp_path):
+    source = """
+        import tensorflow as tf
+        from tools.simgpu import tf_device
+
+        tf_device.install()
+        from tests.integration.keras_tensorflow.ops_kit import around, assert_clean, fit, only
+
+        def pinned(h):
+            with tf.device("CPU"):
+                return tf.tanh(h)
+
+        strategy = tf.distribute.MirroredStrategy(None, tf.distribute.ReductionToOneDevice())
+        assert strategy.num_replicas_in_sync == 2
+        with strategy.scope():
+            models = [around(function, optimizer="adam") for function in (pinned, tf.tanh)]
+        finding = only(fit(models[0], validation_split=0.25), "cpu-op/pinned")
+        assert (finding.layer, finding.source) == ("block/custom", "return tf.tanh(h)"), finding
+        assert_clean(fit(models[1], validation_split=0.25))
+        """
+    done = run_script(tmp_path, source, SIMGPU_COUNT="2")
+    assert done.returncode == 0, done.stderr[-3000:]

@@ -1,0 +1,1 @@
+from tests.integration.keras_fits import *  # noqa: F403

@@ -1,0 +1,147 @@
+"""Keras on torch: the user's host work is named by its Keras layer, and Keras's own is not."""
+
+import keras
+import numpy as np
+import pytest
+import torch
+from keras import layers, ops
+
+from tools.device import gpu
+from utilcallbacks.keras import GPUMonitor
+
+BATCH, WIDTH, STEPS = 32, 64, 8
+
+
+class Custom(layers.Layer):
+    def __init__(self, function):
+        super().__init__(name="custom")
+        self.function = function
+        self.table = np.eye(WIDTH, dtype="float32")
+
+    def call(self, h):
+        return self.function(self, h)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+class Busy(keras.callbacks.Callback):
+    """Keeps the GPU the limit, so that no finding is about time."""
+
+    def on_train_batch_begin(self, batch, logs=None):
+        gpu.launch(0.02)
+
+
+def fit(model, shape=(WIDTH,), batch=BATCH, steps=STEPS):
+    x = np.random.rand(steps * batch, *shape).astype("float32")
+    y = np.random.randint(4, size=len(x))
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.Adam(clipnorm=1.0), loss, metrics=["accuracy"])
+    monitor = GPUMonitor()
+    model.fit(x, y, batch, validation_split=0.25, callbacks=[Busy(), monitor], verbose=0)
+    codes = ("cpu-op", "cpu-tensor", "host-transfer", "host-sync", "monitor-degraded")
+    share = monitor.report.epochs[-1].metrics["gpu/ops_on_gpu_pct"]
+    return [finding for finding in monitor.report.findings if finding.code in codes], share
+
+
+def around(layer):
+    block = keras.Sequential([layers.Dense(WIDTH), layer], name="block")
+    return keras.Sequential([keras.Input((WIDTH,)), block, layers.Dropout(0.1), layers.Dense(4)])
+
+
+def torch_on_cpu(self, h):
+    return torch.tanh(h.cpu()).to(h.device)
+
+
+def pinned(self, h):
+    with keras.device("cpu"):
+        return ops.tanh(h)
+
+
+def through_numpy(self, h):
+    array = np.tanh(ops.convert_to_numpy(h))
+    return h * ops.convert_to_tensor(array)
+
+
+def uploads_table(self, h):
+    return ops.matmul(h, self.table)
+
+
+def numpy_mask(self, h):
+    return ops.matmul(h, np.triu(np.ones((WIDTH, WIDTH), "float32")))
+
+
+@pytest.mark.parametrize(
+    ("function", "kind", "source"),
+    [
+        (torch_on_cpu, "cpu-op/cpu-inputs", "h.cpu()"),
+        (pinned, "cpu-op/pinned", "ops.tanh"),
+        (through_numpy, "host-transfer/round-trip", "convert_to_numpy"),
+        (uploads_table, "host-transfer/repeated-upload", "self.table"),
+        (numpy_mask, "host-transfer/repeated-upload", "np.triu"),
+        (lambda _, h: h / float(ops.max(h.detach())), "host-sync/scalar-read", "float("),
+    ],
+)
+def test_a_fault_is_one_finding_with_its_layer_and_line(function, kind, source):
+    (found,), share = fit(around(Custom(function)))
+    assert (f"{found.code}/{found.cause}", found.layer) == (kind, "block/custom")
+    assert (found.file, source in found.source) == (__file__, True)
+    assert found.severity == "warning" or found.code == "host-sync"
+    assert (share < 100) == (found.code == "cpu-op")
+
+
+def test_a_layer_built_on_the_cpu_is_one_finding():
+    with keras.device("cpu"):
+        dense = layers.Dense(WIDTH, name="left", trainable=False)  # Keras cannot update it there
+        dense.build((None, WIDTH))
+    (found,), _ = fit(around(dense))
+    assert (found.code, found.cause, found.layer) == ("cpu-tensor", "weight", "block/left")
+
+
+def test_a_wrapped_torch_module_is_part_of_the_model():
+    class Rotates(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.eye = torch.eye(WIDTH)
+
+        def forward(self, h):
+            return h @ self.eye.to(h.device)
+
+    (found,), _ = fit(around(layers.TorchModuleWrapper(Rotates(), name="wrapped")))
+    assert (found.cause, found.layer) == ("repeated-upload", "block/wrapped")
+    assert found.message.startswith("block/wrapped.eye (16.0 KiB)")
+
+
+def test_built_in_layers_called_from_the_users_code_are_silent():
+    class Model(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.stack = [
+                layers.Rescaling([0.5] * WIDTH),
+                layers.GaussianNoise(0.1),
+                layers.Reshape((8, 8)),
+                layers.GRU(8, return_sequences=True),
+                layers.BatchNormalization(),
+                layers.Dropout(0.1),
+            ]
+            self.attention = layers.MultiHeadAttention(2, 4)
+            self.out = layers.Dense(4)
+            self.seeds = keras.random.SeedGenerator(0)
+
+        def call(self, h, training=False):
+            for layer in self.stack:
+                h = layer(h)
+            h = self.attention(h, h, use_causal_mask=True)
+            h = ops.where(h > 0, h * 2, 0.0) + keras.random.normal(h.shape, seed=self.seeds)
+            return self.out(ops.mean(ops.clip(h, -1, 1), axis=1))
+
+    assert fit(Model()) == ([], 100)
+
+
+@pytest.mark.parametrize(
+    "name", ["MobileNetV3Small", pytest.param("EfficientNetB0", marks=pytest.mark.slow)]
+)
+def test_an_application_is_silent(name):
+    options = {"weights": None, "classes": 4, "classifier_activation": None}
+    model = getattr(keras.applications, name)(input_shape=(32, 32, 3), **options)
+    assert fit(model, (32, 32, 3), batch=2, steps=6) == ([], 100)

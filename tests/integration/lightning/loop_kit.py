@@ -1,0 +1,72 @@
+"""The parts of a small hand-written loop whose GPU time is known."""
+
+import time
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from tools.device import DEVICE, gpu
+
+
+class Batches(Dataset):
+    """Each item is a whole batch, and takes `seconds` to make."""
+
+    def __init__(self, count, seconds):
+        self.count, self.seconds = count, seconds
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        time.sleep(self.seconds)
+        return torch.full((8, 16), index / self.count)
+
+
+def loader(steps, seconds=0.0, **options):
+    return DataLoader(Batches(steps, seconds), batch_size=None, **options)
+
+
+class Job:
+    """A model and its optimizer. Each step queues `gpu_s` of GPU time."""
+
+    def __init__(self, gpu_s=0.002, device=DEVICE):
+        self.gpu_s = gpu_s
+        self.model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 1)).to(device)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.01, momentum=0.9)
+        self.parts = self.model, self.optimizer
+
+    def infer(self, batch):
+        loss = self.model(batch.to(DEVICE)).square().mean()
+        gpu.launch(self.gpu_s)
+        return loss
+
+    def step(self, batch):
+        loss = self.infer(batch)
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        return loss
+
+    def train(self, batches):
+        for batch in batches:
+            self.step(batch)
+
+    def evaluate(self, batches):
+        return sum(self.infer(batch).item() for batch in batches)
+
+
+@pytest.fixture
+def nothing_compiled():
+    """As in a new process, whatever other tests have compiled."""
+    from torch._dynamo.utils import counters
+
+    torch.compiler.reset()
+    counters.clear()
+
+
+def counts(report):
+    """Epochs, training steps and validation passes."""
+    totals = report.run.warm_up, report.run.steady
+    return len(report.epochs), sum(t.steps for t in totals), sum(t.validations for t in totals)

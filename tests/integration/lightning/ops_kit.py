@@ -1,0 +1,93 @@
+"""A small Lightning model with one layer under test, for the op scenarios."""
+
+import lightning.pytorch as pl
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from tests.integration import kit_lightning
+from tests.integration.kit import whole
+from tools.device import gpu
+
+BATCH, WIDTH, CLASSES = 32, 64, 4
+OP_CODES = ("cpu-op", "cpu-tensor", "host-transfer", "host-sync")
+
+
+class Net(pl.LightningModule):
+    """`head` takes and gives a BATCH x WIDTH tensor."""
+
+    def __init__(self, head=None):
+        super().__init__()
+        self.body = nn.Linear(WIDTH, WIDTH)
+        self.head = nn.Identity() if head is None else head
+        self.out = nn.Linear(WIDTH, CLASSES)
+
+    def forward(self, x):
+        return self.out(self.head(self.body(x)))
+
+    def training_step(self, batch, index):
+        return F.cross_entropy(self(batch[0]), batch[1])
+
+    def validation_step(self, batch, index):
+        return F.cross_entropy(self(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
+class Head(nn.Module):
+    """Runs `function(self, h)`. Keywords become plain attributes."""
+
+    def __init__(self, function, **attributes):
+        super().__init__()
+        self.function = function
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def forward(self, h):
+        return self.function(self, h)
+
+
+def loader(steps):
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(steps * BATCH, WIDTH, generator=generator)
+    y = torch.randint(CLASSES, (steps * BATCH,), generator=generator)
+    return DataLoader(TensorDataset(x, y), batch_size=BATCH)
+
+
+class Busy(pl.Callback):
+    """Keeps the GPU the limit, so that no finding is about time."""
+
+    def on_train_batch_start(self, *_):
+        gpu.launch(0.01)
+
+
+def fit(model, steps=10, validation=0, callbacks=(), **options):
+    """Train, and return the monitor's report."""
+    loaders = loader(steps), loader(validation) if validation else None
+    return kit_lightning.fit(model, *loaders, callbacks=[Busy(), *callbacks], **options)
+
+
+def fit_unwatched(model, steps=10, validation=0, callbacks=(), **options):
+    """The same fit with no monitor."""
+    trainer = kit_lightning.trainer([Busy(), *callbacks], limit_val_batches=validation, **options)
+    trainer.fit(model, loader(steps), loader(validation) if validation else None)
+
+
+def is_traced():
+    """Whether the monitor is looking at the step that calls this."""
+    return torch.autograd._profiler_enabled()
+
+
+def op_findings(report):
+    return [finding for finding in whole(report).findings if finding.code in OP_CODES]
+
+
+def only(report):
+    (finding,) = op_findings(report)
+    return finding
+
+
+def ops_on_gpu(report):
+    return report.epochs[-1].metrics["gpu/ops_on_gpu_pct"]

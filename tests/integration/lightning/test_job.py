@@ -1,0 +1,265 @@
+"""Two ranks of DDP on the simulated GPU, as real processes. job_scenes.py has the fits."""
+
+import json
+import math
+import shutil
+import signal
+
+import pytest
+
+import utilcallbacks
+from tests.integration.kit import CORE_METRICS, find, warnings, whole
+from tests.integration.kit_job import Job, lines
+
+pytestmark = pytest.mark.simulated
+
+STAGE = "tests.integration.lightning.job_scenes"
+SCENES = (
+    "healthy",
+    "slow_input",
+    "slow_input_idle",
+    "slow_card",
+    "slow_host_code",
+    "slow_exchange",
+    "cpu_ops",
+    "long_epoch",
+    "callbacks_on_our_key",
+    "fails_on_one_rank",
+    "fails_at_the_end",
+    "only_rank_0",
+    "only_rank_1",
+    "hangs",
+    "saves_for_long",
+    "stray_context",
+    "hand_written",
+    "uneven_inputs",
+    "harmless",
+    "subclassed_work",
+    "raises",
+)
+WAITING_LOOKS_LIKE = {"small-steps", "host-sync", "host-code", "input-bound", "epoch-start-stall"}
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    return Job(tmp_path_factory.mktemp("job"), STAGE, SCENES)
+
+
+def test_rank_0_speaks_for_a_healthy_job(job):
+    first, second = job["healthy"]
+    report = whole(first.report)
+    assert warnings(report) == []
+    assert second.log == []
+    assert len(first.log) == 5
+    assert len(lines(first, "| 2 ranks | GPU ")) == len(lines(first, "(lowest ")) - 1 == 3
+    assert report.verdict.summary.startswith("2 ranks ran on the GPU")
+    rows = json.loads(json.dumps(report.to_dict()))["ranks"]
+    assert [(row["rank"], row["devices"], row["outcome"]) for row in rows] == [
+        (0, "sim:0", "finished"),
+        (1, "sim:1", "finished"),
+    ]
+
+
+def test_the_log_the_loggers_the_callbacks_and_the_report_agree(job):
+    first, second = job["healthy"]
+    assert first.shown == second.shown
+    logged = [row for row in first.rows if "gpu/step_ms" in row]
+    each = zip(first.report.epochs, logged, first.shown, lines(first, "epoch "), strict=True)
+    for epoch, row, shown, line in each:
+        known = {key: value for key, value in epoch.metrics.items() if value is not None}
+        assert known == shown == {key: value for key, value in row.items() if key != "epoch"}
+        assert known.keys() >= CORE_METRICS
+        cards = known["gpu/0/util_pct"], known["gpu/1/util_pct"]
+        assert known["gpu/util_pct"] == pytest.approx(sum(cards) / 2, abs=1e-3)
+        assert f"GPU {known['gpu/util_pct']:.0f}% (lowest {min(cards):.0f}%" in line
+
+
+def test_nothing_is_left_in_the_store_or_in_torch(job):
+    for scene in ("healthy", "callbacks_on_our_key", "stray_context"):
+        ranks = job[scene]
+        assert all(seen.restored and not seen.hooks and not seen.threads for seen in ranks)
+        assert max(ranks[0].keys) <= 16
+        assert ranks[0].keys_left == 3  # each rank's count of fits, and the job's
+
+
+@pytest.mark.parametrize("scene", ["healthy", "slow_input", "hangs"])
+def test_the_records_give_the_same_report(job, scene):
+    seen = job[scene][0]
+    assert len(list(seen.folder.glob("*.jsonl"))) == 2
+    assert utilcallbacks.load(seen.folder).to_dict() == seen.report.to_dict()
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_missing_record_is_named(job, tmp_path, lost):
+    kept = job["slow_input"][1 - lost].report.path
+    shutil.copy(kept, tmp_path)
+    report = utilcallbacks.load(tmp_path)
+    assert [row.rank for row in report.ranks if row.missing] == [lost]
+    assert f"Missing: rank {lost}." in report.verdict.summary
+    assert "straggler" not in [finding.code for finding in report.findings]
+
+
+@pytest.mark.parametrize(
+    ("scene", "slow", "cause", "waiting_reads"),
+    [
+        ("slow_input", 1, "input-bound", "busy"),
+        ("slow_input_idle", 1, "input-bound", "idle"),
+        ("slow_card", 0, "gpu-work", "busy"),
+        ("slow_host_code", 1, "host-code", "busy"),
+        ("hand_written", 1, "gpu-work", "busy"),
+    ],
+)
+def test_the_straggler_is_named_with_its_cause(job, scene, slow, cause, waiting_reads):
+    first, second = job[scene]
+    report = whole(first.report)
+    straggler = find(report, "straggler")
+    assert (straggler.ranks, straggler.cause) == ([slow], cause)
+    assert 0.35 < straggler.cost < 0.85
+    assert report.verdict.bottleneck == "straggler"
+    assert len(lines(first, "WARNING [straggler]")) == 1
+    assert not lines(first, f"WARNING [{cause}]") + second.log
+    util = report.ranks[1 - slow].util_pct
+    assert util > 70 if waiting_reads == "busy" else util < 50
+    blamed = {f.code for f in report.findings if f.severity == "warning" and 1 - slow in f.ranks}
+    assert not blamed & WAITING_LOOKS_LIKE
+
+
+def test_a_straggler_has_the_line_of_its_cause(job):
+    assert find(job["slow_host_code"][0].report, "straggler").source == "time.sleep(0.06)"
+
+
+def test_waiting_that_every_rank_has_is_communication(job):
+    report = whole(job["slow_exchange"][0].report)
+    assert warnings(report)[0] == report.verdict.bottleneck == "communication-bound"
+    assert find(report, "communication-bound").ranks == [0, 1]
+
+
+def test_a_finding_is_said_once_with_the_ranks_that_have_it(job):
+    first, second = job["cpu_ops"]
+    found = {f.op: f.ranks for f in whole(first.report).findings if f.code == "cpu-op"}
+    assert found == {"linalg_inv_ex": [0, 1], "linalg_svd": [1]}
+    assert len(lines(first, "WARNING [cpu-op]")) == 2
+    assert lines(first, "on ranks 0-1: linalg_inv_ex") and lines(first, "on rank 1: linalg_svd")
+    assert first.report.verdict.ran_on == "mixed"
+    assert second.log == []
+
+
+def test_interim_lines_cover_the_job(job):
+    first, second = job["long_epoch"]
+    assert any("| 2 ranks |" in line for line in lines(first, "epoch 0, step "))
+    assert second.log == []
+
+
+def test_callbacks_that_watch_a_metric_of_ours_decide_alike(job):
+    first, second = job["callbacks_on_our_key"]
+    assert first.error is second.error is None
+    assert first.shown == second.shown
+    assert len(first.report.epochs) == 3
+    assert first.best == second.best != ""
+
+
+@pytest.mark.parametrize("scene", ["fails_on_one_rank", "fails_at_the_end"])
+def test_fail_on_ends_every_rank_after_the_same_step(job, scene):
+    first, second = job[scene]
+    assert first.error == second.error == "FindingError"
+    assert first.steps == second.steps < 2000
+    assert find(first.report, "cpu-op").ranks == [1]
+
+
+def test_a_rank_without_a_monitor_holds_the_job_up_once(job):
+    first, second = job["only_rank_0"]
+    assert first.error is second.error is None
+    assert len(lines(first, "| 1 of 2 ranks |")) == 7
+    assert first.epoch_ends[-1] - first.epoch_ends[1] < 2
+    assert "Missing: rank 1." in whole(first.report).verdict.summary
+
+
+def test_another_rank_speaks_if_rank_0_has_no_monitor(job):
+    first, second = job["only_rank_1"]
+    assert first.log == []
+    assert len(lines(second, "| 1 of 2 ranks |")) == 4
+    assert len(lines(second, "WARNING [cpu-op]")) == len(lines(second, "verdict")) == 1
+    assert second.epoch_ends[-1] - second.epoch_ends[1] < 2
+    assert not any(math.isnan(value) for value in second.shown[-1].values())
+
+
+def test_a_stall_names_the_rank_that_hangs_and_its_line(job):
+    first, second = job["hangs"]
+    stalled = find(whole(first.report), "stalled")
+    assert (stalled.ranks, stalled.source) == ([1], "threading.Event().wait(3.5)")
+    assert warnings(first.report) == ["stalled"]
+    assert len(lines(first, "WARNING [stalled]")) == 1
+    assert first.log.index(lines(first, "[stalled]")[0]) < first.log.index(
+        lines(first, "epoch 0")[0]
+    )
+    assert second.log == []
+
+
+def test_waiting_for_a_rank_that_saves_is_no_stall(job):
+    first, second = job["saves_for_long"]
+    assert second.report.run.stalls
+    assert warnings(whole(first.report)) == second.log == []
+
+
+def test_a_context_on_another_ranks_card(job):
+    report = whole(job["stray_context"][0].report)
+    assert warnings(report) == ["stray-context"]
+    assert find(report, "stray-context").ranks == [1]
+    assert "500.0 MiB on card 0" in find(report, "stray-context").message
+
+
+def test_uneven_inputs_hold_the_job_up_once(job):
+    first, second = job["uneven_inputs"]
+    assert first.error is second.error is None
+    assert len(whole(first.report).epochs) == 4
+    assert first.seconds < 7
+    assert [row.outcome for row in first.report.ranks] == ["finished", "finished"]
+    assert not [f for f in first.report.findings if f.code == "straggler" and f.ranks == [0]]
+    assert find(first.report, "straggler/uneven-inputs").ranks == [1]
+
+
+def test_the_weights_are_the_same_without_the_monitor(job):
+    for seen in job["harmless"]:
+        assert whole(seen.report).run.waits.held["step"] > 0
+        assert seen.results[0] == seen.results[1]
+    assert job["subclassed_work"][0].calls == 1
+
+
+def test_rank_0_tells_what_another_rank_died_of(job):
+    first, second = job["raises"]
+    assert (first.error, second.error) == ("RuntimeError", "OutOfMemoryError")
+    assert find(whole(first.report), "out-of-memory").ranks == [1]
+    assert len(lines(first, "WARNING [out-of-memory]")) == 1
+    assert "Rank 1: stopped by OutOfMemoryError." in first.report.verdict.summary
+    assert second.log == []
+    assert job.codes == [0, 0]
+
+
+@pytest.mark.parametrize("victim", [1, pytest.param(0, marks=pytest.mark.slow)])
+def test_a_killed_rank_leaves_the_other_to_end_promptly(tmp_path, victim):
+    scene = f"rank_{victim}_is_killed"
+    job = Job(tmp_path, STAGE, [scene])
+    seen = job[scene][1 - victim]
+    assert (job.codes[victim], job.codes[1 - victim]) == (-signal.SIGKILL, 0)
+    assert seen.error and not seen.threads
+    assert whole(seen.report).outcome == "failed"
+    assert seen.seconds < 15
+    merged = utilcallbacks.load(seen.folder)
+    assert merged.ranks[victim].outcome == "unfinished"
+    assert len(merged.epochs) == 2
+
+
+@pytest.mark.slow
+def test_the_scenes_that_take_long(tmp_path):
+    job = Job(
+        tmp_path, STAGE, ["rank_0_is_frozen", "slows_late", "harmless_compiled", "keras_on_torch"]
+    )
+    for seen in job["harmless_compiled"]:
+        assert whole(seen.report) and seen.results[0] == seen.results[1]
+    first, second = job["keras_on_torch"]
+    assert (len(lines(first, "| 2 ranks |")), second.log) == (2, [])
+    assert first.history == second.history
+    assert "There is no answer from rank 0" in lines(job["rank_0_is_frozen"][1], "[stalled]")[0]
+    straggler = find(whole(job["slows_late"][0].report), "straggler")
+    assert (straggler.ranks, straggler.severity) == ([1], "warning")
+    assert "since steps became slower" in straggler.message

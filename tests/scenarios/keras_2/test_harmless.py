@@ -1,9 +1,0 @@
-import pytest
-import tf_keras
-
-from tests.scenarios.keras_harmless import *  # noqa: F403
-
-
-@pytest.fixture(scope="module")
-def keras():
-    return tf_keras

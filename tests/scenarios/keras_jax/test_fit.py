@@ -1,1 +1,0 @@
-from tests.scenarios.keras_fits import *  # noqa: F403

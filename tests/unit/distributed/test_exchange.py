@@ -1,0 +1,111 @@
+"""What a rank sends, and what it does when the store hangs or fails, as no real one does on cue."""
+
+import random
+import threading
+import time
+
+import pytest
+from msgspec.structs import replace
+
+from benchmarks.ranks.synthetic import messages
+from utilcallbacks.distributed import epoch_exchange as meeting
+from utilcallbacks.distributed.follower import Follower
+from utilcallbacks.distributed.job import Job
+from utilcallbacks.distributed.messages import Outbox, pack_notes, unpack
+from utilcallbacks.distributed.store_client import StoreClient
+from utilcallbacks.records.job import Notes, Status
+
+
+def many_findings(count, seed):
+    noise, finding = random.Random(seed), messages(1, 1)[0].findings[0]
+    return tuple(
+        replace(finding, line=seed * 1000 + n, message=noise.randbytes(200).hex())
+        for n in range(count)
+    )
+
+
+@pytest.mark.parametrize("findings", [0, 1, 200])
+def test_a_rank_sends_at_most_4_kb_an_epoch(findings):
+    outbox, (notes, status, figures) = Outbox(), messages(1, 1)
+    for epoch in range(3):
+        sent = sum(map(len, outbox.post(notes, status, figures).values()))
+        for review in range(300):
+            notes = replace(notes, findings=many_findings(findings, 300 * epoch + review))
+            status = Status(replace(status.standing, steady_s=status.standing.steady_s * 1.5))
+            sent += sum(map(len, outbox.post(notes, status).values()))
+        assert 0 < sent <= 4000
+
+
+def test_the_findings_that_fit_are_the_first():
+    findings = many_findings(50, 0)
+    kept = unpack(pack_notes(Notes(findings=findings)), Notes).findings
+    assert kept and kept == findings[: len(kept)]
+
+
+def test_an_unchanged_rank_sends_nothing_between_epochs():
+    outbox, (notes, status, figures) = Outbox(), messages(1, 1)
+    assert outbox.post(notes, status).keys() == {"notes", "status"}
+    assert outbox.post(notes, status) == {}
+    assert outbox.post(notes, status, figures).keys() == {"figures", "status"}
+
+
+class Broken(Job):
+    """Its store answers until the fit has its name, and then calls `then`."""
+
+    world_size = 2
+
+    def __init__(self, rank, then):
+        self.rank, self.then, self.named = rank, then, False
+
+    def connect(self):
+        return self
+
+    def under(self, name):
+        return self
+
+    def add(self, key, amount):
+        return amount
+
+    def swap(self, key, old, new):
+        self.named = True
+        return new
+
+    def peek(self, key):
+        return self.then() if self.named else None
+
+    def put(self, key, value):
+        self.then()
+
+
+def lost():
+    raise RuntimeError("Connection reset by peer")
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("hangs", [True, False])
+def test_a_store_that_hangs_or_fails_holds_training_up_once(monkeypatch, rank, hangs):
+    monkeypatch.setattr(meeting, "PATIENCE_S", 0.1)
+    released, errors = threading.Event(), []
+    wire = StoreClient(Broken(rank, lambda: (hangs and released.wait(), lost())), errors.append)
+    wire.start()
+    ours, took = meeting.EpochMetricsExchange(wire, 2, each=False), []
+    for _ in range(4):
+        figures, began = ours.next_epoch({"gpu/util_pct": 40.0}), time.perf_counter()
+        combined = ours.follow(figures, needs_answer=True) if rank else ours.lead(figures)
+        took.append(time.perf_counter() - began)
+        assert combined.logged == {"gpu/util_pct": 40}
+    assert sum(took[1:]) < 0.1
+    wire.stop()
+    assert wire.out_of_touch != hangs
+    released.set()
+    assert errors == []
+
+
+def test_a_rank_speaks_for_itself_once_the_store_is_gone():
+    wire = StoreClient(Broken(1, lost), pytest.fail)
+    follower, findings = Follower(wire), list(many_findings(1, 0))
+    assert follower.to_tell(findings, follower.is_alone) == []
+    wire.start()
+    wire.stop()
+    wire.wait(lambda: False, 1)
+    assert [finding.ranks for finding in follower.to_tell(findings, follower.is_alone)] == [[1]]

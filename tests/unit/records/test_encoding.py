@@ -1,0 +1,51 @@
+"""Text that is not valid UTF-8, as Python gives it for such a path."""
+
+import logging
+import os
+
+from msgspec.structs import replace
+
+from tests.unit.reports.records import SVD, fit
+from utilcallbacks import load
+from utilcallbacks.distributed.messages import pack, unpack
+from utilcallbacks.distributed.single_process import SingleProcess
+from utilcallbacks.monitor.options import Options
+from utilcallbacks.monitor.recorder import Recorder
+from utilcallbacks.outputs.text import plain
+from utilcallbacks.records.events import Stall
+from utilcallbacks.records.findings import Finding
+from utilcallbacks.records.job import Notes
+from utilcallbacks.reports.html import fragment, page
+from utilcallbacks.runtime.guard import Guard
+
+ODD = os.fsdecode(b"caf\xe9")
+SHOWN = "caf\ufffd"
+
+
+def test_the_record_the_log_and_the_page_go_on(tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    site = replace(SVD, file=f"/{ODD}/{ODD}.py", function=ODD)
+    start, *entries, end = fit(cpu_op=site, layer=ODD, card=ODD, host=ODD)
+    guard = Guard()
+    journal = Recorder(start, Options(output_dir=tmp_path / ODD), guard, SingleProcess())
+    guard.fail("a part", OSError(ODD))
+    for entry in (*entries, end):
+        journal.add(entry)
+    report = journal.close()
+    assert guard.off == {"a part"}
+    assert load(tmp_path / ODD) == report
+    assert (report.outcome, len(report.epochs)) == ("finished", 3)
+    assert (report.findings[0].file, report.findings[0].layer) == (f"/{SHOWN}/{SHOWN}.py", SHOWN)
+    for shown in (caplog.text, page(report), fragment(report)):
+        assert f"{SHOWN}.py:41".encode() in shown.encode()
+
+
+def test_a_ranks_messages_go_on():
+    stall = Stall(1.0, 2, "step", replace(SVD, file=ODD))
+    assert unpack(pack(stall), Stall) == replace(stall, site=replace(SVD, file=SHOWN))
+    notes = Notes(findings=(Finding(code="cpu-op", severity="info", message=ODD, ranks=[1]),))
+    assert unpack(pack(notes), Notes).findings[0].message == SHOWN
+
+
+def test_a_line_of_the_log_can_be_written_to_any_utf_8_file():
+    assert plain(ODD) == "caf\\udce9"

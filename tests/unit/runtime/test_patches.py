@@ -1,0 +1,73 @@
+"""A wrapper passes for what it wraps, and is gone in a forked child."""
+
+import copy
+import inspect
+import logging
+import pickle
+import threading
+import time
+
+import pytest
+
+from tests.integration.kit import in_a_fork, ours_on
+from utilcallbacks.outputs.console import LOGGER, Console
+from utilcallbacks.runtime.patches import Patches
+
+
+class Owner:
+    def method(self, first, *, second=2):
+        """What it does."""
+        return self, first, second
+
+    @staticmethod
+    def static(first):
+        return first
+
+    @classmethod
+    def of_class(cls, first):
+        return cls, first
+
+
+@pytest.fixture
+def owner():
+    owner, patches = Owner(), Patches()
+    for name in ("method", "static", "of_class") * 2:
+        patches.wrap(owner, name, lambda original, /, *args, **kwargs: original(*args, **kwargs))
+    yield owner
+    patches.undo()
+
+
+def test_it_has_the_originals_name_text_and_signature(owner):
+    def described(method):
+        return method.__name__, method.__module__, method.__doc__, inspect.signature(method)
+
+    assert described(owner.method) == described(Owner().method)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_a_copy_has_its_own_methods(owner, clone):
+    other = clone(owner)
+    assert not ours_on(other)
+    assert (other.method(1), other.static(1), other.of_class(1)) == ((other, 1, 2), 1, (Owner, 1))
+
+
+def test_a_forked_child_has_none_and_the_parent_keeps_its_own(owner):
+    assert in_a_fork(lambda: list(vars(owner))) == []
+    assert len(ours_on(owner)) == 3
+
+
+def test_a_fork_waits_for_a_line_that_another_thread_writes(monkeypatch):
+    lock, writing = threading.Lock(), threading.Event()
+
+    class Slow(logging.Handler):
+        def emit(self, record):
+            with lock:  # as tqdm's is held, which nothing frees in a child
+                writing.set()
+                time.sleep(0.2)
+
+    monkeypatch.setattr(LOGGER, "handlers", [Slow()])
+    thread = threading.Thread(target=Console().say, args=("a line",))
+    thread.start()
+    writing.wait()
+    assert in_a_fork(lock.locked) is False
+    thread.join()

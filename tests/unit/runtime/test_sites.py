@@ -1,0 +1,90 @@
+"""Lines of the user's code."""
+
+import linecache
+import sys
+import threading
+
+from utilcallbacks.collectors.stack_places import Stacks
+from utilcallbacks.engines.base import Tracer
+from utilcallbacks.runtime import sites
+from utilcallbacks.runtime.sites import Sources, line_at, position
+
+
+def test_an_offset_gives_the_frames_line():
+    def note():
+        frame = sys._getframe(1)
+        lines.append((line_at(frame.f_code, frame.f_lasti), frame.f_lineno))
+
+    lines = []
+    for _ in range(50):  # Python specializes the loop on its way
+        note()
+        slice(
+            [note() for _ in "a"],
+            note(),
+        )
+    assert len(set(lines)) == 3
+    assert all(found == true for found, true in lines)
+
+
+def test_a_sample_in_a_comprehension_names_the_function_around_it():
+    sources = Sources()
+    stacks = Stacks(threading.get_ident(), sources, Tracer())
+
+    def look():
+        frames = sys._getframe(1), sys._getframe(2)
+        return stacks.place([(frame.f_code, frame.f_lasti) for frame in frames])
+
+    def step():
+        return next(look() for _ in "a"), sources.site_of(sys._getframe())
+
+    (_, sampled, _), traced = step()
+    assert [site.function for site in (*sampled, traced)] == ["step", "step"]
+
+
+class Counting:
+    """A code object that counts the entries read from its tables."""
+
+    def __init__(self, code):
+        self.code, self.read = code, 0
+        self.co_filename, self.co_firstlineno = code.co_filename, code.co_firstlineno
+
+    def co_lines(self):
+        return map(self.count, self.code.co_lines())
+
+    def co_positions(self):
+        return map(self.count, self.code.co_positions())
+
+    def count(self, entry):
+        self.read += 1
+        return entry
+
+
+def test_a_long_functions_tables_are_read_once():
+    def calls_and_reads(length):
+        def note():
+            frame = sys._getframe(1)
+            calls.append((frame.f_lasti, frame.f_lineno))
+
+        calls, code = [], compile("note()\n" * length, "graph.py", "exec")
+        exec(code, {"note": note})
+        counting = Counting(code)
+        assert [line_at(counting, offset) for offset, _ in calls] == [line for _, line in calls]
+        assert len({position(counting, offset) for offset, _ in calls}) == length
+        if sys.version_info >= (3, 11):
+            assert position(counting, calls[-1][0]) == ("graph.py", length, length, 0, 6)
+        return counting.read
+
+    assert calls_and_reads(2000) < 2 * calls_and_reads(1000)
+
+
+def test_a_file_is_searched_for_ignore_comments_once(tmp_path, monkeypatch):
+    file = tmp_path / "long.py"
+    file.write_text("f(x)\n" * 50 + "f(\n  x,  # utilcallbacks: ignore[cpu-op, host-sync]\n)\n")
+    parsed, statements = [], sites._statements
+    monkeypatch.setattr(sites, "_statements", lambda text: parsed.append(1) or statements(text))
+    sources = Sources()
+    ignored = [sources.site(str(file), line).ignored for line in range(1, 53)]
+    assert (ignored, len(parsed)) == ([()] * 50 + [("cpu-op", "host-sync")] * 2, 1)
+    file.write_text("\n" * 52 + "f(x)  # utilcallbacks: ignore\n")
+    linecache.checkcache(str(file))
+    assert sources.site(str(file), 53).ignored == ("*",)

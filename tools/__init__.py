@@ -1,0 +1,1 @@
+"""Simulated GPUs for the tests, the examples and the benchmarks."""

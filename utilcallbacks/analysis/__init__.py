@@ -1,0 +1,1 @@
+"""Folds a record's entries into totals, and works out where the time went."""

@@ -1,0 +1,234 @@
+"""How the steady time divides, and how much of it each part could give back.
+
+Host time matters only while the GPU waits. So every cost is bounded by the GPU's idle time, and
+a part is blamed only if the GPU waited in it.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from ..records.base import Site
+from ..records.findings import Severity
+from ..records.setup import Compile
+from ..records.thresholds import LIMITS
+from ..records.timing import PhaseTime, StackTime
+from .run import Run
+from .totals import Totals
+
+
+class Sampled(NamedTuple):
+    """A place's samples, scaled to the steady time."""
+
+    stack: StackTime
+    idle_s: float
+    hidden_s: float  # behind queued work; in a sync, this is time spent blocked
+
+    @property
+    def seconds(self) -> float:
+        return self.idle_s + self.hidden_s
+
+    @property
+    def waits(self) -> bool:
+        """Whether the call makes the host wait for the device."""
+        return self.stack.activity in ("sync", "explicit-sync")
+
+
+class IdleTimeModel:
+    """Seconds are of the steady run, and `share` turns them into a cost."""
+
+    def __init__(self, run: Run, stretch: Totals | None = None) -> None:
+        self.run = run
+        self.steady = stretch or run.steady
+        self.steps = self.steady.steps
+        self.recompiles = [c for c in self.steady.compiles.values() if self._keeps_compiling(c)]
+        self.phases = [phase for phase in self.steady.phases.values() if phase.kind != "step"]
+        self.sampled = self._scale_samples()
+        # The first epoch's start fell in the warm-up. A long run has one for each epoch.
+        self._start_s = self._usual_start_s()
+        imputed = self._start_s if self.steady is run.steady else 0
+        compiling = sum(compiled.seconds or 0 for compiled in self.recompiles)
+        self.wall_s = self.steady.seconds + imputed + compiling
+        self.judged = (
+            self.wall_s >= LIMITS.least_steady_s and self.steps >= LIMITS.least_steady_steps
+        )
+        if run.start.adapter == "loop":
+            self.phases = [self._as_sampled(p) if p.kind == "loop" else p for p in self.phases]
+        self.idle_share = self._idle_share()
+        known = self.idle_share is not None
+        self.idle_s = self.steady.seconds * (1 if self.idle_share is None else self.idle_share)
+        self.idle_s += imputed
+        # What happens now and then stops the GPU for certain; each step's phases share the rest.
+        rare = imputed + sum(
+            p.wait_s for p in self.phases if not self.in_each_step(p) and p.kind != "transfer"
+        )
+        self.cycle_idle_s = max(self.idle_s - rare, 0)
+        each = sum(p.wait_s for p in self.phases if self.in_each_step(p))
+        self.step_idle_s = max(self.cycle_idle_s - each, 0) if known else 0
+        self.usual_step_idle_s = self.step_idle_s - self._lone_steps_s()
+        # Even a step that is one graph takes a while to launch.
+        self.avoidable_step_idle_s = self.usual_step_idle_s - LIMITS.least_wait_s / 2 * self.steps
+        # With no sync in the step, shortening any of its host work helps, wherever it stands.
+        logs = any(p.kind == "logging" and self.in_each_step(p) for p in self.phases)
+        syncs = run.start.adapter == "keras" or self.steady.syncs_seen or logs
+        self._overlaps = "train" in run.traces and not syncs
+
+    def share(self, seconds: float) -> float:
+        return round(min(max(seconds, 0) / self.wall_s, 1), 4) if self.wall_s > 0 else 0
+
+    def in_each_step(self, phase: PhaseTime) -> bool:
+        return (
+            phase.mode == "train" and phase.kind != "epoch-start" and phase.waits > self.steps / 2
+        )
+
+    def wait_s(self, phases: Iterable[PhaseTime]) -> float:
+        """What the GPU's recurring waits in these phases cost."""
+        group = list(phases)
+        each = [phase for phase in group if self.in_each_step(phase)]
+        rare = sum(self._recurring(phase) for phase in group if phase not in each)
+        waited = sum(self._recurring(phase) for phase in each)
+        if any(phase.kind == "transfer" for phase in group):  # the driver counts copies as busy
+            return rare + waited
+        host = sum(phase.seconds for phase in each)
+        return min(min(rare, self.idle_s) + self.exposed_s(waited, host), self.idle_s)
+
+    def exposed_s(self, waited_s: float, host_s: float) -> float:
+        """What is given back by removing work of each step in which the GPU waited `waited_s`."""
+        blamed = self._overlaps and self.share(waited_s) >= LIMITS.mention_cost
+        return min(host_s if blamed else waited_s, self.cycle_idle_s)
+
+    def blocked_s(self, samples: Iterable[Sampled], also_s: float = 0) -> float:
+        """What is given back when the host no longer waits in these places, nor works `also_s`.
+
+        The wait is not idle time itself. It is time in which the host could have run ahead.
+        """
+        most = self.cycle_idle_s
+        if self.run.start.adapter == "keras":
+            # Keras waits for the device itself, so its own code can never run ahead.
+            own = (s for s in self.sampled if not s.stack.sites and s.stack.phase == "step")
+            most = max(self.step_idle_s - sum(sample.idle_s for sample in own), also_s)
+            most = min(most, self.cycle_idle_s)
+        if self.idle_share is None:
+            most = also_s
+        blocked = {"train": 0.0, "validation": 0.0}
+        for sample in samples:
+            blocked[sample.stack.mode] += sample.hidden_s
+        # A wait in validation cannot be what leaves the GPU idle in training.
+        validating = sum(s.idle_s for s in self.sampled if s.stack.mode == "validation")
+        blocked_s = blocked["train"] + min(blocked["validation"], max(validating - also_s, 0))
+        return min(also_s + blocked_s, most)
+
+    def _keeps_compiling(self, compiled: Compile) -> bool:
+        """A few buckets of shapes compile as often at first as a new shape in each step does."""
+        if compiled.count <= LIMITS.healthy_compiles:
+            return False
+        if compiled.count > LIMITS.bucket_compiles:
+            return True
+        # torch gives up after eight, so its compiles cannot go on.
+        often = compiled.cause == "torch-compile" or compiled.count > self.steps / 5
+        return often and self.run.end is not None
+
+    def _as_sampled(self, phase: PhaseTime) -> PhaseTime:
+        """The user's code between epochs may queue work, which marks would take for a wait."""
+        own = (s for s in self.sampled if (s.stack.phase, s.stack.mode) == (phase.kind, phase.mode))
+        part = min(sum(sample.idle_s for sample in own) / (phase.wait_s or 1), 1)
+        longest = phase.longest_wait_s * part
+        return replace(phase, wait_s=phase.wait_s * part, longest_wait_s=longest)
+
+    def _lone_steps_s(self) -> float:
+        """The excess of one step far above the others, such as a compile that nothing reported."""
+        excess_s = 0.0
+        for key, phase in self.steady.phases.items():
+            others_s = (phase.seconds - phase.longest_wait_s) / max(self.steps - 1, 1)
+            # One step may hold several batches, so it is set beside other windows' longest too.
+            others_s = max(others_s, self.steady.next_longest_s.get(key, 0))
+            if phase.kind == "step" and phase.longest_wait_s > LIMITS.one_off_factor * others_s:
+                excess_s += phase.longest_wait_s - others_s
+        return excess_s
+
+    def _usual_start_s(self) -> float:
+        """The GPU's wait at an epoch's start. One that is far above the others is left out."""
+        starts = self.steady.epoch_starts
+        key = ("epoch-start", "train", "")
+        phase = self.steady.phases.get(key)
+        first = self.run.warm_up.phases.get(key)
+        if not phase or not starts:
+            return 0
+        if starts > 1:
+            others_s = (phase.wait_s - phase.longest_wait_s) / (starts - 1)
+        else:  # the first epoch's may be longer than is usual, but is no shorter
+            others_s = first.seconds if first else phase.wait_s
+        one_off = phase.longest_wait_s > LIMITS.one_off_factor * others_s
+        # Keras's `fit` itself drops the last iterator, and TensorFlow at times sleeps in that.
+        dropping_s = sum(
+            s.idle_s
+            for s in self.sampled
+            if s.stack.phase == "epoch-start" and not (s.stack.sites or s.stack.library)
+        )
+        return max(min(others_s if one_off else math.inf, (phase.wait_s - dropping_s) / starts), 0)
+
+    def _recurring(self, phase: PhaseTime) -> float:
+        least = LIMITS.least_wait_s if self.run.on_gpu else LIMITS.least_cpu_wait_s
+        if not phase.waits or phase.seconds / phase.waits < least:
+            return 0
+        if phase.kind == "epoch-start":
+            return self._start_s * (self.steady.epoch_starts + (self.steady is self.run.steady))
+        # A thread that the system now and then sets aside waits a few milliseconds anywhere.
+        brief = phase.seconds < least * self.steps and phase.wait_s < 5 * least * phase.waits
+        if phase.waits < 2 or brief:
+            return 0
+        others = (phase.wait_s - phase.longest_wait_s) / (phase.waits - 1)
+        one_off = phase.longest_wait_s > LIMITS.one_off_factor * others
+        # Workers deliver in bursts, so an input's longest wait is as real as the others.
+        return others * phase.waits if one_off and not self._bursty(phase) else phase.wait_s
+
+    def _bursty(self, phase: PhaseTime) -> bool:
+        return phase.kind == "input" and phase.longest_wait_s < phase.wait_s / 3
+
+    def _scale_samples(self) -> list[Sampled]:
+        """The clock knows each phase's time exactly, so samples only have to divide it."""
+        stacks = list(self.steady.stacks.values())
+        total = sum(stack.seconds for stack in stacks)
+        if total < LIMITS.least_sampled_s:
+            return []
+        coverage = total / (total + self.steady.unsampled_s)
+        timed: dict[object, float] = defaultdict(float)
+        seen: dict[object, float] = defaultdict(float)
+        for phase in self.steady.phases.values():
+            timed[phase.kind, phase.mode, phase.name] += phase.seconds
+        for stack in stacks:
+            seen[stack.phase, stack.mode, stack.owner] += stack.seconds
+        sampled = []
+        for stack in (stack for stack in stacks if stack.seconds):
+            key = (stack.phase, stack.mode, stack.owner)
+            # Sampling pauses while the GPU is busy, so its gaps are not like the rest.
+            factor = max(coverage * timed[key] / seen[key], min(timed[key] / seen[key], 1))
+            hidden_s = (stack.seconds - stack.idle_s) * factor
+            sampled.append(Sampled(stack, stack.idle_s * factor, hidden_s))
+        return [sample for sample in sampled if sample.seconds > 0]
+
+    def _idle_share(self) -> float | None:
+        """The driver has the last word. Without it, the device's queue tells."""
+        if not self.run.on_gpu:
+            return None
+        if self.steady.measured_s >= LIMITS.least_measured_s:
+            return max(1 - self.steady.busy_s / self.steady.measured_s, 0)
+        if self.sampled and self.steady.queue_seen:
+            idle = sum(sample.idle_s for sample in self.sampled)
+            return idle / (idle + sum(sample.hidden_s for sample in self.sampled))
+        return None
+
+
+def severity(cost: float) -> Severity | None:
+    """How a finding about time is told; None when it is not worth telling."""
+    if cost >= LIMITS.warn_cost:
+        return "warning"
+    return "info" if cost >= LIMITS.mention_cost else None
+
+
+def is_silenced(site: Site | None, code: str) -> bool:
+    """Whether a comment on that line drops this code's findings."""
+    return site is not None and not {code, "*"}.isdisjoint(site.ignored)

@@ -1,0 +1,221 @@
+"""All that is known of one process's fit: its entries, folded. Rules read nothing else."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from ..records.base import Mode
+from ..records.entries import AnyEntry
+from ..records.environment import Build, Machine
+from ..records.events import Degraded, End, Epoch, Stall, Start
+from ..records.gpus import Gpu, Gpus, GpuUse, OtherGpu, OtherGpus
+from ..records.job import Hang, Waits
+from ..records.ops import HostWork, Trace
+from ..records.placement import Allocator, Placement, ValidationMemory
+from ..records.setup import Pipeline, Settings
+from ..records.thresholds import LIMITS
+from ..records.timing import Window
+from .series import Chart, EpochTable, Thinned
+from .totals import Latest, Totals, add_uses, highest
+
+_MAX_KEPT = 200  # pieces of work, stalls or failures; more would only repeat them
+_MAX_POINTS = 64
+
+
+class SeenWork(NamedTuple):
+    """One piece of host work, over all the traced steps."""
+
+    work: HostWork  # the latest, with the least `seconds` seen
+    modes: frozenset[Mode]
+    recurs: bool  # it is in every step, or every few
+    rate: float  # the share of traced steps that had it, since it was first seen
+
+
+@dataclass
+class _Sightings:
+    work: HostWork
+    first: dict[Mode, int] = field(default_factory=dict)  # the trace in which it first showed
+    count: int = 0
+    burst: tuple[Mode, int] | None = None
+    recurs: bool = False
+
+
+class Run:
+    """Feed it a record's entries, live or from a file."""
+
+    def __init__(self, start: Start) -> None:
+        self.start = start
+        self.machine: Machine | None = None
+        self.build: Build | None = None
+        self.cards: tuple[Gpu, ...] = ()
+        self.other_cards: tuple[OtherGpu, ...] = ()
+        self.placement: Placement | None = None  # the latest
+        self.worst_placement: Placement | None = None  # the one with most on the CPU, on a GPU run
+        self.on_gpu = False  # some weights have been on a GPU
+        self.pipelines: dict[Mode, Pipeline] = {}
+        self.settings = Settings()
+        self.traces: dict[Mode, Trace] = {}  # the latest that counted ops
+        self.unseen: list[str] = []
+        self.warm_up = Totals()
+        self.steady = Totals()
+        self.latest = Latest()
+        self.uses: dict[str, GpuUse] = {}
+        self.allocator: Allocator | None = None
+        self.steady_retries = 0
+        self.peak_bytes: int | None = None
+        self.reserved_bytes: int | None = None
+        # Memory in use after steps: through each of the latest epochs, and at each epoch's end.
+        self.in_epochs: deque[Thinned[tuple[int, int]]] = deque([Thinned(_MAX_POINTS)], maxlen=4)
+        self.across_epochs: Thinned[tuple[int, int]] = Thinned(_MAX_POINTS)
+        self.in_validation: tuple[tuple[int, int], ...] = ()  # through the latest pass
+        self.chart = Chart()
+        self.epochs = EpochTable()
+        self.leads = False  # its epochs are the job's
+        self.stalls: list[Stall] = []
+        self.waits: Waits | None = None  # None unless collectives were timed
+        self.latest_waits = Waits()  # over the same time as `latest`
+        self.hangs: list[Hang] = []
+        self.degraded: list[Degraded] = []
+        self.end: End | None = None
+        self.elapsed_s = 0.0
+        self._sightings: dict[object, _Sightings] = {}
+        self._traced: dict[Mode, int] = {"train": 0, "validation": 0}
+        self._bursts = dict(self._traced)
+
+    def add(self, entry: AnyEntry) -> None:
+        match entry:
+            case Window():
+                self._add_window(entry)
+            case Epoch():
+                self.epochs.add(entry)
+                self.leads |= entry.of_job
+                if points := self.in_epochs[-1].items():
+                    self.across_epochs.add(points[-1])
+                    self.in_epochs.append(Thinned(_MAX_POINTS))
+            case Trace():
+                self._add_trace(entry)
+            case Placement():
+                self._add_placement(entry)
+            case ValidationMemory():
+                self.in_validation = entry.after_steps
+            case Machine():
+                self.machine = entry
+            case Build():
+                self.build = entry
+            case Gpus():
+                self.cards = entry.cards
+            case OtherGpus():
+                self.other_cards = entry.cards
+            case Waits():
+                self.waits = (self.waits or Waits()).plus(entry)
+                self.latest_waits = self.latest_waits.plus(entry)
+            case Hang() if len(self.hangs) < _MAX_KEPT:
+                self.hangs.append(entry)
+            case Pipeline():
+                self.pipelines[entry.mode] = entry
+            case Settings():
+                self.settings = entry
+            case Stall() if len(self.stalls) < _MAX_KEPT:
+                self.stalls.append(entry)
+            case Degraded() if len(self.degraded) < _MAX_KEPT:
+                self.degraded.append(entry)
+            case End():
+                self.end = entry
+                self.elapsed_s = entry.end_s
+
+    @property
+    def capacity(self) -> int | None:
+        """The memory of the run's cards, in bytes."""
+        return sum(card.capacity or 0 for card in self.cards) or None
+
+    @property
+    def device_bytes(self) -> int | None:
+        """The most that those cards held, for all processes."""
+        return sum(use.used_bytes or 0 for use in self.uses.values()) or None
+
+    @property
+    def util_pct(self) -> float | None:
+        """How busy the cards were: after warm-up, if enough of that was measured."""
+        if self.steady.measured_s >= 1:
+            return 100 * self.steady.busy_s / self.steady.measured_s
+        measured = sum(use.measured_s for use in self.uses.values())
+        if measured < LIMITS.least_reading_s * max(len(self.uses), 1):
+            return None
+        return 100 * sum(use.busy_s for use in self.uses.values()) / measured
+
+    def work(self) -> list[SeenWork]:
+        """The host work in the traced steps."""
+        result = []
+        for seen in self._sightings.values():
+            chances = sum(self._traced[mode] - first for mode, first in seen.first.items())
+            rate = min(seen.count / chances, 1) if chances else 1
+            # Steps that could not be followed up, as in epochs of one step, may still agree.
+            always = rate == 1 and (seen.count > len(seen.first) or self.end is not None)
+            result.append(SeenWork(seen.work, frozenset(seen.first), seen.recurs or always, rate))
+        return result
+
+    def _add_window(self, window: Window) -> None:
+        (self.warm_up if window.warm_up else self.steady).add(window)
+        if not window.warm_up:
+            stretch = self.latest.totals
+            self.latest.add(window)
+            if self.latest.totals is not stretch:
+                self.latest_waits = Waits()
+        self.elapsed_s = window.end_s
+        for use in window.cards:
+            self.uses[use.label] = add_uses(self.uses.get(use.label, GpuUse(use.label)), use)
+        if now := window.allocator:
+            if self.allocator and not window.warm_up:
+                self.steady_retries += max((now.retries or 0) - (self.allocator.retries or 0), 0)
+            self.allocator = now
+        self.peak_bytes = highest(self.peak_bytes, window.peak_bytes)
+        self.reserved_bytes = highest(self.reserved_bytes, reserved_bytes(window))
+        for point in window.after_steps:
+            self.in_epochs[-1].add(point)
+        for moment in window.moments:
+            self.chart.add(moment)
+
+    def _add_placement(self, placement: Placement) -> None:
+        self.placement = placement
+        self.on_gpu |= bool(placement.gpu_bytes or placement.strays)
+        worst = self.worst_placement
+        if worst is None or _stray_bytes(placement) >= _stray_bytes(worst):
+            self.worst_placement = placement
+
+    def _add_trace(self, trace: Trace) -> None:
+        if trace.unseen and trace.unseen not in self.unseen and len(self.unseen) < _MAX_KEPT:
+            self.unseen.append(trace.unseen)
+        mode = trace.mode
+        before = self._traced[trace.mode]
+        if trace.on_gpu_pct is not None:
+            self.traces[mode] = trace
+        if not trace.static and (trace.work or trace.on_gpu_pct is not None):
+            self._traced[mode] += 1
+            self._bursts[mode] += not trace.follow_up
+        for key, work in {work.key: work for work in trace.work}.items():
+            if key not in self._sightings and len(self._sightings) >= _MAX_KEPT:
+                continue
+            seen = self._sightings.setdefault(key, _Sightings(work))
+            times = [s for s in (seen.work.seconds, work.seconds) if s is not None]
+            # A validation step has no backward pass, so its copies are not the whole of it.
+            fuller = seen.work if mode == "validation" and "train" in seen.first else work
+            seen.work = replace(fuller, seconds=min(times, default=None))
+            seen.first.setdefault(mode, before)
+            seen.count += 1
+            seen.recurs |= trace.static or seen.burst == (mode, self._bursts[mode])
+            seen.burst = (mode, self._bursts[mode])
+
+
+def reserved_bytes(window: Window) -> int | None:
+    """The allocator's pool. Where the framework does not tell, what NVML gives for the process."""
+    if window.allocator is None:
+        return None
+    if window.allocator.reserved_bytes is not None:
+        return window.allocator.reserved_bytes
+    return sum(use.own_bytes or 0 for use in window.cards) or None
+
+
+def _stray_bytes(placement: Placement) -> int:
+    return sum(stray.bytes for stray in placement.strays)

@@ -1,0 +1,69 @@
+"""The steady time by part of the loop, for the report."""
+
+import msgspec
+
+from ..records.timing import PhaseTime
+from .idle_time import IdleTimeModel
+from .run import Run
+
+PARTS = (
+    "input",
+    "transfer",
+    "step",
+    "validation",
+    "checkpoint",
+    "logging",
+    "callbacks",
+    "epoch_start",
+    "other",
+)
+_NAMES = {"callback": "callbacks", "epoch-start": "epoch_start"}
+
+
+class TimeSplit(msgspec.Struct, frozen=True):
+    """Shares are of `steady_s`, from 0 to 1, and are empty for a run with no steady time."""
+
+    steady_s: float
+    warm_up_s: float
+    compile_s: float
+    traced_s: float  # what tracing added to the traced steps
+    host: dict[str, float]  # where the training thread was
+    gpu_wait: dict[str, float | None]  # where it was while the GPU had nothing to do
+
+
+def time_split(run: Run) -> TimeSplit:
+    steady = run.steady
+    budget = IdleTimeModel(run)
+    host = dict.fromkeys(PARTS, 0.0)
+    wait = dict.fromkeys(PARTS, 0.0)
+    for phase in steady.phases.values():
+        host[_part(phase)] += phase.seconds
+    for phase in budget.phases:
+        wait[_part(phase)] += phase.wait_s
+    for sample in budget.sampled if steady.queue_seen else ():
+        if (sample.stack.phase, sample.stack.mode) == ("step", "validation"):
+            wait["validation"] += sample.idle_s
+    total = sum(host.values())
+    waited = sum(wait.values())
+    gpu_wait: dict[str, float | None] = dict.fromkeys(PARTS)
+    if total and budget.idle_share is not None:
+        idle = budget.idle_share * total
+        wait["step"] = max(idle - waited, 0)
+        scale = min(idle / waited, 1) if waited else 1
+        gpu_wait = {part: round(s * scale / total, 4) for part, s in wait.items()}
+    both = (run.warm_up, steady)
+    return TimeSplit(
+        round(steady.seconds, 3),
+        round(run.warm_up.seconds, 3),
+        round(sum(c.seconds or 0 for totals in both for c in totals.compiles.values()), 3),
+        round(sum(totals.traced_s for totals in both), 3),
+        {part: round(seconds / total, 4) for part, seconds in host.items()} if total else {},
+        gpu_wait if total else {},
+    )
+
+
+def _part(phase: PhaseTime) -> str:
+    if phase.mode == "validation" and phase.kind in ("step", "input", "transfer", "loop"):
+        return "validation"
+    name = _NAMES.get(phase.kind, phase.kind)
+    return name if name in PARTS else "other"

@@ -1,0 +1,179 @@
+"""Windows added up, in memory that does not grow with the run."""
+
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from ..records.gpus import GpuUse
+from ..records.setup import Compile
+from ..records.thresholds import LIMITS
+from ..records.timing import LoaderLoad, PhaseTime, StackTime, Window
+
+_MAX_STACKS = 400
+_Number = TypeVar("_Number", int, float)
+
+
+def highest(*values: _Number | None) -> _Number | None:
+    """The highest of the values that are known."""
+    return max((value for value in values if value is not None), default=None)
+
+
+@dataclass
+class StepCounts:
+    """Fields mean what they do in `Window`."""
+
+    steps: int = 0
+    epoch_starts: int = 0
+    timed_steps: int = 0
+    timed_s: float = 0
+    validations: int = 0
+    validation_s: float = 0
+    traced_s: float = 0
+    compiles: dict[str, Compile] = field(default_factory=dict)
+
+
+@dataclass
+class Totals(StepCounts):
+    """The sum of some windows."""
+
+    seconds: float = 0
+    unsampled_s: float = 0
+    measured_s: float = 0
+    busy_s: float = 0
+    input_seen: bool = True
+    queue_seen: bool = False
+    syncs_seen: bool = False
+    cards: GpuUse = field(default_factory=lambda: GpuUse(""))  # with the time set aside
+    loader: LoaderLoad | None = None
+    phases: dict[object, PhaseTime] = field(default_factory=dict)
+    next_longest_s: dict[object, float] = field(default_factory=dict)  # by phase, in other windows
+    stacks: dict[object, StackTime] = field(default_factory=dict)
+
+    def add(self, window: Window) -> None:
+        self.seconds += window.seconds
+        self.steps += window.steps
+        self.epoch_starts += window.epoch_starts
+        self.timed_steps += window.timed_steps
+        self.timed_s += window.timed_s
+        self.validations += window.validations
+        self.validation_s += window.validation_s
+        self.traced_s += window.traced_s
+        self.unsampled_s += window.unsampled_s
+        self.measured_s += window.measured_s
+        self.busy_s += window.busy_s
+        self.input_seen &= window.input_seen
+        self.queue_seen |= window.queue_seen
+        self.syncs_seen |= window.syncs_seen
+        for use in window.cards:
+            self.cards = add_uses(self.cards, use)
+        if window.loader:
+            self.loader = add_loads(self.loader or LoaderLoad(), window.loader)
+        for compiled in window.compiles:
+            add_compile(self.compiles, compiled)
+        for phase in window.phases:
+            self._add_phase(phase)
+        for stack in window.stacks:
+            self._add_stack(stack)
+
+    @property
+    def step_s(self) -> float | None:
+        """From one step's end to the next's, so with its batch's fetch."""
+        return self.timed_s / self.timed_steps if self.timed_steps else None
+
+    def host_s(self, *kinds: str) -> float:
+        """The host's time in phases of these kinds."""
+        return sum(phase.seconds for phase in self.phases.values() if phase.kind in kinds)
+
+    def _add_phase(self, new: PhaseTime) -> None:
+        key = (new.kind, new.mode, new.name)
+        if old := self.phases.get(key):
+            shorter = min(old.longest_wait_s, new.longest_wait_s)
+            self.next_longest_s[key] = max(self.next_longest_s.get(key, 0), shorter)
+            new = replace(
+                new,
+                seconds=old.seconds + new.seconds,
+                waits=old.waits + new.waits,
+                wait_s=old.wait_s + new.wait_s,
+                longest_wait_s=max(old.longest_wait_s, new.longest_wait_s),
+            )
+        self.phases[key] = new
+
+    def _add_stack(self, new: StackTime) -> None:
+        if _place(new) not in self.stacks and len(self.stacks) >= _MAX_STACKS:
+            self._forget_a_stack()
+        if old := self.stacks.get(_place(new)):
+            new = replace(
+                new,
+                seconds=old.seconds + new.seconds,
+                idle_s=old.idle_s + new.idle_s,
+                visits=old.visits + new.visits,
+            )
+        self.stacks[_place(new)] = new
+
+    def _forget_a_stack(self) -> None:
+        """The rarest loses its lines, so that a fault that begins late still gets a place."""
+        named = (stack for stack in self.stacks.values() if stack.sites or stack.library)
+        if rarest := min(named, key=lambda stack: stack.seconds, default=None):
+            del self.stacks[_place(rarest)]
+            self._add_stack(replace(rarest, sites=(), library=None))
+
+
+@dataclass
+class Latest:
+    """The steady windows since the step time last changed, in which a new fault is not diluted."""
+
+    totals: Totals = field(default_factory=Totals)
+    step_s_before: float | None = None
+
+    def add(self, window: Window) -> None:
+        before = self.totals.step_s
+        if before and window.timed_steps >= LIMITS.least_steady_steps:
+            change = window.timed_s / window.timed_steps / before - 1
+            if abs(change) > LIMITS.step_change:
+                # A window that the change fell in is neither the old speed nor the new.
+                settled = self.totals.seconds >= LIMITS.least_steady_s or not self.step_s_before
+                self.step_s_before = before if settled else self.step_s_before
+                self.totals = Totals()
+        self.totals.add(window)
+
+
+def _place(stack: StackTime) -> object:
+    return (stack.phase, stack.mode, stack.owner, stack.activity, stack.sites, stack.library)
+
+
+def add_compile(compiles: dict[str, Compile], new: Compile) -> None:
+    """Add to the entry for the same cause."""
+    if old := compiles.get(new.cause):
+        seconds = (old.seconds or 0) + (new.seconds or 0)
+        new = Compile(new.cause, seconds, old.count + new.count, new.detail or old.detail)
+    compiles[new.cause] = new
+
+
+def add_loads(old: LoaderLoad, new: LoaderLoad) -> LoaderLoad:
+    """Two stretches of the same workers."""
+    return LoaderLoad(
+        old.seconds + new.seconds,
+        old.cpu_s + new.cpu_s,
+        old.disk_wait_s + new.disk_wait_s,
+        old.read_bytes + new.read_bytes,
+        max(old.busy_threads, new.busy_threads),
+    )
+
+
+def add_uses(old: GpuUse, new: GpuUse) -> GpuUse:
+    """Two stretches of the same card."""
+    return GpuUse(
+        new.label,
+        old.measured_s + new.measured_s,
+        old.busy_s + new.busy_s,
+        highest(old.used_bytes, new.used_bytes),
+        highest(old.own_bytes, new.own_bytes),
+        old.throttled_s + new.throttled_s,
+        old.throttle_reasons | new.throttle_reasons,
+        new.throttled_clock_mhz or old.throttled_clock_mhz,
+        highest(old.throttled_temperature_c, new.throttled_temperature_c),
+        max(old.strangers, new.strangers),
+        max(old.strangers_bytes, new.strangers_bytes),
+        old.strangers_busy_s + new.strangers_busy_s,
+    )

@@ -1,0 +1,1 @@
+"""Gathers a fit's evidence, with one file for each kind."""

@@ -1,0 +1,90 @@
+"""A rank's messages as bytes, and how many of them it may send."""
+
+import zlib
+from typing import TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from ..records.encoding import encodable
+from ..records.findings import Finding, subject
+from ..records.job import Figures, Notes, Standing, Status
+from ..records.thresholds import LIMITS
+
+_Message = TypeVar("_Message")
+
+BYTES_AN_EPOCH = 4000
+_ROUTINE_BYTES = 2500  # the rest is kept for a new warning
+_MAX_NOTES_BYTES = 1800
+_LONGEST_TEXT = 600
+
+
+def pack(message: object) -> bytes:
+    return zlib.compress(msgspec.msgpack.encode(encodable(message)))
+
+
+def unpack(packed: bytes, kind: type[_Message]) -> _Message:
+    return msgspec.msgpack.decode(zlib.decompress(packed), type=kind)
+
+
+def pack_notes(notes: Notes) -> bytes:
+    """The findings are ranked, so those that do not fit are the ones that matter least."""
+    findings = tuple(replace(f, message=f.message[:_LONGEST_TEXT]) for f in notes.findings[:32])
+    while len(packed := pack(replace(notes, findings=findings))) > _MAX_NOTES_BYTES and findings:
+        findings = findings[:-1]
+    return packed
+
+
+class Outbox:
+    """Decides what is worth sending. Each message replaces the one before it in the store."""
+
+    def __init__(self) -> None:
+        self._spent = 0
+        self._notes: object = None
+        self._warnings: set[tuple[object, ...]] = set()
+        self._standing = Standing()
+
+    def post(
+        self, notes: Notes, status: Status, figures: Figures | None = None, urgent: bool = False
+    ) -> dict[str, bytes]:
+        """The messages to send now, by slot. `figures` end an epoch, or a stretch of one.
+
+        `urgent` ones, about a stall or the end of the fit, are outside the allowance.
+        """
+        gist = (replace(notes, findings=()), [_gist(finding) for finding in notes.findings])
+        warnings = {subject(f) for f in notes.findings if f.severity == "warning"}
+        due = urgent or figures is not None
+        changed = gist != self._notes
+        if not (due or changed or self._has_grown(status.standing)):
+            return {}
+        messages = {"status": pack(status)}
+        if changed or status.standing.outcome:
+            messages["notes"] = pack_notes(notes)
+        if figures is not None:
+            messages["figures"] = pack(figures)
+            self._spent = 0
+        spent = self._spent + sum(map(len, messages.values()))
+        if not due and spent > (BYTES_AN_EPOCH if warnings - self._warnings else _ROUTINE_BYTES):
+            return {}
+        self._spent = spent
+        self._standing = status.standing
+        self._notes = gist
+        self._warnings = warnings
+        return messages
+
+    def _has_grown(self, standing: Standing) -> bool:
+        now = standing.lately
+        sent = self._standing.lately
+        if now and (not sent or now.steady_s >= 2 * sent.steady_s):
+            return True
+        return standing.steady_s >= max(2 * self._standing.steady_s, LIMITS.certain_after_s)
+
+
+def _gist(finding: Finding) -> object:
+    return (
+        subject(finding),
+        finding.severity,
+        finding.cause,
+        finding.line,
+        round(finding.cost or 0, 1),
+    )

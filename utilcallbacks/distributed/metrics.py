@@ -1,0 +1,69 @@
+"""The figures of a whole job, from those of its ranks."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
+
+from ..outputs.metrics import Metrics
+
+# Memory is the fullest card's, which is the one that runs out. What is not listed is averaged.
+_COMBINED: dict[str, Callable[[Sequence[float]], float]] = {
+    **dict.fromkeys(("gpu/mem_peak_mib", "gpu/mem_reserved_mib", "gpu/mem_device_mib"), max),
+    **dict.fromkeys(("gpu/step_ms", "gpu/input_wait_pct", "gpu/temperature_c"), max),
+    **dict.fromkeys(("gpu/weights_on_gpu_pct", "gpu/ops_on_gpu_pct"), min),
+    **dict.fromkeys(("gpu/power_w", "gpu/energy_j", "gpu/samples_per_s"), sum),
+    **dict.fromkeys(("host/cpu_pct", "host/ram_mib"), sum),
+}
+_OF_EACH_RANK = (
+    "util_pct",
+    "mem_peak_mib",
+    "mem_device_mib",
+    "input_wait_pct",
+    "power_w",
+    "temperature_c",
+)
+_NUMBERED = re.compile(r"gpu/(\d+)/(\d+/)?")
+# Every rank is sent what its callbacks see, so in a larger job each rank's keys are left out.
+_MAX_RANKS_SHARED = 16
+
+
+def job_metrics(by_rank: Mapping[int, Metrics], world_size: int, each: bool) -> Metrics:
+    """`each` adds `gpu/<rank>/...`, and `gpu/<rank>/<card>/...` where a rank has several."""
+    values: dict[str, list[float]] = defaultdict(list)
+    cards: Metrics = {}
+    for rank, metrics in sorted(by_rank.items()):
+        for key, value in metrics.items():
+            if key[4:5].isdigit():
+                cards[f"gpu/{rank}/{key[4:]}"] = value
+            else:
+                values[key] += () if value is None else (value,)
+    merged: Metrics = {
+        key: round(_COMBINED.get(key, fmean)(known), 6) if known else None
+        for key, known in values.items()
+    }
+    if not each:
+        return merged
+    for rank in range(world_size):
+        own = by_rank.get(rank, {})
+        merged.update((f"gpu/{rank}/{name}", own.get(f"gpu/{name}")) for name in _OF_EACH_RANK)
+    return merged | cards
+
+
+def shared(metrics: Metrics, world_size: int) -> Metrics:
+    """The part of a job's metrics that every rank gets."""
+    small = world_size <= _MAX_RANKS_SHARED
+    return {
+        key: value
+        for key, value in metrics.items()
+        if not (numbered := _NUMBERED.match(key)) or (small and not numbered[2])
+    }
+
+
+def lowest_note(by_name: Mapping[str, float | None]) -> str:
+    """What follows the mean utilization of several cards."""
+    known = {name: pct for name, pct in by_name.items() if pct is not None}
+    if len(known) < 2:
+        return ""
+    name = min(known, key=lambda name: known[name])
+    return f" (lowest {known[name]:.0f}%, {name})"

@@ -1,0 +1,56 @@
+"""The sources of batches that Keras reads."""
+
+import inspect
+from typing import Any
+
+from ...records.base import Mode
+from ...records.setup import Pipeline
+from ...runtime.attributes import first_items, has
+from ...runtime.sites import Sources
+from . import private
+from .tree import is_a
+
+# A few are enough: it may be a long list of samples, and each a list of lists.
+_MAX_ITEMS = 8
+_MAX_DEPTH = 3
+
+
+def pipeline(mode: Mode, source: Any, sources: Sources) -> Pipeline | None:
+    """Describe a source of a kind that Keras takes, less its length; None for anything else."""
+    # Each backend takes the others' loaders too. Whoever made one has imported its framework.
+    if _is_from("tensorflow", "DatasetV2", source):
+        from ..tensorflow.pipeline import describe as describe_dataset
+
+        return describe_dataset(mode, source, sources)
+    if _is_from("torch", "DataLoader", source):
+        from ..torch.loaders import describe as describe_loader
+
+        return describe_loader(mode, source, sources)
+    if is_a(source, "PyDataset", "Sequence") and has(source, "on_epoch_end"):
+        workers, processes = private.workers(source)
+        return Pipeline(
+            mode,
+            "pydataset",
+            workers=workers if workers > 1 or processes else 0,  # Keras starts no lone thread
+            processes=processes,
+            site=sources.definition(type(source).__getitem__),
+        )
+    if inspect.isgenerator(source):
+        code = source.gi_code
+        own = sources.library(code.co_filename) is None
+        site = sources.site(code.co_filename, code.co_firstlineno, code.co_name) if own else None
+        return Pipeline(mode, "generator", workers=0, site=site)
+    return Pipeline(mode, "arrays") if _all_arrays(source) else None
+
+
+def _is_from(package: str, name: str, source: object) -> bool:
+    classes = type(source).__mro__
+    return any((c.__module__.partition(".")[0], c.__name__) == (package, name) for c in classes)
+
+
+def _all_arrays(source: Any, depth: int = 0) -> bool:
+    parts = first_items(source, _MAX_ITEMS)
+    if parts is None:
+        return has(source, "shape") or isinstance(source, int | float)
+    looked_at = parts if depth < _MAX_DEPTH else []
+    return bool(parts) and all(part is None or _all_arrays(part, depth + 1) for part in looked_at)

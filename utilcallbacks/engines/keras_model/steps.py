@@ -1,0 +1,42 @@
+"""The compiled functions behind a model's steps."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from types import CellType, FunctionType
+from typing import Any
+
+from ...records.base import Mode
+from ...runtime.attributes import own_attributes
+from ...runtime.patches import Wrapper
+
+
+def step_functions(
+    model: Any, mode: Mode, is_compiled: Callable[[object], bool]
+) -> list[tuple[Any, CellType | None]]:
+    """The compiled functions that Keras keeps in a step's closures, each with its cell."""
+    found = []
+    seen = set()
+    step = getattr(model, "train_function" if mode == "train" else "test_function", None)
+    todo: list[tuple[Any, CellType | None]] = [(step, None)]
+    while todo:
+        value, cell = todo.pop()
+        if (key := id(value if cell is None else cell)) in seen:
+            continue
+        seen.add(key)
+        if isinstance(value, Wrapper):  # it would answer for the function inside it
+            todo.append((value.__wrapped__, None))
+        elif is_compiled(value):
+            found.append((value, cell))
+        elif isinstance(value, FunctionType):
+            for inner in value.__closure__ or ():
+                with contextlib.suppress(ValueError):  # the cell is empty
+                    todo.append((inner.cell_contents, inner))
+        elif callable(value) and "__wrapped__" in own_attributes(value):
+            todo.append((value.__wrapped__, None))
+    return found
+
+
+def change(before: Sequence[object] | None, after: Sequence[object]) -> str | None:
+    """The first input whose shape differs between two batches, as a clause."""
+    pairs = zip(before or (), after, strict=False)
+    return next((f"input shape {old} became {new}" for old, new in pairs if old != new), None)

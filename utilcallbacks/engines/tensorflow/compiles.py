@@ -1,0 +1,83 @@
+"""When TensorFlow traced a step again, or XLA compiled it for a new shape."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from ...records.base import Mode
+from ...records.setup import Compile
+from ...runtime import clock
+from ...runtime.weak import WeakKeys
+from .. import keras_model
+from . import private
+from .functions import is_function, step_functions
+
+Shapes = tuple[tuple[int | None, ...], ...]
+
+# XLA needs longer for the smallest model, so a step this near a usual one compiled nothing.
+_SHORTEST_COMPILE = 0.02
+# XLA's programs last as long as their function, so a later fit must know the shapes of an earlier.
+_COMPILED: WeakKeys[set[Shapes]] = WeakKeys()
+
+
+class Compiles:
+    """Answers for both modes of one fit."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        # Keras's eager step may call the user's own tf.functions, each traced by itself.
+        eager_layers = keras_model.layers(model) if model.run_eagerly else ()
+        self._calls = [layer.call for _, layer in eager_layers if is_function(layer.call)]
+        self._functions: dict[Mode, list[Any]] = {}
+        known = step_functions(model, "train") + step_functions(model, "validation") + self._calls
+        self._counts = {id(f): f.experimental_get_tracing_count() for f in known}
+        self._shapes: dict[Mode, Shapes] = {}
+        self._usual: dict[Mode, float] = {}  # the shortest gap between calls with no new shape
+        self._asked = clock.now()
+
+    def since_last(self, mode: Mode, batch: Any) -> Compile | None:
+        now = clock.now()
+        gap = now - self._asked
+        self._asked = now
+        if mode not in self._functions:
+            self._functions[mode] = step_functions(self._model, mode) + self._calls
+        traced = xla = None
+        for function in self._functions[mode]:
+            count = function.experimental_get_tracing_count()
+            if count > self._counts.get(id(function), 0):
+                self._counts[id(function)] = count
+                traced = Compile("retrace", detail=_last_change(function))
+            if count and private.uses_xla(function):
+                xla = function
+        if xla is None or not isinstance(batch, tf.experimental.Optional):
+            return traced
+        if not traced and gap < self._usual.get(mode, 0) + _SHORTEST_COMPILE:
+            return None  # reading the shapes takes an op, which a healthy step is spared
+        shapes = _batch_shapes(batch)
+        before = self._shapes.get(mode)
+        if shapes is None:
+            return traced
+        self._shapes[mode] = shapes
+        seen = _COMPILED.setdefault(xla, set())
+        if shapes in seen:
+            self._usual[mode] = min(gap, self._usual.get(mode, gap))
+            return traced
+        seen.add(shapes)
+        return traced or (
+            Compile("xla", detail=keras_model.change(before, shapes)) if before else None
+        )
+
+
+def _last_change(function: Any) -> str | None:
+    last = [_shapes(trace.structured_input_signature) for trace in private.traces(function)[-2:]]
+    return keras_model.change(*last) if len(last) == 2 else None
+
+
+def _batch_shapes(batch: Any) -> Shapes | None:
+    with tf.device("CPU"):  # elsewhere, taking the value out would upload it once more
+        return _shapes(batch.get_value()) if batch.has_value() else None
+
+
+def _shapes(structure: Any) -> Shapes:
+    shapes = (getattr(leaf, "shape", None) for leaf in tf.nest.flatten(structure))
+    return tuple(tuple(s.as_list()) for s in shapes if isinstance(s, tf.TensorShape) and s.rank)

@@ -1,0 +1,72 @@
+"""TensorFlow's view of a Keras model."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from ...records.base import Mode
+from ...records.environment import Build
+from ...records.placement import Allocator, Device, Placement
+from ...records.setup import Compile, Pipeline, Settings
+from ...runtime.sites import Sources
+from .. import keras_model
+from ..base import Engine, Tracer
+from ..keras_model.keras_2 import Queued
+from ..pools import other_pools
+from . import build
+from .compiles import Compiles
+from .devices import Gpus, locate
+from .pipeline import describe
+from .tracer import StepTracer
+
+
+class TensorFlowEngine(Engine):
+    name = "tensorflow"
+
+    def __init__(self, model: Any, sources: Sources) -> None:
+        self._model = model
+        self._sources = sources
+        # The first step makes the rest of the weights. Until then, a lone pretrained layer on the
+        # CPU would pass for the whole model.
+        self._unbuilt = not model.built
+        self._cards: Gpus | None = None
+        self._compiles = Compiles(model)
+
+    def build(self) -> Build:
+        return build.read()
+
+    def placement(self) -> Placement | None:
+        unbuilt, self._unbuilt = self._unbuilt, False
+        return None if unbuilt else keras_model.placement(self._model, locate)
+
+    def devices(self, labels: tuple[str, ...]) -> tuple[Device, ...]:
+        self._cards = Gpus(labels)  # they hold weights, so the runtime has started
+        return self._cards.describe()
+
+    def allocator(self) -> Allocator | None:
+        return self._cards.allocator() if self._cards else None
+
+    def tracer(self) -> Tracer:
+        return StepTracer(self._model, self._sources, self.placement)
+
+    def settings(self) -> Settings:
+        return Settings(keras_model.slow_settings(self._model), other_pools(self.name))
+
+    def pipeline(self, mode: Mode, source: object) -> Pipeline:
+        if isinstance(source, Queued):
+            return source.adjust(self.pipeline(mode, source.source))
+        if isinstance(source, tf.data.Dataset | tf.distribute.DistributedDataset):
+            return describe(mode, source, self._sources)
+        return keras_model.pipeline(mode, source, self._sources) or Pipeline(mode, "other")
+
+    def compiled(self, mode: Mode, batch: object) -> Compile | None:
+        return self._compiles.since_last(mode, batch)
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        text = str(error)
+        if isinstance(error, tf.errors.ResourceExhaustedError):
+            # The same class reports a full disk, too many open files, and the host's memory.
+            memory = any(sign in text.lower() for sign in ("oom", "out of memory", "allocat"))
+            return memory and not any(f"by allocator {host}" in text for host in ("cpu", "mklcpu"))
+        # An upload that finds no room fails with this instead.
+        return isinstance(error, tf.errors.InternalError) and "Dst tensor is not init" in text

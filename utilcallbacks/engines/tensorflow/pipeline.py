@@ -1,0 +1,170 @@
+"""What a `tf.data` pipeline is made of, read from its stages without drawing from it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from ...records.base import Mode, Site
+from ...records.setup import Pipeline
+from ...runtime.sites import Sources
+from . import private
+from .graphs import PYTHON_OPS, counted_ops
+
+# Stages that do no work to speak of, so that a prefetch before them still ends the pipeline.
+_LIGHT = (
+    "Options",
+    "Take",
+    "Skip",
+    "Repeat",
+    "AssertCardinality",
+    "Shard",
+    "Model",
+    "Restructured",
+)
+_IN_MEMORY = ("TensorSlice", "Tensor", "Range", "Batch", "Zip", "Prefetch", "Shuffle")
+# Ops that are marked stateful, yet do not keep a map from being run in parallel.
+_NO_EFFECT = ("Assert", "If", "While")
+# Datasets that are joined in a loop have thousands of stages, all alike.
+_MAX_STAGES = 4096
+_MAX_SHUFFLES = 8
+
+
+def describe(mode: Mode, dataset: Any, sources: Sources) -> Pipeline:
+    dataset = private.undistributed(dataset)
+    if not isinstance(dataset, tf.data.Dataset):
+        return Pipeline(mode, "tf.data")
+    stages = list(_stages(dataset))
+    # What comes before a cache runs in the first epoch only, so it is no cause of a steady wait.
+    steady = list(_stages(dataset, stop="Cache"))
+    python = next(filter(None, (_python_call(stage, sources) for stage in steady)), None)
+    maps = [stage for stage in steady if _kind(stage) in ("Map", "ParallelMap")]
+    own = [(stage, site) for stage in maps if (site := _map_site(stage, sources))]
+    options = dataset.options()
+    parallelizes = _rewrites(options, "map_parallelization")
+    sequential = [site for stage, site in own if _is_sequential(stage, parallelizes)]
+    sites = [python and python[1], *sequential, *(site for _, site in own)]
+    batches = int(dataset.cardinality())
+    sizes = (_number(stage, "batch_size") for stage in stages if "Batch" in _kind(stage))
+    shuffles = [stage for stage in steady if _kind(stage) == "Shuffle"]
+    buffers = map(_shuffle_buffer, shuffles[:_MAX_SHUFFLES])  # each reads the stages before it
+    return Pipeline(
+        mode,
+        "tf.data",
+        batches=batches if batches >= 0 else None,
+        batch_size=next(filter(None, sizes), None),
+        prefetch=_runs_ahead(dataset, options) or _rewrites(options, "inject_prefetch"),
+        python_stage=python[0] if python else None,
+        sequential_map=bool(sequential),
+        shuffle_buffer=max(filter(None, buffers), default=None),
+        site=next(filter(None, sites), None),
+    )
+
+
+def _kind(stage: Any) -> str:
+    """The name of a stage's class, cut down: `_MapDataset` gives `Map`."""
+    return type(stage).__name__.lstrip("_").removesuffix("V2").removesuffix("Dataset")
+
+
+def _stages(dataset: Any, stop: str | None = None) -> Iterator[Any]:
+    """Each stage once, from the last towards the sources, up to `_MAX_STAGES`."""
+    todo = [dataset]
+    seen = set[int]()
+    while todo and len(seen) < _MAX_STAGES:
+        stage = todo.pop()
+        if id(stage) not in seen and _kind(stage) != stop:
+            seen.add(id(stage))
+            yield stage
+            todo += reversed(private.stage_inputs(stage))
+
+
+def _number(stage: Any, name: str) -> int | None:
+    value = private.stage_argument(stage, name)
+    value = None if value is None else tf.get_static_value(value)
+    return None if value is None else int(value)
+
+
+def _rewrites(options: Any, name: str) -> bool:
+    """Whether TensorFlow makes this change by itself. To advise it then would gain nothing."""
+    choices = options.experimental_optimization
+    tuned = name != "map_and_batch_fusion"
+    if (tuned and options.autotune.enabled is False) or not hasattr(choices, name):
+        return False
+    chosen = getattr(choices, name)
+    return choices.apply_default_optimizations is not False if chosen is None else bool(chosen)
+
+
+def _is_sequential(stage: Any, parallelizes: bool) -> bool:
+    """TensorFlow leaves a map that has side effects, such as random ops or Python, as it is."""
+    calls = _number(stage, "num_parallel_calls")
+    if calls is not None or not parallelizes:
+        return calls in (None, 1)
+    ops = (op for graph in private.stage_graphs(stage) for op, _ in counted_ops(graph))
+    return any(op.op_def.is_stateful and op.type not in _NO_EFFECT for op in ops)
+
+
+def _runs_ahead(dataset: Any, options: Any) -> bool:
+    """Whether the last stage at work in each branch makes batches before they are asked for."""
+    todo = [dataset]
+    for _ in range(_MAX_STAGES):
+        if not todo:
+            break
+        stage = todo.pop()
+        inputs = private.stage_inputs(stage)
+        if inputs and _kind(stage) in (*_LIGHT, "Zip", "Concatenate"):
+            todo += inputs
+        elif not _prefetches(stage, inputs, options):
+            return False
+    return True
+
+
+def _prefetches(stage: Any, inputs: list[Any], options: Any) -> bool:
+    if _kind(stage) == "Batch" and _kind(inputs[0]) in ("Map", "ParallelMap"):
+        return _rewrites(options, "map_and_batch_fusion")  # the fused stage has its own thread
+    if _kind(stage).startswith(("Parallel", "MapAndBatch")):
+        return True
+    return _kind(stage) == "Prefetch" and _number(stage, "buffer_size") != 0
+
+
+def _shuffle_buffer(shuffle: Any) -> int | None:
+    """The samples that it holds, unless they come straight from a cache or from memory."""
+    (source,) = private.stage_inputs(shuffle)
+    before = list(_stages(source, stop="Cache"))
+    if all(_kind(stage) in _LIGHT + _IN_MEMORY for stage in before):
+        return None
+    sizes = (_number(shuffle, "buffer_size"), int(source.cardinality()))  # negative: unknown
+    batch = (_number(stage, "batch_size") for stage in _stages(source) if "Batch" in _kind(stage))
+    held = min((size for size in sizes if size and size > 0), default=None)
+    return held and held * next(filter(None, batch), 1)
+
+
+def _map_site(stage: Any, sources: Sources) -> Site | None:
+    """Where the function that a stage maps is defined, or else the line that added the stage."""
+    function = private.stage_function(stage)
+    function = getattr(function, "func", function)  # of a functools.partial
+    if site := sources.definition(getattr(function, "python_function", function)):
+        return site
+    # A map that a library added, as Keras's dataset utilities do, is not the user's to change.
+    for graph in private.stage_graphs(stage):
+        for op in graph.get_operations()[:1]:  # an argument, made before the function is called
+            callers = [f for f in op.traceback or () if sources.library(f.filename) != "tensorflow"]
+            if callers and sources.library(callers[-1].filename) is None:
+                return _user_line(op, sources)
+    return None
+
+
+def _python_call(stage: Any, sources: Sources) -> tuple[str, Site | None] | None:
+    """How a stage calls Python, and the user's line that makes it do so."""
+    for graph in private.stage_graphs(stage):
+        ops = [op for op, _ in counted_ops(graph)]
+        generator = _kind(stage) == "Generator" or any(op.type == "GeneratorDataset" for op in ops)
+        for op in ops:
+            if op.type in PYTHON_OPS or op.type == "GeneratorDataset":
+                name = "from_generator" if generator else PYTHON_OPS[op.type]
+                return name, _user_line(op, sources)
+    return None
+
+
+def _user_line(op: Any, sources: Sources) -> Site | None:
+    frames = [frame for frame in op.traceback or () if sources.library(frame.filename) is None]
+    return sources.site(frames[-1].filename, frames[-1].lineno, frames[-1].name) if frames else None

@@ -1,0 +1,217 @@
+"""The ops of a step as TensorFlow's placer and optimizer left them, tied to the traced ones."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorflow as tf
+
+from ..keras_model import LayerNames
+from . import private
+from .devices import is_cpu
+from .graphs import PYTHON_OPS, Traced, counted_ops, walk
+from .ops import Frame, HostOp, Value, computes, is_plumbing, within_step
+
+_INLINED = re.compile(r"/_\d+(?=/)")  # the number in "cond/then/_4/Tanh"
+_REWRITTEN = re.compile(r"(?:\w+Optimizer|ConstantFolding)/(?:[A-Z][A-Za-z]+(?:_Leaf_\d+)?_)?")
+_VARIANT = re.compile(r"^_(Mkl)?(Native)?(Fused)?")
+_RENUMBERED = re.compile(r"_\d+(?=/(body|cond|then|else|branch\d+)/)")  # a call's "while_1/body/"
+_FEWEST_NAMES = 3
+
+
+@dataclass
+class Seen:
+    """The ops of one step."""
+
+    gpu_ops: int = 0
+    float64_ops: int = 0
+    host: list[HostOp] = field(default_factory=list)
+    reads: list[HostOp] = field(default_factory=list)  # GPU tensors that were turned into NumPy
+    unseen: str | None = None
+
+    def on_gpu(self, op_type: str, dtype: int | None, count: int = 1) -> None:
+        if computes(op_type, dtype):
+            self.gpu_ops += count
+            self.float64_ops += count * (dtype == tf.float64.as_datatype_enum)
+
+    def compiled(self, graph: Any) -> None:
+        """Count a graph that XLA compiles as a whole."""
+        for op, count in counted_ops(graph):
+            if op.outputs:
+                self.on_gpu(op.type, op.outputs[0].dtype.as_datatype_enum, count)
+
+
+def read(collected: list[Any], traces: list[Any], names: LayerNames) -> Seen | None:
+    """Find one of `traces` among the collected graphs; None if it is not there."""
+    partitions = [graph for graphs in collected for graph in graphs.partition_graphs]
+    for trace in traces:
+        reader = _Reader(trace.graph, names)
+        own = list(filter(reader.owns, partitions)) or _in_own_entry(collected, trace)
+        if own:
+            return reader.read(_with_linked(own, partitions))
+    return None
+
+
+def _in_own_entry(collected: list[Any], trace: Any) -> list[Any]:
+    """For a function with too few names to tell by, such as one that only calls XLA."""
+    ops = {op.name for op in trace.graph.get_operations() if op.type != "Placeholder"}
+    for graphs in reversed(collected):
+        nodes = {node.name for node in graphs.pre_optimization_graph.node if node.op[0] != "_"}
+        if 2 * len(ops & nodes) > max(len(ops), len(nodes)):
+            return list(graphs.partition_graphs)
+    return []
+
+
+def _with_linked(own: list[Any], partitions: list[Any]) -> list[Any]:
+    """These partitions, and those that exchange tensors with them."""
+
+    def edges(graph: Any) -> set[bytes]:
+        return {node.attr["tensor_name"].s for node in graph.node if "tensor_name" in node.attr}
+
+    known = set[bytes]().union(*map(edges, own))
+    return [graph for graph in partitions if known & edges(graph) or graph in own]
+
+
+def probe(trace: Any, names: LayerNames) -> Seen | None:
+    """Have a step placed without running it, since graphs are collected at a first call only.
+
+    It goes in a branch that is never taken, so weights, random state and data are untouched.
+    """
+    optional = tf.experimental.Optional
+    signature = trace.structured_input_signature
+    leaves = tf.nest.flatten(signature)
+    nothing = optional.empty(tuple(leaf for leaf in leaves if isinstance(leaf, tf.TypeSpec)))
+    if private.variant(nothing) is None:
+        return None
+
+    def never_run(inputs: Any) -> Any:
+        def step() -> Any:
+            values = iter(inputs.get_value())
+            filled = [next(values) if isinstance(leaf, tf.TypeSpec) else leaf for leaf in leaves]
+            args, kwargs = tf.nest.pack_sequence_as(signature, filled)
+            outputs = tf.nest.flatten(trace(*args, **kwargs), expand_composites=True)
+            # Returned, so that the optimizer does not prune what leads to them.
+            return private.variant(optional.from_value(tuple(filter(tf.is_tensor, outputs))))
+
+        return tf.cond(inputs.has_value(), step, lambda: private.variant(optional.empty(None)))
+
+    function = tf.function(never_run, autograph=False).get_concrete_function(nothing)
+    private.collect_graphs()
+    try:
+        function(nothing)
+    finally:
+        collected = private.collected_graphs()
+    return read(collected, [function], names)
+
+
+class _Reader:
+    def __init__(self, graph: Any, names: LayerNames) -> None:
+        self._traced = {traced.name: traced for traced in walk(graph)}
+        self._names = names
+
+    def owns(self, partition: Any) -> bool:
+        """Whether it is a part of this function.
+
+        Lone eager ops are collected too, and so are the functions that an input pipeline calls
+        meanwhile. Those can land in the step's own entry, or split it, so only names can tell.
+        """
+        named = [_INLINED.sub("", node.name) for node in partition.node if node.op[0] != "_"]
+        scoped = [name for name in named if "/" in name and not name.startswith("Func/")]
+        known = sum(name in self._traced for name in scoped)
+        return known >= max(_FEWEST_NAMES, len(scoped) / 4)
+
+    def read(self, partitions: Any) -> Seen:
+        seen = Seen()
+        nodes = [node for graph in partitions for node in graph.node]
+        host: dict[str, HostOp] = {}
+        for node in nodes:
+            if node.op in PYTHON_OPS or is_cpu(node.device):
+                if node.op[0] != "_" or not is_plumbing(node.op):
+                    host[node.name] = self._host_op(node)
+            elif node.op.endswith("PartitionedCall") and (call := self._origin(node.name)):
+                if graph := private.inner_graph(call.op.graph, call.op.get_attr("f").name):
+                    seen.compiled(graph)  # only XLA's calls are left after inlining
+            else:
+                seen.on_gpu(node.op, node.attr["T"].type if "T" in node.attr else None)
+        self._add_copies(nodes, host)
+        seen.host = list(host.values())
+        return seen
+
+    def _host_op(self, node: Any) -> HostOp:
+        traced = self._origin(node.name)
+        layer = self._names.in_scope(node.name.split("/")[:-1])
+        op_type = _VARIANT.sub("", node.op)
+        if traced is None:
+            values = [Value(tf.as_dtype(d[0]).name, None, 0) for d in _dtypes(node).values() if d]
+            return HostOp(op_type, values, _dtypes(node), [], layer, "gradient" in node.name)
+        op = traced.op
+        chain = (*traced.callers, traced.op)
+        frames: list[Frame] = []
+        backward = False
+        for link in chain if node.op != "Const" else ():
+            own, in_gradient = within_step([(f.filename, f.lineno, f.name) for f in link.traceback])
+            frames = own if in_gradient else frames + own
+            backward |= in_gradient
+        if op.type.endswith("PartitionedCall"):
+            op_type = "tf.function" if node.op == op.type else op_type
+        elif not (is_plumbing(node.op) or is_plumbing(op.type) or node.op.startswith("_Fused")):
+            op_type = op.type  # the name that the user knows, whatever it was rewritten to
+        return HostOp(
+            op_type,
+            [Value.of(tensor) for tensor in (*op.inputs, *op.outputs)],
+            _dtypes(op.node_def if op_type == op.type else node),
+            frames,
+            layer,
+            backward,
+            pinned=any(is_cpu(link.device) for link in chain),
+            callback=PYTHON_OPS.get(node.op),
+            from_gpu=not is_cpu(node.device) and len(op.inputs) > 0,
+        )
+
+    def _add_copies(self, nodes: list[Any], host: dict[str, HostOp]) -> None:
+        """Charge each copy between a GPU and the host to the host op at its end."""
+        sources = {n.attr["tensor_name"].s: n.input[0] for n in nodes if n.op == "_Send"}
+        arriving = {}
+        for node in nodes:
+            if node.op == "_Send" and is_cpu(node.device):
+                producer = host.get(node.input[0].partition(":")[0])
+                if producer and not is_cpu(node.attr["recv_device"].s.decode()):
+                    producer.up_bytes += self._bytes(node.input[0])
+            elif node.op == "_Recv" and is_cpu(node.device):
+                source = sources.get(node.attr["tensor_name"].s)  # None: it was in host memory
+                if source and not is_cpu(node.attr["send_device"].s.decode()):
+                    arriving[node.name] = self._bytes(source)
+        for node in nodes:
+            for name in node.input if node.name in host else ():
+                if name in arriving:
+                    host[node.name].from_gpu = True
+                    host[node.name].down_bytes += arriving[name]
+                    arriving[name] = 0  # one copy serves all its readers
+
+    def _bytes(self, tensor: str) -> int:
+        name, _, index = tensor.partition(":")
+        if name.startswith("Func/") and (argument := re.match(r"Func/(.*)/input/_\d+$", name)):
+            # An inlined call's input has no traced twin, but a call with one input is clear.
+            call = self._origin(argument[1])
+            inputs = list(call.op.inputs) if call else []
+            return Value.of(inputs[0]).bytes if len(inputs) == 1 else 0
+        traced = self._origin(name)
+        outputs = traced.op.outputs if traced else ()
+        return Value.of(outputs[int(index or 0)]).bytes if int(index or 0) < len(outputs) else 0
+
+    def _origin(self, name: str) -> Traced | None:
+        """The traced op that a node comes from. The optimizer adds to names as it rewrites."""
+        name = _REWRITTEN.sub("", _INLINED.sub("", name))
+        if name not in self._traced and (plain := _RENUMBERED.sub("", name)) in self._traced:
+            name = plain
+        while name and name not in self._traced:
+            name = name[: max(name.rfind("/"), name.rfind("-"), 0)]
+        return self._traced.get(name)
+
+
+def _dtypes(node: Any) -> Mapping[str, list[int]]:
+    return {
+        name: [value.type] if value.type else list(value.list.type)
+        for name, value in node.attr.items()
+    }

@@ -1,0 +1,160 @@
+"""Where TensorFlow placed the ops of a step."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from ...records.base import Mode
+from ...records.ops import Trace
+from ...records.placement import Placement
+from ...runtime.sites import Sources
+from ...runtime.weak import WeakKeys
+from ..base import Tracer
+from ..keras_model import LayerNames
+from . import placed, private
+from .devices import any_accelerator, is_cpu
+from .eager import EagerWatch
+from .functions import step_functions
+from .work import Explainer
+
+# A function's placement never changes, and asking again takes seconds on a large model.
+_KNOWN: WeakKeys[dict[str, Trace]] = WeakKeys()
+# A profile covers a few steps. One that is still on after this many may never end.
+_PATIENCE = 50
+_RECORDING = "ops, while TensorBoard was recording a trace"
+
+
+class StepTracer(Tracer):
+    """Reads a graph once, and an eager step whenever it is asked to."""
+
+    def __init__(
+        self, model: Any, sources: Sources, placement: Callable[[], Placement | None]
+    ) -> None:
+        super().__init__()
+        self.wanted = {"train", "validation"}
+        self._model = model
+        self._sources = sources
+        self._placement = placement
+        self._mode: Mode = "train"
+        self._functions: list[Any] = []
+        self._read: dict[Mode, Any] = {}  # the function that each mode's trace came from
+        self._collecting = False
+        self._eager: EagerWatch | None = None
+        self._waited = 0
+        self._announced: list[Trace] = []
+
+    def begin(self, mode: Mode, batch: object) -> bool:
+        if not any_accelerator():
+            self.wanted.clear()
+            return False
+        self._mode = mode
+        self._functions = (
+            [] if tf.config.functions_run_eagerly() else step_functions(self._model, mode)
+        )
+        if not self._functions:
+            self._eager = EagerWatch(LayerNames(self._model), self._sources)
+            return True
+        if self._read.get(mode) is self._functions[0]:
+            return False
+        if self._known() is None and not self._uses_xla() and private.can_collect_graphs():
+            if private.user_collects_graphs():
+                self._wait()
+                return False
+            private.collect_graphs()
+            self._collecting = True
+        return True
+
+    def _wait(self) -> None:
+        self._waited += 1
+        if self._waited == _PATIENCE:
+            self._announced.append(Trace(self._mode, unseen=_RECORDING))
+
+    def announced(self) -> list[Trace]:
+        traces, self._announced = self._announced, []
+        return traces
+
+    def end(self, failed: bool = False) -> Trace | None:
+        eager = self._eager
+        collected = self._stop()
+        if failed:  # it stays wanted: running out of data is a failure too
+            return None
+        self.wanted.discard(self._mode)
+        if eager:
+            return self._trace(eager.result())
+        self._read[self._mode] = self._functions[0]
+        trace = self._known() or self._from_graph(collected)
+        if trace:
+            _KNOWN.setdefault(self._functions[0], {})[private.device_scope()] = trace
+        return trace
+
+    def close(self) -> None:
+        self._stop()
+        if self._waited and "train" not in self._read:
+            self._announced.append(Trace("train", unseen=_RECORDING))
+
+    def _stop(self) -> list[Any] | None:
+        """Each part is forgotten only once it is undone, as an interrupt may come between."""
+        if self._eager:
+            self._eager.stop()
+        self._eager = None
+        collected = private.collected_graphs() if self._collecting else None
+        self._collecting = False
+        return collected
+
+    def _known(self) -> Trace | None:
+        return _KNOWN.get(self._functions[0], {}).get(private.device_scope())
+
+    def _uses_xla(self) -> bool:
+        return any(map(private.uses_xla, self._functions))
+
+    def _from_graph(self, collected: list[Any] | None) -> Trace | None:
+        placement = self._placement()
+        if placement and not placement.gpu_bytes:
+            return None  # the model has turned out to be on the CPU, which is one finding
+        traced = [(f, traces) for f in self._functions if (traces := private.traces(f))]
+        if xla := next((traces for f, traces in traced if private.uses_xla(f)), None):
+            # It is one program, which XLA refuses to make if an op or a variable is elsewhere.
+            whole = placed.Seen()
+            whole.compiled(xla[-1].graph)
+            return self._trace(whole)
+        if collected is None or not traced:
+            return self._trace(None)
+        names = LayerNames(self._model)
+        seen = placed.read(collected, [traces[-1] for _, traces in traced], names)
+        if seen is None:  # this was not the function's first call
+            step = min((traces for _, traces in traced), key=_takes_iterator)
+            seen = placed.probe(max(reversed(step), key=_known_shapes), names)
+        return self._trace(seen)
+
+    def _trace(self, seen: placed.Seen | None) -> Trace:
+        if seen is None:
+            return Trace(self._mode, unseen="ops, as this TensorFlow does not show their places")
+        placement = self._placement()
+        scope = self._sources.site_of(sys._getframe()) if is_cpu(private.device_scope()) else None
+        explainer = Explainer(self._sources, placement.strays if placement else (), scope)
+        cpu_ops, work = explainer.work(seen.host)
+        return Trace(
+            self._mode,
+            seen.gpu_ops,
+            cpu_ops,
+            work + explainer.transfers(seen.reads),
+            static=True,
+            unseen=seen.unseen,
+            float64_ops=seen.float64_ops,
+        )
+
+
+def _inputs(trace: Any) -> list[Any]:
+    return list(tf.nest.flatten(trace.structured_input_signature))
+
+
+def _takes_iterator(traces: list[Any]) -> bool:
+    """Whether it is the loop of `steps_per_execution`, and not the step inside it."""
+    return any("Iterator" in type(spec).__name__ for spec in _inputs(traces[-1]))
+
+
+def _known_shapes(trace: Any) -> int:
+    specs = (spec for spec in _inputs(trace) if isinstance(spec, tf.TensorSpec))
+    return sum(spec.shape.is_fully_defined() for spec in specs)

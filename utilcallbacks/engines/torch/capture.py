@@ -1,0 +1,53 @@
+"""The driver's calls that keep ours from breaking a CUDA graph capture. torch has neither.
+
+While any thread captures, CUDA forbids every other to query an event or a stream, and a query
+invalidates the capture. A thread in relaxed capture mode may query all that is not being captured.
+"""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from ...runtime.interrupts import suppress
+
+_RELAXED = 2
+
+_Result = TypeVar("_Result")
+
+
+class Driver:
+    """CUDA's or HIP's. Its calls are brief, so they keep the GIL."""
+
+    def __init__(self, name: str, prefix: str) -> None:
+        library = ctypes.PyDLL(name)
+        self._exchange_mode = getattr(library, f"{prefix}ThreadExchangeStreamCaptureMode")
+        self._is_capturing = getattr(library, f"{prefix}StreamIsCapturing")
+
+    def relaxed(self, function: Callable[..., _Result], *args: Any) -> _Result:
+        """Call `function` in relaxed capture mode, and leave the thread's mode as it was."""
+        mode = ctypes.byref(ctypes.c_int(_RELAXED))
+        try:  # an interrupt comes after a call, so the first exchange belongs inside
+            self._exchange_mode(mode)
+            return function(*args)
+        finally:
+            self._exchange_mode(mode)
+
+    def is_capturing(self, stream: Any) -> bool:
+        """Also true of the default stream while a stream that it would wait for is captured."""
+        status = ctypes.c_int()
+        failed = self._is_capturing(ctypes.c_void_p(stream.cuda_stream), ctypes.byref(status))
+        return bool(failed or status.value)
+
+
+@functools.cache
+def load_driver() -> Driver | None:
+    """None if it cannot be found. Ask only once there are weights on a `cuda` device."""
+    with suppress(OSError, AttributeError):
+        if torch.version.hip:
+            return Driver("libamdhip64.so", "hip")
+        return Driver("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1", "cu")
+    return None

@@ -1,0 +1,119 @@
+"""The accelerators that hold the weights, and their allocator."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from ...records.placement import Allocator, Device
+from ...runtime.interrupts import suppress
+from .capture import load_driver
+
+_OTHER_VENDORS = ("mps", "xpu", "xla", "hpu", "mtia")
+
+_Result = TypeVar("_Result")
+
+
+def module_of(device: Any) -> Any:
+    """`torch.cuda`, `torch.xpu` or the like; None for a device that has none."""
+    return getattr(torch, device.type, None)
+
+
+class Gpus:
+    """Create it once weights are there: asking about a device starts its runtime."""
+
+    def __init__(self, labels: Sequence[str]) -> None:
+        self.devices = [torch.device(label) for label in labels]
+        self.described = tuple(map(_describe, self.devices))
+        limits = [_ask(_limit, *pair) for pair in zip(self.devices, self.described, strict=True)]
+        self._limit = sum(filter(None, limits)) if all(limits) else None
+
+    def allocator(self) -> Allocator | None:
+        """Safe on any thread, and during a graph capture."""
+        each = [stats for device in self.devices if (stats := _ask(_stats, device))]
+
+        def total(key: str) -> int | None:
+            values = [value for stats in each if (value := _figure(stats, key)) is not None]
+            return sum(values) if values else None
+
+        in_use = total("allocated_bytes.all.current")
+        if in_use is None:
+            return None
+        return Allocator(
+            in_use,
+            peak_bytes=total("allocated_bytes.all.peak"),
+            reserved_bytes=total("reserved_bytes.all.current"),
+            limit_bytes=self._limit,
+            split_bytes=total("inactive_split_bytes.all.current"),
+            retries=total("num_alloc_retries"),
+            device_frees=total("num_device_free"),
+        )
+
+
+def _ask(read: Callable[..., _Result], device: Any, *args: Any) -> _Result:
+    """Some allocators ask the driver for their figures, which could break a graph capture."""
+    driver = load_driver() if device.type == "cuda" else None
+    return driver.relaxed(read, device, *args) if driver else read(device, *args)
+
+
+def _describe(device: Any) -> Device:
+    module = module_of(device)
+    nvidia = device.type not in _OTHER_VENDORS and not getattr(torch.version, "hip", None)
+    if not hasattr(module, "get_device_properties"):
+        total = getattr(module, "recommended_max_memory", lambda: None)()
+        return Device(str(device), total_bytes=total, nvidia=nvidia)
+    about = module.get_device_properties(device)
+    bus: list[Any] = [
+        getattr(about, f"pci_{part}_id", None) for part in ("domain", "bus", "device")
+    ]
+    return Device(
+        str(device),
+        getattr(about, "name", None),
+        getattr(about, "total_memory", None),
+        str(about.uuid) if hasattr(about, "uuid") else None,
+        None if any(part is None for part in bus) else "{:08X}:{:02X}:{:02X}.0".format(*bus),
+        device.index,
+        nvidia,
+    )
+
+
+def _limit(device: Any, described: Device) -> int | None:
+    """The cap that the user has put on the allocator, if any."""
+    module = module_of(device)
+    if not hasattr(module, "get_per_process_memory_fraction"):
+        return None
+    fraction = 1.0
+    # A plugged-in allocator, such as RMM's, need not answer.
+    # And torch 2.6 would leave the device as the current one.
+    with suppress(RuntimeError), module.device(device):
+        fraction = module.get_per_process_memory_fraction(device)
+    return int(fraction * described.total_bytes) if fraction < 1 and described.total_bytes else None
+
+
+def _figure(stats: dict[str, Any], key: str) -> int | None:
+    """From flat or nested figures."""
+    name, *parts = [key] if key in stats else key.split(".")
+    value: Any = stats.get(name)
+    for part in parts:
+        value = value and value.get(part)
+    return None if value is None else int(value)
+
+
+def _stats(device: Any) -> dict[str, Any] | None:
+    module = module_of(device)
+    # Flattening and sorting the figures is about half of what `memory_stats` takes.
+    for name in ("memory_stats_as_nested_dict", "memory_stats"):
+        if not hasattr(module, name):
+            continue
+        try:
+            return dict(getattr(module, name)(device))
+        except RuntimeError as error:
+            if "does not yet support" not in str(error):  # as a plugged-in allocator says
+                raise
+            return None
+    if hasattr(module, "current_allocated_memory"):  # Apple's
+        return {
+            "allocated_bytes.all.current": module.current_allocated_memory(),
+            "reserved_bytes.all.current": module.driver_allocated_memory(),
+        }
+    return None

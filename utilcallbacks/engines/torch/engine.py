@@ -1,0 +1,114 @@
+"""torch's view of some modules and their optimizers, or of a Keras model."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ...distributed import torch as job
+from ...distributed.job import Job
+from ...records.base import Mode
+from ...records.environment import Build
+from ...records.placement import Allocator, Device, Placement
+from ...records.setup import Compile, Pipeline, Settings, SlowSetting
+from ...runtime.sites import Sources
+from .. import keras_model
+from ..base import DeviceStream, Engine, Tracer
+from ..pools import other_pools
+from . import build, loaders, private, tensors
+from .compiles import Compiles
+from .devices import Gpus
+from .stream import queue_of
+from .tracing import TorchTracer
+
+
+class TorchEngine(Engine):
+    name = "torch"
+
+    def __init__(
+        self,
+        models: Sequence[Any],
+        optimizers: Sequence[Any],
+        sources: Sources,
+        alone: bool = False,
+    ) -> None:
+        """`alone` says that this fit is on its own, even if the process is a rank of a job."""
+        self._alone = alone
+        self._models = models
+        self._optimizers = optimizers
+        self._sources = sources
+        self._cards: Gpus | None = None
+        self._compiles = Compiles(self.allocator)
+
+    def build(self) -> Build:
+        return build.read()
+
+    def placement(self) -> Placement | None:
+        with private.without_torch_function():
+            return tensors.placement(self._models, self._optimizers)
+
+    def devices(self, labels: tuple[str, ...]) -> tuple[Device, ...]:
+        self._cards = Gpus(labels)
+        return self._cards.described
+
+    def allocator(self) -> Allocator | None:
+        return self._cards.allocator() if self._cards else None
+
+    def queue(self) -> DeviceStream:
+        return queue_of(self._cards.devices[0]) if self._cards else DeviceStream()
+
+    def tracer(self) -> Tracer:
+        return TorchTracer(self._models, self._optimizers, self._sources, self._devices)
+
+    def settings(self) -> Settings:
+        return Settings(self._slow_settings(), other_pools(self.name))
+
+    def pipeline(self, mode: Mode, source: object) -> Pipeline:
+        return loaders.describe(mode, source, self._sources) or Pipeline(mode, "other")
+
+    def compiled(self, mode: Mode, batch: object) -> Compile | None:
+        return self._compiles.since_last(mode, batch)
+
+    def job(self) -> Job | None:
+        return None if self._alone else job.find(self._models, self._device)
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        # Libraries such as cuBLAS allocate past torch, and fail with a plain RuntimeError.
+        signs = ("out of memory", "_STATUS_ALLOC_FAILED")
+        return isinstance(error, torch.cuda.OutOfMemoryError) or (
+            isinstance(error, RuntimeError)
+            and "DataLoader worker" not in str(error)
+            and any(sign in str(error) for sign in signs)
+        )
+
+    def _devices(self) -> Sequence[Any]:
+        return self._cards.devices if self._cards else ()
+
+    def _device(self) -> Any:
+        return self._cards.devices[0] if self._cards else None
+
+    def _slow_settings(self) -> tuple[SlowSetting, ...]:
+        slow = []
+        if torch.is_anomaly_enabled():
+            slow.append(SlowSetting("anomaly-detection", "detect_anomaly"))
+        if self._cards and os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":
+            slow.append(SlowSetting("launch-blocking", "CUDA_LAUNCH_BLOCKING=1"))
+        return tuple(slow)
+
+
+class KerasTorchEngine(TorchEngine):
+    """Keras names its layers and keeps its optimizer's state in its own way."""
+
+    def __init__(self, model: Any, sources: Sources) -> None:
+        super().__init__([model], (), sources)
+        self._model = model
+
+    def placement(self) -> Placement | None:
+        return keras_model.placement(self._model, tensors.locate)
+
+    def pipeline(self, mode: Mode, source: object) -> Pipeline:
+        return keras_model.pipeline(mode, source, self._sources) or super().pipeline(mode, source)
+
+    def _slow_settings(self) -> tuple[SlowSetting, ...]:
+        return (*super()._slow_settings(), *keras_model.slow_settings(self._model))

@@ -1,0 +1,78 @@
+"""What a DataLoader is set up to do. Nothing is drawn from it, and none of its code runs.
+
+Its length is left to the adapter: `len` would call the user's sampler or dataset.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset
+
+from ...records.base import Mode
+from ...records.setup import Pipeline
+from ...runtime.attributes import first_items, own_attributes, stored
+from ...runtime.sites import Sources
+from . import private
+
+# Where Lightning's CombinedLoader, tqdm and Accelerate's loaders keep the loaders inside them.
+_INNER_LOADERS = ("_flattened", "iterable", "base_dataloader")
+# A few of each are enough: a list may hold all the batches, and a dataset all its samples.
+_MAX_DEPTH = 3
+_MAX_ITEMS = 8
+_MAX_ATTRIBUTES = 256
+_MAX_WRAPPERS = 64
+
+
+def describe(mode: Mode, source: object, sources: Sources) -> Pipeline | None:
+    """Of several loaders, the one with the fewest workers. None if there is no DataLoader."""
+    loader = min(_loaders(source), key=lambda one: stored(one, "num_workers"), default=None)
+    if loader is None:
+        return None
+    given = stored(loader, "dataset")
+    workers = stored(loader, "num_workers")
+    dataset = _innermost(given)
+    iterable = issubclass(type(given), IterableDataset)
+    sample_maker = getattr(type(dataset), "__iter__" if iterable else "__getitem__", None)
+    makers = (sample_maker, stored(loader, "collate_fn"))
+    sizes = (stored(owner, "batch_size") for owner in (loader, stored(loader, "batch_sampler")))
+    return Pipeline(
+        mode,
+        "dataloader",
+        batch_size=next((size for size in sizes if type(size) is int), None),
+        workers=workers,
+        processes=workers > 0,
+        persistent=stored(loader, "persistent_workers"),
+        pinned=stored(loader, "pin_memory"),
+        iterable=iterable,
+        on_gpu=_is_on_gpu(dataset),
+        in_memory=type(dataset) is TensorDataset,
+        site=next(filter(None, map(sources.definition, makers)), None),
+    )
+
+
+def _loaders(source: object, depth: int = 0) -> Iterator[Any]:
+    if issubclass(type(source), DataLoader) and stored(source, "num_workers") is not None:
+        yield source
+    elif source is not None and depth <= _MAX_DEPTH:
+        parts = first_items(source, _MAX_ITEMS) or [stored(source, name) for name in _INNER_LOADERS]
+        for part in parts:
+            yield from _loaders(part, depth + 1)
+
+
+def _innermost(dataset: Any) -> Any:
+    for _ in range(_MAX_WRAPPERS):
+        if issubclass(type(dataset), Subset):
+            dataset = stored(dataset, "dataset")
+        elif issubclass(type(dataset), ConcatDataset):
+            (dataset,) = first_items(stored(dataset, "datasets"), 1) or [None]
+        else:
+            break
+    return dataset
+
+
+def _is_on_gpu(dataset: Any) -> bool:
+    values = [dataset, *(first_items(own_attributes(dataset), _MAX_ATTRIBUTES) or ())]
+    values += [item for value in values for item in first_items(value, _MAX_ITEMS) or ()]
+    with private.without_torch_function():
+        return any(issubclass(type(value), torch.Tensor) and not value.is_cpu for value in values)

@@ -1,0 +1,65 @@
+"""The names of a model's layers, in the form that `Stray.layer` has."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ....runtime.attributes import stored
+from ... import keras_model
+
+
+class Layer(NamedTuple):
+    """A module that its model knows of."""
+
+    path: str  # empty for a lone model itself
+    module: Any
+    keras: bool
+
+    @property
+    def name(self) -> str:
+        return self.path or type(self.module).__name__
+
+    def below(self, name: str) -> str:
+        """The path of one of its attributes."""
+        separator = keras_model.SEPARATOR if self.keras else "."
+        return f"{self.path}{separator}{name}" if self.path else name
+
+
+def layers_of(models: Sequence[Any]) -> dict[int, Layer]:
+    """By the module's `id`. Each layer comes before those inside it."""
+    found: dict[int, Layer] = {}
+    for model in models:
+        root = Layer(type(model).__name__ if len(models) > 1 else "", model, False)
+        layers = _keras_layers(model) if _is_keras(model) else _modules(root)
+        found.update((id(layer.module), layer) for layer in layers)
+    return found
+
+
+def modules_in(outer: Any) -> Iterator[Any]:
+    """A module and those inside it. One that is being built or copied may have no `_modules`."""
+    waiting = [outer]
+    seen = set()
+    while waiting:
+        module = waiting.pop()
+        if module is not None and id(module) not in seen:
+            seen.add(id(module))
+            yield module
+            waiting += reversed(list(stored(module, "_modules", {}).values()))
+
+
+def _modules(root: Layer) -> Iterator[Layer]:
+    for name, module in root.module.named_modules():
+        name = ".".join(part for part in name.split(".") if part != "_orig_mod")
+        yield Layer(root.below(name) if name else root.path, module, False)
+
+
+def _keras_layers(model: Any) -> Iterator[Layer]:
+    """With the torch modules that a `TorchModuleWrapper` holds, under the wrapper's name."""
+    for parts, layer in keras_model.layers(model):
+        path = keras_model.SEPARATOR.join(parts)
+        yield Layer(path, layer, True)
+        if type(layer).__name__ == "TorchModuleWrapper":
+            yield from _modules(Layer(path, layer.module, False))
+
+
+def _is_keras(model: Any) -> bool:
+    return any(cls.__module__.startswith("keras.") for cls in type(model).__mro__)

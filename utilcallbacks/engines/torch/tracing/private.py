@@ -1,0 +1,176 @@
+"""The private API of torch and Keras that tracing needs, apart from the profiler's."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+
+from .events import Schema
+
+_NOT_COMPUTE = ("profiler", "prim", "c10d", "_c10d_functional", "c10d_functional", "_dtensor")
+_ANY_DEVICE = (
+    "CompositeImplicitAutograd",
+    "CompositeExplicitAutograd",
+    "CompositeExplicitAutogradNonFunctional",
+)
+SYNCHRONIZERS = frozenset(
+    {
+        "synchronize",
+        "_accelerator_synchronizeDevice",
+        "_cuda_synchronize",
+        "_xpu_synchronize",
+        "_mps_deviceSynchronize",
+    }
+)
+_STREAMS_AND_EVENTS = tuple(
+    getattr(torch._C, name)
+    for name in ("Stream", "Event", "_CudaStreamBase", "_CudaEventBase")
+    if hasattr(torch._C, name)
+)
+
+# Turns torch.compile's frame hook off with None, and returns the one to put back.
+set_compile_hook: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_frame
+
+
+@functools.lru_cache(maxsize=4096)
+def schema_of(name: str, arguments: int | None = None) -> Schema | None:
+    """The op that the profiler calls `name`. None if that is no op, as for an autograd node.
+
+    The profiler does not name the overload, so it is told by the number of `arguments`.
+    """
+    namespace, _, short = name.partition("::")
+    if not (namespace.isidentifier() and short.isidentifier()):
+        return None
+    overloads = [
+        overload
+        for overload in torch._C._jit_get_schemas_for_operator(name)
+        if arguments in (None, len(overload.arguments))
+        and torch._C._dispatch_has_kernel(_qualified(overload))
+    ]
+    if not overloads:
+        return None
+    first = min(overloads, key=lambda overload: (overload.is_mutable, _is_composite(overload)))
+    aliases = [argument for argument in first.arguments if argument.alias_info]
+    written = tuple(argument.name for argument in aliases if argument.alias_info.is_write)
+    return Schema(
+        name=short,
+        qualified=_qualified(first),
+        parameters=tuple(argument.name for argument in first.arguments),
+        written=written,
+        view=bool(aliases) and not written,
+        composite=_is_composite(first),
+        computes=namespace not in _NOT_COMPUTE,
+    )
+
+
+def _qualified(overload: Any) -> str:
+    return f"{overload.name}.{overload.overload_name}".rstrip(".")
+
+
+def _is_composite(overload: Any) -> bool:
+    name = _qualified(overload)
+    return _has_kernel(name, "CompositeImplicitAutograd") and not _has_kernel(name, "CPU")
+
+
+def _has_kernel(qualified: str, key: str) -> bool:
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(qualified, key))
+
+
+def lacks_kernel(op: Schema, device_type: str) -> bool:
+    """Whether it is certain that the device cannot run `op`."""
+    if not op.qualified:
+        return False
+    key = torch._C._dispatch_key_for_device(device_type)
+    if op.qualified.startswith("aten::") and not _has_kernel("aten::addmm", key):
+        return False  # a backend that serves torch's ops through one catch-all kernel
+    if not _has_kernel(op.qualified, "CPU"):
+        return False
+    return not any(_has_kernel(op.qualified, name) for name in (key, *_ANY_DEVICE))
+
+
+def never_compile(code: CodeType) -> None:
+    """torch.compile would take a hook for one more function that the compiled code calls."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(code)
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Keeps our reads of a tensor from the user's modes and Tensor subclasses."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def address_of(tensor: Any) -> int | None:
+    """Where its storage begins. None if it has no plain memory, as a sparse tensor has none."""
+    try:
+        return int(torch._C._data_address(tensor)) or None
+    except RuntimeError:  # and its subclass NotImplementedError
+        return None
+
+
+def dispatches_in_python(tensor: Any) -> bool:
+    """Whether it is a wrapper, such as a fake tensor, whose data and even sizes may not exist."""
+    return bool(torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python))
+
+
+def is_jit_tracing() -> bool:
+    """Whether `torch.jit.trace` is at work, which would put even a read of a size in its graph."""
+    return bool(torch._C._is_tracing())
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured. It does not start CUDA."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def in_backward() -> bool:
+    """Whether the autograd engine is running the caller."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def starts_backward(code: CodeType) -> bool:
+    return code.co_name == "_engine_run_backward"
+
+
+def starts_compiling(code: CodeType) -> bool:
+    return code.co_name == "_compile" and code.co_filename.endswith("convert_frame.py")
+
+
+def prints_tensor(code: CodeType) -> bool:
+    return code.co_name == "_str" and code.co_filename.endswith("_tensor_str.py")
+
+
+def synchronizes(builtin: Any) -> bool:
+    """Whether a C function waits for the device. No op stands for that."""
+    if builtin.__name__ == "synchronize":
+        return issubclass(type(builtin.__self__), _STREAMS_AND_EVENTS)
+    return builtin.__name__ in SYNCHRONIZERS
+
+
+def on_backward_thread(device: Any, function: Callable[[], None]) -> None:
+    """Call `function` on the thread that runs a device's backward passes.
+
+    The only way there is a backward pass. This one is over an empty tensor, so launches nothing.
+    Nothing is called if backward has no thread of its own, as under compiled autograd.
+    """
+    if not torch._C._is_multithreading_enabled():
+        return
+    with unobserved(), torch.inference_mode(False):
+        leaf = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
+        leaf.register_hook(lambda gradient: function())
+        torch.autograd.Variable._execution_engine.run_backward(
+            (leaf,), (leaf.detach(),), False, False, (), True, True
+        )
+
+
+def keras_pins_cpu() -> bool:
+    """Whether the caller is under `keras.device("cpu")`."""
+    state = sys.modules.get("keras.src.backend.common.global_state")
+    read = getattr(state, "get_global_attribute", None)
+    return read is not None and str(read("torch_device", None)).startswith("cpu")

@@ -1,0 +1,115 @@
+"""Where in its Python code one thread was at each moment of a step."""
+
+import bisect
+import dis
+import itertools
+import re
+import statistics
+from array import array
+from functools import cached_property
+from types import CodeType
+from typing import NamedTuple
+
+from ....runtime.sites import Position, line_at, position
+from .calls import Call
+from .contents import Note
+
+# The instructions that can run an op without a hook's hearing of it: `a * b`, `if x`, `float(x)`.
+_OPERATOR = re.compile(
+    r"BINARY|INPLACE|UNARY|COMPARE|CONTAINS|STORE_S(UBSCR|LICE)|TO_BOOL|IF_(TRUE|FALSE)"
+    r"|UNPACK|_ITER|FORMAT|^CALL"
+)
+_OPERATORS = frozenset(code for code, name in enumerate(dis.opname) if _OPERATOR.search(name))
+_MAX_INSTRUCTIONS = 1024  # that one stretch is searched for operators
+_SAMPLES = 1000
+
+
+class Stretch(NamedTuple):
+    """What a call ran between two of the hooks' events: one C function, or some instructions."""
+
+    call: Call
+    start: int  # offsets in its code
+    end: int
+    one_line: bool  # a new line would have been an event
+
+    @property
+    def line(self) -> int | None:
+        """The line of an op in it. None if that could be any of several."""
+        code = self.call.code
+        if self.start == self.end or self.one_line:
+            return line_at(code, self.start)
+        lines = {line_at(code, offset) for offset in self._operators()}
+        return None if len(lines) > 1 else next(iter(lines), line_at(code, self.start))
+
+    @property
+    def positions(self) -> set[Position]:
+        """The calls and operators that may have run an op in it."""
+        code = self.call.code
+        offsets = [self.start] if self.start == self.end else self._operators()
+        return {position(code, offset) for offset in offsets}
+
+    def _operators(self) -> list[int]:
+        code: CodeType = self.call.code
+        instructions = code.co_code
+        # The end is unknown after a jump back, or when the hooks did not hear of a return.
+        has_end = self.start < self.end < len(instructions)
+        end = self.end if has_end else len(instructions)
+        offsets = range(max(self.start, 0), min(end, self.start + 2 * _MAX_INSTRUCTIONS), 2)
+        found = [offset for offset in offsets if instructions[offset] in _OPERATORS]
+        if self.one_line or not has_end:
+            line = line_at(code, self.start)
+            found = list(itertools.takewhile(lambda at: line_at(code, at) == line, found))
+        # The calls at either end have events of their own.
+        ends = {position(code, at) for at in (self.start, self.end if has_end else self.start)}
+        is_call = [dis.opname[instructions[offset]].startswith("CALL") for offset in found]
+        return [
+            offset
+            for offset, calls in zip(found, is_call, strict=True)
+            if not (calls and position(code, offset) in ends)
+        ]
+
+
+class Timeline:
+    """The hooks' events on one thread. Each ends a stretch and begins the next."""
+
+    def __init__(self) -> None:
+        self.notes: dict[int, Note] = {}  # by the stretch that they are about
+        self._times = array("q")
+        self._calls: list[Call | None] = []
+        self._offsets = array("i")  # for each event: the last stretch's end, the start, `one_line`
+
+    def __len__(self) -> int:
+        return len(self._times)
+
+    def add(self, time: int, ended_at: int, call: Call | None, offset: int, one_line: bool) -> None:
+        """From `time` on, `call` runs from `offset`. None says that no Python code does."""
+        self._offsets.extend((ended_at, offset, one_line))
+        self._calls.append(call)
+        self._times.append(time)  # last, as an interrupt may come between these
+
+    @property
+    def latest(self) -> int:
+        return self._times[-1] if self._times else 0
+
+    def index_at(self, time: int) -> int:
+        """-1 before the first event."""
+        return bisect.bisect_right(self._times, time) - 1
+
+    def stretch(self, index: int) -> Stretch | None:
+        call = self._calls[index] if index >= 0 else None
+        if call is None:
+            return None
+        _, start, one_line = self._offsets[3 * index : 3 * index + 3]
+        end = self._offsets[3 * index + 3] if index + 1 < len(self) else start
+        return Stretch(call, start, end, bool(one_line))
+
+    def seconds_between(self, start: int, end: int) -> float:
+        """The time that the step would have taken from one moment to another, without hooks."""
+        events = self.index_at(end) - self.index_at(start)
+        return max(end - start - events * self._event_ns, 0) / 1e9
+
+    @cached_property
+    def _event_ns(self) -> float:
+        """Most stretches are a few instructions, so their median is the time of the hook itself."""
+        indices = range(1, len(self), max(len(self) // _SAMPLES, 1))
+        return statistics.median([self._times[i] - self._times[i - 1] for i in indices] or [0])

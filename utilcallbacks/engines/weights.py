@@ -1,0 +1,91 @@
+"""From a list of a model's tensors to its `Placement`, the same way for every engine."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ..records.placement import LayerBytes, Placement, Stray, TensorKind
+
+_MAX_LAYERS = 100  # keeps a record's line small, whatever the model
+
+
+class Held(NamedTuple):
+    """One tensor. List a tied weight once."""
+
+    path: tuple[str, ...]  # of its layer, below the model; a model's own tensor has its own name
+    kind: TensorKind
+    device: str | None  # the accelerator's label; None on the CPU
+    bytes: int
+    elements: int
+    float64: bool = False
+    offloaded: bool = False
+
+
+def summarize(tensors: Iterable[Held], separator: str = ".") -> Placement | None:
+    """Add the tensors up; None if the model has no weights yet."""
+    held = list(tensors)
+    model = [tensor for tensor in held if tensor.kind in ("weight", "buffer")]
+    total = sum(tensor.bytes for tensor in model)
+    if not total:
+        return None
+    on_gpu = sum(tensor.bytes for tensor in model if tensor.device)
+    uses_gpu = on_gpu or any(tensor.offloaded for tensor in model)
+    return Placement(
+        gpu_bytes=on_gpu,
+        cpu_bytes=total - on_gpu,
+        weights=sum(tensor.elements for tensor in model if tensor.kind == "weight"),
+        optimizer_gpu_bytes=sum(t.bytes for t in held if t.kind == "optimizer-state" and t.device),
+        devices=tuple(sorted({tensor.device for tensor in model if tensor.device})),
+        strays=_strays(held, model, separator) if uses_gpu else (),
+        layers=_layers(model, separator),
+        float64_bytes=sum(tensor.bytes for tensor in model if tensor.float64),
+    )
+
+
+def _strays(held: list[Held], model: list[Held], separator: str) -> tuple[Stray, ...]:
+    # A lone number, such as Adam's step counter, belongs on the CPU.
+    on_cpu = [t for t in held if not t.device and t.elements > (t.kind == "optimizer-state")]
+    if not on_cpu:
+        return ()
+    with_gpu = {t.path[:n] for t in model if t.device for n in range(1, len(t.path) + 1)}
+
+    def outermost(path: tuple[str, ...]) -> tuple[str, ...]:
+        return next((path[:n] for n in range(1, len(path)) if path[:n] not in with_gpu), path)
+
+    cpu_modules = {outermost(tensor.path) for tensor in on_cpu if tensor.kind == "weight"}
+    groups: dict[tuple[TensorKind, tuple[str, ...]], list[Held]] = defaultdict(list)
+    for tensor in on_cpu:
+        path = outermost(tensor.path)
+        if path in cpu_modules:  # its buffers and optimizer state only follow its weights
+            if tensor.kind in ("weight", "buffer"):
+                groups["weight", path].append(tensor)
+        elif tensor.kind == "optimizer-state":
+            groups[tensor.kind, ()].append(tensor)
+        elif tensor.elements > 1 or tensor.kind == "metric-state":
+            groups[tensor.kind, path].append(tensor)
+    strays = [
+        Stray(
+            kind,
+            separator.join(path or max(group, key=lambda tensor: tensor.bytes).path),
+            sum(tensor.bytes for tensor in group),
+            len(group),
+            all(tensor.offloaded for tensor in group),
+        )
+        for (kind, path), group in groups.items()
+    ]
+    return tuple(sorted(strays, key=lambda stray: -stray.bytes)[:_MAX_LAYERS])
+
+
+def _layers(model: list[Held], separator: str) -> tuple[LayerBytes, ...]:
+    """Bytes by layer, at the greatest depth that gives a short list."""
+    depth = 1
+    deepest = max(len(tensor.path) for tensor in model)
+    while depth < deepest and len({tensor.path[: depth + 1] for tensor in model}) <= _MAX_LAYERS:
+        depth += 1
+    sums: dict[tuple[str, ...], list[int]] = {}
+    for tensor in model:
+        path = tensor.path[:depth]
+        if path not in sums and len(sums) >= _MAX_LAYERS:
+            path = ("(others)",)
+        sums.setdefault(path, [0, 0])[tensor.device is None] += tensor.bytes
+    return tuple(LayerBytes(separator.join(path), *pair) for path, pair in sums.items())

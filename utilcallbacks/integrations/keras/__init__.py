@@ -1,0 +1,1 @@
+"""Follows the loop of Keras's `fit`."""

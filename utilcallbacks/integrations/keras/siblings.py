@@ -1,0 +1,144 @@
+"""Times the other callbacks of a Keras fit, and keeps its progress bar and its CSV file whole."""
+
+import contextlib
+import inspect
+import logging
+import re
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from typing import Any
+
+from ...engines.keras_model.tree import is_a
+from ...monitor.base import MonitorBase
+from ...monitor.run_monitor import RunMonitor
+from ...records.base import Mode
+from ...records.timing import PhaseKind
+from ...runtime.attributes import has, stored
+from ...runtime.patches import function_behind
+from .csv import adopt_header
+
+_HOOKS = (
+    "on_train_begin",
+    "on_train_end",
+    "on_epoch_begin",
+    "on_epoch_end",
+    "on_batch_begin",
+    "on_batch_end",
+    "on_train_batch_begin",
+    "on_train_batch_end",
+    "on_test_begin",
+    "on_test_end",
+    "on_test_batch_begin",
+    "on_test_batch_end",
+)
+_SAVERS = ("ModelCheckpoint", "BackupAndRestore", "OrbaxCheckpoint")
+_LOGGERS = ("TensorBoard", "CSVLogger", "ProgbarLogger", "RemoteMonitor")
+_LOGGER_NAME = re.compile(r"(?i)logger$|^(wandb|mlflow|neptune|comet)")
+
+
+def watch_siblings(
+    fit: RunMonitor, callbacks: list[Any], ending: Callable[..., Any], our_keys: Collection[str]
+) -> None:
+    """Only hooks that a callback has of its own are wrapped, so async dispatch stays as it is.
+
+    `ending` runs around each hook. `our_keys` fills with the keys that the monitor adds to logs.
+    """
+    for callback in callbacks:
+        if isinstance(callback, MonitorBase) or not has(callback, "__dict__"):
+            continue
+        if is_a(callback, "ProgbarLogger"):
+            _ProgressBar(fit, callback, our_keys)
+        if is_a(callback, "CSVLogger"):
+            fit.patches.wrap(callback, "on_epoch_end", partial(_log_row, fit, callback, our_keys))
+        for name in filter(partial(_has_own_hook, callback), _HOOKS):
+            mode: Mode = "validation" if name.startswith("on_test_batch") else "train"
+            site = fit.sources.definition(getattr(callback, name))
+            timed = fit.timed(_kind(callback), mode, f"{type(callback).__name__}.{name}", site)
+            fit.patches.wrap(callback, name, partial(ending, timed.around))
+
+
+def _has_own_hook(callback: object, name: str) -> bool:
+    """One that a property or `__getattr__` gives is left alone: it may differ at each call."""
+    hook = inspect.getattr_static(callback, name, None)
+    function = function_behind(hook)
+    return callable(hook) and not (function and function.__qualname__.startswith("Callback."))
+
+
+def _kind(callback: object) -> PhaseKind:
+    if is_a(callback, *_SAVERS):
+        return "checkpoint"
+    logs = is_a(callback, *_LOGGERS) or _LOGGER_NAME.search(type(callback).__name__)
+    return "logging" if logs else "callback"
+
+
+def _log_row(
+    fit: RunMonitor,
+    logger: Any,
+    our_keys: Collection[str],
+    original: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Under a header that cannot be matched, the rows are those of a fit with no monitor."""
+    logs = _logs_among(args, kwargs)
+    if stored(logger, "writer") is not None or stored(logger, "append_header", True):
+        return original(*args, **kwargs)
+    with _hidden(logs, our_keys):
+        if not fit.guard.run("the CSV header check", adopt_header, logger, list(logs)):
+            return original(*args, **kwargs)  # the first row settles the logger's columns
+        if lost := sorted(logs.keys() - logger.keys):
+            note = f"CSVLogger's file has no column for {', '.join(lost)}. Start a new file for it."
+            fit.journal.console.say(note, logging.WARNING)
+    return original(*args, **kwargs)
+
+
+def _logs_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Of `on_epoch_end(epoch, logs)`."""
+    return (args[1] if len(args) > 1 else kwargs.get("logs")) or {}
+
+
+@contextlib.contextmanager
+def _hidden(logs: dict[str, Any], keys: Collection[str]) -> Iterator[None]:
+    """In place, since what a callback adds to the logs is meant for those after it."""
+    taken = {key: logs.pop(key) for key in list(logs) if key in keys}
+    try:
+        yield
+    finally:
+        logs.update(taken)
+
+
+class _ProgressBar:
+    """Keras draws it from another thread, and leaves its line open until the epoch ends."""
+
+    def __init__(self, fit: RunMonitor, callback: Any, our_keys: Collection[str]) -> None:
+        self._callback = callback
+        self._our_keys = our_keys
+        self._open = False
+        self._lock = threading.RLock()
+        fit.patches.wrap(callback, "on_train_batch_end", self._draw)
+        fit.patches.wrap(callback, "on_epoch_end", self._finish)
+        fit.journal.console.make_room = self._on_a_new_line
+
+    def _draw(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
+            result = original(*args, **kwargs)
+            self._open = stored(self._callback, "verbose") == 1
+        return result
+
+    def _finish(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The monitor's own line has its metrics."""
+        with self._lock, _hidden(_logs_among(args, kwargs), self._our_keys):
+            result = original(*args, **kwargs)
+            self._open = False
+        return result
+
+    @contextlib.contextmanager
+    def _on_a_new_line(self) -> Iterator[None]:
+        with self._lock:
+            if self._open:
+                self._open = False
+                print(file=sys.stdout, flush=True)
+            yield

@@ -1,0 +1,65 @@
+"""Whether a pass over a loader trains or validates, and whether a step has done any work."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from . import private
+
+
+class Purpose:
+    """Eval mode alone proves nothing: people train in it, to freeze BatchNorm or by oversight."""
+
+    def __init__(self, models: Sequence[Any], has_optimizer: bool) -> None:
+        self._models = models
+        self._trains = has_optimizer
+        self._trains_in_eval = False
+        self._trained_in_train_mode = False
+        self._trained_on: list[weakref.ref[Any]] = []  # the loaders
+        self._witnesses: list[tuple[Any, int]] = []
+
+    @property
+    def in_eval(self) -> bool:
+        return not any(model.training for model in self._models)
+
+    @property
+    def has_turned_to_eval(self) -> bool:
+        """Safe on any thread."""
+        return self._trained_in_train_mode and not self._trains_in_eval and self.in_eval
+
+    def validates(self, loader: Any) -> bool:
+        """A guess, at the start of a pass. A loop that only ever infers has epochs too."""
+        self._witnesses = []
+        if not torch.is_grad_enabled():
+            return self._trains
+        if not self.has_turned_to_eval or self._has_trained_on(loader):
+            return False
+        every = (w for model in self._models for w in torch.nn.Module.parameters(model))
+        weights = (weight for weight in every if weight.requires_grad)
+        self._witnesses = [(weight, private.writes(weight)) for weight in weights][-8:]
+        return True
+
+    def guessed_wrong(self) -> bool:
+        """Whether the weights have changed in a pass that was taken for validation."""
+        if any(private.writes(weight) != before for weight, before in self._witnesses):
+            self._trains_in_eval = True
+            self._witnesses = []
+            return True
+        return False
+
+    def note_training(self, loader: Any) -> None:
+        """Call after the first step of an epoch."""
+        if torch.is_grad_enabled():
+            self._trains = True
+            self._trained_in_train_mode |= not self.in_eval
+            if hasattr(type(loader), "__weakref__") and not self._has_trained_on(loader):
+                alive = [known for known in self._trained_on if known() is not None]
+                self._trained_on = [*alive, weakref.ref(loader)]
+
+    def _has_trained_on(self, loader: Any) -> bool:
+        return any(known() is loader for known in self._trained_on)
+
+
+graph_nodes = private.graph_nodes

@@ -1,0 +1,57 @@
+"""Reads the frames of other threads safely.
+
+Before Python 3.12 any allocation can start a garbage collection, which can let the other thread run
+on. Its stack is then cut short, and on 3.11 the process may crash or deadlock. So each read is made
+by builtins alone, with the collector off, and no other thread runs meanwhile.
+"""
+
+import gc
+import operator
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import accumulate, chain, islice, repeat, starmap, takewhile
+from types import FrameType
+from typing import Any
+
+_MAX_FRAMES = 1000
+
+
+def other_threads() -> set[int]:
+    """Those that are running Python code, whoever started them."""
+    tops = starmap(sys._current_frames, [()])
+    threads: set[int] = _uninterrupted(partial(set, chain.from_iterable(tops)))
+    return threads - {threading.get_ident()}
+
+
+def frames_of(thread: int, *attributes: str) -> list[Any]:
+    """Another thread's frames, innermost first, or these attributes of each."""
+    frames = islice(_outwards(thread), _MAX_FRAMES)
+    wanted = map(operator.attrgetter(*attributes), frames) if attributes else frames
+    found: list[Any] = _uninterrupted(partial(list, wanted))
+    return found
+
+
+def is_in(thread: int, frame: FrameType | None) -> bool:
+    """Whether `frame` is on that thread's stack, which may be the caller's own."""
+    matches = map(operator.is_, _outwards(thread), repeat(frame))
+    return bool(_uninterrupted(partial(any, matches)))
+
+
+def _outwards(thread: int) -> Iterator[FrameType]:
+    """It reads nothing until it is iterated, so the thread cannot move between two frames."""
+    top = map(operator.methodcaller("get", thread), starmap(sys._current_frames, [()]))
+    frames: Any = accumulate(chain(top, repeat("f_back")), getattr)
+    return takewhile(bool, frames)
+
+
+def _uninterrupted(read: Callable[[], Any]) -> Any:
+    if sys.version_info >= (3, 12) or not gc.isenabled():  # they collect between bytecodes only
+        return read()
+    call = operator.methodcaller("__call__")
+    try:
+        return list(map(call, (gc.disable, read, gc.enable)))[1]
+    except BaseException:
+        gc.enable()
+        raise
