@@ -19,6 +19,13 @@ from ..runtime.sites import Position
 class Tracer:
     """Looks at the ops of single steps. The life cycle says when; this base sees nothing."""
 
+    # It has something to report even when the model is on the CPU.
+    works_without_gpu = False
+    # A traced step takes extra GPU memory, so none is traced while the GPU is nearly full.
+    needs_gpu_memory = False
+    # It traces only scheduled steps, so a fit that ends before the first has its ops unseen.
+    follows_schedule = False
+
     def __init__(self) -> None:
         # Modes whose next step it wants whatever the schedule says: a graph's first call, or a
         # second look to see whether some work recurs.
@@ -70,6 +77,13 @@ class Engine:
     """One framework's view of one model."""
 
     name: str  # "torch", "tensorflow" or "jax"
+    # Keras passes the step function an iterator, and the step fetches its own batch.
+    step_fetches_batch = False
+    # Keras fetches the batch before the step begins, and passes it to the step function.
+    step_takes_batch = False
+
+    def note_result(self, result: object) -> None:
+        """Receive what Keras's step function has just returned."""
 
     def build(self) -> Build:
         """What the installed framework can reach. Asked only when the weights are on the CPU."""

@@ -34,9 +34,11 @@ class JaxEngine(Engine):
         self._devices: list[Any] = []
         self._compiles = Compiles()
 
-    def saw(self, result: object) -> None:
+    def note_result(self, result: object) -> None:
         """Take the logs and state that a step returned. Keras holds the same until the next."""
         self._result = result
+
+    saw = note_result
 
     def build(self) -> Build:
         found = build.read()

@@ -24,6 +24,9 @@ from .program import CALLBACKS, Program
 class StepTracer(Tracer):
     """Reads a jitted step's program once, and watches an eager step whenever it is asked to."""
 
+    # Host callbacks are worth knowing of before there is a GPU to stall.
+    works_without_gpu = True
+
     def __init__(
         self, model: Any, sources: Sources, placement: Callable[[], Placement | None]
     ) -> None:

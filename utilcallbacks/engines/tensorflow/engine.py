@@ -22,6 +22,7 @@ from .tracer import StepTracer
 
 class TensorFlowEngine(Engine):
     name = "tensorflow"
+    step_fetches_batch = True
 
     def __init__(self, model: Any, sources: Sources) -> None:
         self._model = model

@@ -25,6 +25,7 @@ from .tracing import TorchTracer
 
 class TorchEngine(Engine):
     name = "torch"
+    step_takes_batch = True
 
     def __init__(
         self,
@@ -35,7 +36,7 @@ class TorchEngine(Engine):
     ) -> None:
         """`alone` says that this fit is on its own, even if the process is a rank of a job."""
         self._alone = alone
-        self._models = models
+        self.modules = models
         self._optimizers = optimizers
         self._sources = sources
         self._cards: Gpus | None = None
@@ -46,7 +47,7 @@ class TorchEngine(Engine):
 
     def placement(self) -> Placement | None:
         with private.without_torch_function():
-            return tensors.placement(self._models, self._optimizers)
+            return tensors.placement(self.modules, self._optimizers)
 
     def devices(self, labels: tuple[str, ...]) -> tuple[Device, ...]:
         self._cards = Gpus(labels)
@@ -59,7 +60,7 @@ class TorchEngine(Engine):
         return queue_of(self._cards.devices[0]) if self._cards else DeviceStream()
 
     def tracer(self) -> Tracer:
-        return TorchTracer(self._models, self._optimizers, self._sources, self._devices)
+        return TorchTracer(self.modules, self._optimizers, self._sources, self._devices)
 
     def settings(self) -> Settings:
         return Settings(self._slow_settings(), other_pools(self.name))
@@ -71,7 +72,7 @@ class TorchEngine(Engine):
         return self._compiles.since_last(mode, batch)
 
     def job(self) -> Job | None:
-        return None if self._alone else job.find(self._models, self._device)
+        return None if self._alone else job.find(self.modules, self.current_device)
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         # Libraries such as cuBLAS allocate past torch, and fail with a plain RuntimeError.
@@ -85,7 +86,8 @@ class TorchEngine(Engine):
     def _devices(self) -> Sequence[Any]:
         return self._cards.devices if self._cards else ()
 
-    def _device(self) -> Any:
+    def current_device(self) -> Any:
+        """The first device that holds weights; None until `devices` has been called."""
         return self._cards.devices[0] if self._cards else None
 
     def _slow_settings(self) -> tuple[SlowSetting, ...]:

@@ -52,6 +52,9 @@ class _Step(NamedTuple):
 class TorchTracer(Tracer):
     """Sees forward, backward and the optimizer. `devices` gives those that the model trains on."""
 
+    needs_gpu_memory = True
+    follows_schedule = True
+
     def __init__(
         self,
         models: Sequence[Any],
