@@ -10,6 +10,7 @@ import pytest
 import utilcallbacks
 from tests.integration.kit import CORE_METRICS, find, warnings, whole
 from tests.integration.kit_job import Job, lines
+from tests.marks import needs
 
 pytestmark = pytest.mark.simulated
 
@@ -38,6 +39,8 @@ SCENES = (
     "raises",
 )
 WAITING_LOOKS_LIKE = {"small-steps", "host-sync", "host-code", "input-bound", "epoch-start-stall"}
+RUNS_AHEAD = needs("torch", "2.13", "may end the simulated job too soon for its speed to be judged")
+AVERAGES = needs("torch", "2.13", "may not average with gloo")
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +77,7 @@ def test_the_log_the_loggers_the_callbacks_and_the_report_agree(job):
         assert f"GPU {known['gpu/util_pct']:.0f}% (lowest {min(cards):.0f}%" in line
 
 
+@needs("torch", "2.13", "may not list a store's keys")
 def test_nothing_is_left_in_the_store_or_in_torch(job):
     for scene in ("healthy", "callbacks_on_our_key", "stray_context"):
         ranks = job[scene]
@@ -104,8 +108,8 @@ def test_a_missing_record_is_named(job, tmp_path, lost):
     [
         ("slow_input", 1, "input-bound", "busy"),
         ("slow_input_idle", 1, "input-bound", "idle"),
-        ("slow_card", 0, "gpu-work", "busy"),
-        ("slow_host_code", 1, "host-code", "busy"),
+        pytest.param("slow_card", 0, "gpu-work", "busy", marks=RUNS_AHEAD),
+        pytest.param("slow_host_code", 1, "host-code", "busy", marks=AVERAGES),
         ("hand_written", 1, "gpu-work", "busy"),
     ],
 )
@@ -124,10 +128,12 @@ def test_the_straggler_is_named_with_its_cause(job, scene, slow, cause, waiting_
     assert not blamed & WAITING_LOOKS_LIKE
 
 
+@AVERAGES
 def test_a_straggler_has_the_line_of_its_cause(job):
     assert find(job["slow_host_code"][0].report, "straggler").source == "time.sleep(0.06)"
 
 
+@RUNS_AHEAD
 def test_waiting_that_every_rank_has_is_communication(job):
     report = whole(job["slow_exchange"][0].report)
     assert warnings(report)[0] == report.verdict.bottleneck == "communication-bound"
@@ -201,6 +207,7 @@ def test_waiting_for_a_rank_that_saves_is_no_stall(job):
     assert warnings(whole(first.report)) == second.log == []
 
 
+@RUNS_AHEAD
 def test_a_context_on_another_ranks_card(job):
     report = whole(job["stray_context"][0].report)
     assert warnings(report) == ["stray-context"]

@@ -5,6 +5,7 @@ import torch
 
 from tests.integration.kit import find, run_script, warnings, whole
 from tests.integration.kit_job import Job, lines
+from tests.marks import not_on_simcuda
 
 SCENES = ("sharded", "offloaded", "flat", "flat_offloaded", "straggler")
 WEIGHT_BYTES = 4 * 2 * (16 * 16 + 16)
@@ -46,6 +47,7 @@ def test_a_straggler_under_fsdp(job):
 @pytest.mark.parametrize(
     "strategy", ['"ddp"', '"ddp_spawn"', "FSDPStrategy()", "FSDPStrategy(cpu_offload=True)"]
 )
+@not_on_simcuda("has no NCCL")
 def test_a_straggler_under_nccl(tmp_path, strategy):
     source = f"""
         import lightning.pytorch as pl

@@ -10,6 +10,7 @@ import torch
 import utilcallbacks
 from tests.integration.kit import run_script, warnings, whole
 from tests.integration.kit_lightning import Net, fit, loader, trainer
+from tests.marks import needs
 from utilcallbacks.lightning import GPUMonitor
 
 
@@ -55,7 +56,13 @@ def test_no_file_is_written_by_default(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("stop", [{"epochs": 2}, {"epochs": 5, "max_steps": 25}])
+@pytest.mark.parametrize(
+    "stop",
+    [
+        pytest.param({"epochs": 2}, marks=needs("lightning", "2.6", "may repeat a step")),
+        {"epochs": 5, "max_steps": 25},
+    ],
+)
 def test_a_resumed_fit_goes_on_counting(tmp_path, stop):
     saver = pl.callbacks.ModelCheckpoint(tmp_path, every_n_train_steps=5)
     fit(Net(0), callbacks=[saver], enable_checkpointing=True, **stop)

@@ -23,6 +23,7 @@ from tests.integration.lightning.ops_kit import (
     op_findings,
     ops_on_gpu,
 )
+from tests.marks import not_on_simcuda
 
 TABLE = np.eye(WIDTH, dtype="float32")
 
@@ -106,7 +107,14 @@ def head(function):
         (svd_on_cpu, "cpu-op/cpu-inputs", "svdvals(copy)", "head", "Drop .cpu()"),
         (mask_on_cpu, "cpu-op/cpu-inputs", "torch.triu", "head", "input's device"),
         (lambda _, h: SlowBackward.apply(h), "cpu-op/cpu-inputs", "grad.cpu()", "head", "8.0 KiB"),
-        (eigenvalues, "cpu-op/hybrid-kernel", "eigvals", "head", "eigh"),
+        pytest.param(
+            eigenvalues,
+            "cpu-op/hybrid-kernel",
+            "eigvals",
+            "head",
+            "eigh",
+            marks=not_on_simcuda("has no cuSOLVER, for eigvals"),
+        ),
         (through_scipy, "host-transfer/round-trip", ".numpy()", "head", "8.0 KiB copied down"),
         (sample_by_sample, "host-transfer/round-trip", "for row in h", "head", "32 times"),
         (through_a_list, "host-transfer/round-trip", "tolist", "head", "and back"),

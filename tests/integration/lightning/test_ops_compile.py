@@ -17,6 +17,7 @@ from tests.integration.lightning.ops_kit import (
     op_findings,
     ops_on_gpu,
 )
+from tests.marks import not_on_simcuda
 from tools.device import DEVICE
 from utilcallbacks.torch import GPUMonitor
 
@@ -123,6 +124,7 @@ def test_a_traced_step_that_compiles_is_the_last_one():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+@not_on_simcuda("computes nothing in a Triton kernel")
 def test_inductor_gives_the_same_weights(mode):
     def weights(train):
         torch.compiler.reset()

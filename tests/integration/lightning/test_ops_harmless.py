@@ -25,6 +25,7 @@ from tests.integration.lightning.ops_kit import (
     only,
     op_findings,
 )
+from tests.marks import not_on_simcuda
 from tools.device import DEVICE, gpu
 from utilcallbacks.engines.torch.tracing import TorchTracer, look
 from utilcallbacks.engines.torch.tracing.calls import Calls
@@ -383,6 +384,7 @@ def test_a_nearly_full_card_is_not_traced():
 
 
 @pytest.mark.gpu
+@not_on_simcuda("computes nothing in a replay")
 def test_a_graph_that_is_captured_in_a_traced_step_replays(tracer, x):
     graph = torch.cuda.CUDAGraph()
     assert tracer.begin("train", x)

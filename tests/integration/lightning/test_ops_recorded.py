@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.marks import not_on_simcuda
 from tools.device import DEVICE
 from utilcallbacks.engines.torch.tracing import TorchTracer, kinds, private
 from utilcallbacks.engines.torch.tracing.callers import Callers
@@ -151,6 +152,7 @@ def calls():
 
 
 @pytest.mark.parametrize("inference", [False, True], ids=["no_grad", "inference_mode"])
+@not_on_simcuda("has no cuFFT and no cuSOLVER")
 def test_the_calls_that_wait_are_those_that_waited_on_an_h100(inference):
     cases, found = calls(), {}
     # The simulator lacks two of these, and emptying the cache is not an op.

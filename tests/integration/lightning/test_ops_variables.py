@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from tests.integration.lightning.ops_kit import WIDTH, Head, Net, fit, only, op_findings
+from tests.marks import needs
 
 pytestmark = pytest.mark.harmless
 
@@ -120,6 +121,7 @@ def test_making_a_tensor_of_an_array_is_no_op():
     assert op_findings(fit(Net(Head(wraps)))) == []
 
 
+@needs("torch", "2.8", "has no compiled autograd on a custom device")
 def test_compiled_autograd_is_given_no_backward_pass_of_ours():
     from torch._dynamo import compiled_autograd
 

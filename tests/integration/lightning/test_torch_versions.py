@@ -10,11 +10,13 @@ import torch
 
 from tests.integration.kit import whole
 from tests.integration.lightning.ops_kit import Head, Net, fit
+from tests.marks import not_on_simcuda
 from tools.device import DEVICE
 from utilcallbacks.engines.torch.devices import Gpus
 from utilcallbacks.lightning import GPUMonitor
 
 
+@not_on_simcuda("runs torch.cuda, whose `device` class this replaces")
 def test_reading_the_memory_cap_leaves_the_current_device(monkeypatch):
     module, current = torch.get_device_module(DEVICE), ["the user's"]
 
