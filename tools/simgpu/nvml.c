@@ -142,6 +142,18 @@ __attribute__((constructor)) static void load(void) {
   read_environment();
 }
 
+/* A clock in place of the real one, from fake_use_clock. */
+static const double* virtual_now;
+static double virtual_epoch;
+static void (*virtual_sleep)(double);
+
+static void block_for(u64 us) {
+  if (virtual_now)
+    virtual_sleep(us / 1e6);
+  else
+    usleep(us);
+}
+
 static nvmlReturn_t enter(const char* fn, int d, int need_init) {
   char b[96];
   snprintf(b, sizeof b, "calls.%s", fn);
@@ -149,7 +161,7 @@ static nvmlReturn_t enter(const char* fn, int d, int need_init) {
   if (need_init && !fake_get("refcount")) return NVML_ERROR_UNINITIALIZED;
   snprintf(b, sizeof b, "delay.%s", fn);
   u64 us = get(d, b, 0);
-  if (us) usleep(us);
+  if (us) block_for(us);
   snprintf(b, sizeof b, "fail.%s", fn);
   return (nvmlReturn_t)get(d, b, 0);
 }
@@ -199,6 +211,7 @@ static void uuid(int d, int slice, char* b) {
 }
 
 static u64 now_us(void) {
+  if (virtual_now) return (virtual_epoch + *virtual_now) * 1e6 + 0.5;
   struct timespec t;
   clock_gettime(CLOCK_REALTIME, &t);
   return t.tv_sec * 1000000ULL + t.tv_nsec / 1000;
@@ -216,6 +229,8 @@ static struct feed {
   int d, ordinal;
   gauge busy_seconds, live_bytes;
   u64 at[HISTORY], pct[HISTORY], n;
+  u64 then;    /* when the current period began */
+  double busy; /* the device's busy seconds by then */
 } feeds[FEEDS];
 
 static struct feed* feed_of(int d) {
@@ -230,30 +245,66 @@ static void put_field(int d, const char* k, u64 v) {
   fake_set(b, v);
 }
 
+static void begin_period(struct feed* f) {
+  f->busy = f->busy_seconds(f->ordinal);
+  f->then = now_us();
+}
+
+static void publish(struct feed* f) {
+  double busy = f->busy;
+  u64 then = f->then;
+  if (now_us() - then < PERIOD_US / 2) return; /* the clock has just been changed */
+  begin_period(f);
+  u64 now = f->then;
+  u64 pct = (f->busy - busy) * 1e8 / (now - then) + 0.5;
+  for (u64 i = 1; i < get(f->d, "nproc", 0); i++) pct += get_of(f->d, "proc", i, "util", 0);
+  if (pct > 100) pct = 100;
+  u64 milliwatts = 60000 + 2400 * pct;
+  put_field(f->d, "gpu", pct);
+  put_field(f->d, "used", CONTEXT_BYTES + f->live_bytes(f->ordinal));
+  put_field(f->d, "power", milliwatts);
+  put_field(f->d, "energy", get(f->d, "energy", 1ULL << 33) + milliwatts * (now - then) / 1000000);
+  lock();
+  f->at[f->n % HISTORY] = now;
+  f->pct[f->n++ % HISTORY] = pct;
+  unlock();
+}
+
+/* Held by a driver's thread while it works, so that the clock is not changed meanwhile. */
+static pthread_mutex_t clock_mu = PTHREAD_MUTEX_INITIALIZER;
+
 static void* drive(void* arg) {
-  struct feed* f = arg;
-  double busy = f->busy_seconds(f->ordinal);
-  u64 then = now_us();
+  pthread_mutex_lock(&clock_mu);
+  begin_period(arg);
   for (;;) {
+    pthread_mutex_unlock(&clock_mu);
     usleep(PERIOD_US);
-    double busy_now = f->busy_seconds(f->ordinal);
-    u64 now = now_us();
-    u64 pct = (busy_now - busy) * 1e8 / (now - then) + 0.5;
-    for (u64 i = 1; i < get(f->d, "nproc", 0); i++) pct += get_of(f->d, "proc", i, "util", 0);
-    if (pct > 100) pct = 100;
-    u64 milliwatts = 60000 + 2400 * pct;
-    put_field(f->d, "gpu", pct);
-    put_field(f->d, "used", CONTEXT_BYTES + f->live_bytes(f->ordinal));
-    put_field(f->d, "power", milliwatts);
-    put_field(f->d, "energy", get(f->d, "energy", 1ULL << 33) + milliwatts * (now - then) / 1000000);
-    lock();
-    f->at[f->n % HISTORY] = now;
-    f->pct[f->n++ % HISTORY] = pct;
-    unlock();
-    busy = busy_now;
-    then = now;
+    pthread_mutex_lock(&clock_mu);
+    if (!virtual_now) publish(arg);
   }
   return NULL;
+}
+
+/* Nulls bring the real clock back. Each followed device starts again, idle and with no history. */
+void fake_use_clock(const double* now, double epoch, void (*sleep)(double)) {
+  pthread_mutex_lock(&clock_mu);
+  virtual_now = now;
+  virtual_epoch = epoch;
+  virtual_sleep = sleep;
+  for (struct feed* f = feeds; f < feeds + FEEDS; f++) {
+    if (!f->busy_seconds) continue;
+    begin_period(f);
+    f->n = 0;
+    put_field(f->d, "gpu", 0);
+    put_field(f->d, "used", CONTEXT_BYTES + f->live_bytes(f->ordinal));
+  }
+  pthread_mutex_unlock(&clock_mu);
+}
+
+/* Ends a period. On a virtual clock this takes the place of the driver's thread. */
+void fake_publish(void) {
+  for (struct feed* f = feeds; f < feeds + FEEDS; f++)
+    if (f->busy_seconds) publish(f);
 }
 
 /* The gauges are called with `ordinal`; -1 stands for all of the library's devices together. */
@@ -430,7 +481,7 @@ nvmlReturn_t nvmlDeviceGetEnforcedPowerLimit(nvmlDevice_t h, unsigned* v) {
 
 nvmlReturn_t nvmlDeviceGetTotalEnergyConsumption(nvmlDevice_t h, u64* v) {
   DEV;
-  usleep(2500);
+  block_for(2500);
   *v = get(d, "energy", 1ULL << 33);
   OK;
 }
@@ -477,7 +528,7 @@ nvmlReturn_t nvmlDeviceGetCurrentClocksThrottleReasons(nvmlDevice_t h, u64* v) {
 
 nvmlReturn_t nvmlDeviceGetPcieThroughput(nvmlDevice_t h, nvmlPcieUtilCounter_t c, unsigned* v) {
   DEV;
-  usleep(20000);
+  block_for(20000);
   *v = 1000;
   OK;
 }
@@ -555,7 +606,7 @@ nvmlReturn_t nvmlDeviceGetSamples(nvmlDevice_t h, nvmlSamplingType_t t, u64 sinc
     OK;
   }
   if (!*n) return NVML_ERROR_INVALID_ARGUMENT;
-  usleep(1400);
+  block_for(1400);
   int compute = t == NVML_GPU_UTILIZATION_SAMPLES;
   struct feed* f = compute ? feed_of(d) : NULL;
   u64 at[HISTORY], pct[HISTORY], held = 0;

@@ -12,6 +12,7 @@ from .build import HERE, include_folder, shared_library
 SONAME = "libnvidia-ml.so.1"
 TOTAL_BYTES = 8192 << 20
 OVERHEAD_BYTES = (128 + 600) << 20  # what the driver reserves, and a followed device's context
+PERIOD_S = 0.2  # between two readings that the driver publishes
 NOT_AVAILABLE = (1 << 64) - 1  # a process's memory that `pynvml` gives as None
 
 
@@ -72,6 +73,20 @@ def reset() -> None:
 def get(key: str) -> int:
     """Read a key back, or a counter such as `calls.nvmlShutdown`."""
     return int(install().fake_get(key.encode()))
+
+
+def use_clock(now: object = None, epoch: float = 0, sleep: object = None) -> None:
+    """Run on a virtual clock, or with no arguments on the real one. Call after the devices' own.
+
+    `now` points to a C double of seconds, `epoch` is the Unix time of its zero, and `sleep` is a C
+    function of seconds. The caller then has to call `publish` every `PERIOD_S`.
+    """
+    install().fake_use_clock(now, ctypes.c_double(epoch), sleep)
+
+
+def publish() -> None:
+    """End the driver's period: each followed GPU gets new readings."""
+    install().fake_publish()
 
 
 def name(index: int) -> str:
