@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from ..capabilities import EngineTraits, Framework, engine_named, framework_named
 from ..records.base import Mode
 from ..records.entries import AnyEntry
 from ..records.environment import Build, Machine
@@ -124,6 +125,16 @@ class Run:
             case End():
                 self.end = entry
                 self.elapsed_s = entry.end_s
+
+    @property
+    def framework(self) -> Framework:
+        """The capabilities of the loop that trained."""
+        return framework_named(self.start.adapter)
+
+    @property
+    def engine(self) -> EngineTraits:
+        """The capabilities of the engine that trained."""
+        return engine_named(self.start.engine)
 
     @property
     def capacity(self) -> int | None:

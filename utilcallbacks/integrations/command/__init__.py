@@ -1,0 +1,1 @@
+"""Stands for any program that `utilcallbacks run` watches from outside."""

@@ -1,0 +1,5 @@
+"""The capabilities of a hand-written torch loop."""
+
+from ...capabilities import Framework
+
+FRAMEWORK = Framework(name="loop", has_loggers=False, runs_user_code_between_epochs=True)
