@@ -1,56 +1,5 @@
-"""The one gate to NVML. A call that fails, in any way, gives None."""
+"""The backend under the name that the command line imports."""
 
-import os
-import threading
-from typing import Any
+from .vendors import open_backend as Nvml
 
-import pynvml
-
-NOT_SUPPORTED = 3
-NO_PERMISSION = 4
-DRIVER_NOT_LOADED = 9
-LIBRARY_NOT_FOUND = 12
-FUNCTION_NOT_FOUND = 13
-GPU_IS_LOST = 15
-UNKNOWN = 999
-
-
-class Nvml:
-    """One reference to the library, for use on one thread. Any call may block for long."""
-
-    def __init__(self) -> None:
-        self.error: int | None = None  # NVML's code for the latest call; None if it worked
-        self._absent: set[str] = set()
-        self.call("nvmlInit")
-        self.init_error: int | None = self.error
-
-    def call(self, function: str, *args: Any, **kwargs: Any) -> Any:
-        """Call `pynvml.<function>`."""
-        if function in self._absent or not hasattr(pynvml, function):
-            self.error = FUNCTION_NOT_FOUND
-            return None
-        try:
-            result = getattr(pynvml, function)(*args, **kwargs)
-        except Exception as error:  # not only NVMLError: a name can fail to decode, for one
-            code = getattr(error, "value", None)
-            self.error = code if isinstance(code, int) else UNKNOWN
-            if self.error == FUNCTION_NOT_FOUND and not kwargs:
-                self._absent.add(function)
-            return None
-        self.error = None
-        return result
-
-    def close(self) -> None:
-        """Give back our reference, and never someone else's."""
-        if self.init_error is None:
-            self.init_error = UNKNOWN
-            self.call("nvmlShutdown")
-
-
-def _unlock_in_child() -> None:
-    # A fork while the sampler looks a function up would leave pynvml's lock held for good.
-    pynvml.libLoadLock = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock_in_child)
+__all__ = ["Nvml"]

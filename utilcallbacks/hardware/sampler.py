@@ -1,4 +1,4 @@
-"""The background thread that owns NVML. No other thread ever waits for the driver."""
+"""The background thread that reads the GPUs, so that no other thread waits for a driver."""
 
 import math
 import threading
@@ -9,67 +9,86 @@ from ..records.gpus import OtherGpu
 from ..records.placement import Device
 from ..runtime import clock, gil
 from ..runtime.flag import Flag
+from . import vendors
+from .backend import GpuBackend
 from .card import GpuReader
 from .machine import survey
-from .nvml import Nvml
 from .others import OtherGpuReader
 from .utilization import mean
 
-_AFTER_PUBLICATION_S = 0.012  # the driver's period wanders by a few milliseconds
-_STOP_PATIENCE_S = 0.25
+_STOP_TIMEOUT_S = 0.25
 _STARVED_S = 0.007  # a thread that wakes this late will wait as long again after each call
+_AFTER_PUBLICATION_S = 0.012  # the driver's period wanders by a few milliseconds
+_ON_TIME_S = 0.04  # a poll this close to its due time counts as just after the publication
+_MIN_SLEEP_S = 0.02
+_MAX_PUBLICATION_AGE_S = 5.0  # an older one no longer tells when the next will come
 
 
 class GpuSampler:
-    """Surveys the machine, then reads the cards it is told to `watch` until it is stopped."""
+    """Surveys the machine, then reads the GPUs that it is told to `watch` until it is stopped.
+
+    Its thread owns the backend and the readers. It publishes `machine`, `readers`, `other_cards`
+    and `failed` by replacing them with immutable values, which any thread may read. The caller
+    hands devices and the request to stop over in the same way. `on_error` runs on the sampler's
+    thread.
+    """
 
     def __init__(
         self, interval: float, detailed: bool, on_error: Callable[[Exception], None]
     ) -> None:
-        self.machine: Machine | None = None
-        self.readers: list[GpuReader] = []
-        self.other_cards: tuple[OtherGpu, ...] = ()
-        self.failed = False
-        self.surveyed = Flag()
-        self.reading = Flag()  # set once the cards have been read for the first time
         self._interval = interval
         self._detailed = detailed
         self._on_error = on_error
-        self._devices: tuple[Device, ...] = ()
-        self._wake = Flag()
-        self._stopped = False
         self._thread = threading.Thread(target=self._run, name="utilcallbacks-sampler", daemon=True)
+
+        # Written by the sampler's thread.
+        self.machine: Machine | None = None
+        self.readers: tuple[GpuReader, ...] = ()
+        self.other_cards: tuple[OtherGpu, ...] = ()
+        self.failed = False
+        self.surveyed = Flag()  # set once `machine` is known, or never will be
+        self.reading = Flag()  # set once the GPUs have been read for the first time
+        self._finished = Flag()
+
+        # Written by the caller.
+        self._devices: tuple[Device, ...] = ()
+        self._stopped = False
+        self._wake = Flag()
 
     def start(self) -> None:
         self._thread.start()
 
     def watch(self, devices: tuple[Device, ...]) -> None:
+        """Read these devices from now on, as well as those that are read already."""
         self._devices = devices
         self._wake.set()
 
     def stop(self) -> None:
-        """A thread that is stuck in the driver is left to end, and to shut NVML down, by itself."""
+        """End the thread. If it is stuck in a driver, it is left to end and clean up by itself."""
         self._stopped = True
         self._wake.set()
-        if self._thread.is_alive():
-            self._thread.join(_STOP_PATIENCE_S)
+        if self._thread.is_alive() and self._finished.wait(_STOP_TIMEOUT_S):
+            self._thread.join(_STOP_TIMEOUT_S)
         gil.relax(self)
 
     def recent_util_pct(self, seconds: float) -> float | None:
-        """The cards' mean utilization of late."""
+        """The GPUs' mean utilization over the last `seconds`. Any thread may call it."""
         now = clock.now()
-        return mean(s for r in self.readers for s in r.utilization.measured(now - seconds, now))
+        series = [reader.utilization for reader in self.readers]
+        return mean(span for one in series for span in one.measured(now - seconds, now))
 
     def used_bytes(self) -> int | None:
-        """What the cards held at the latest reading, for all processes."""
-        return sum(r.latest.used_bytes or 0 for r in self.readers if r.latest) or None
+        """What the GPUs held at the latest reading, for all processes. Any thread may call it."""
+        readings = [reader.latest for reader in self.readers]
+        return sum(reading.used_bytes or 0 for reading in readings if reading) or None
 
     def _run(self) -> None:
-        nvml = Nvml()
+        backend = GpuBackend()  # the empty one, in case opening fails
         try:
-            self.machine = survey(nvml)
+            backend = vendors.open_backend()
+            self.machine = survey(backend)
             self.surveyed.set()
-            self._sample(nvml, OtherGpuReader(nvml, self.machine))
+            self._sample(backend, OtherGpuReader(backend, self.machine))
         except Exception as error:  # nothing above this thread could catch it
             self.failed = True
             self._on_error(error)
@@ -79,49 +98,63 @@ class GpuSampler:
             self.reading.set()
             for reader in self.readers:
                 reader.close()
-            nvml.close()
+            backend.close()
+            self._finished.set()
 
-    def _sample(self, nvml: Nvml, others: OtherGpuReader) -> None:
-        delay: float | None = None
+    def _sample(self, backend: GpuBackend, others: OtherGpuReader) -> None:
+        delay: float | None = None  # at first, wait for `watch`
         due: float | None = None
         while True:
-            slept_at = clock.now()
-            if self._wake.wait(delay):
-                self._wake.clear()
+            self._sleep(delay)
             if self._stopped:
                 return
-            if delay is not None and clock.now() - slept_at - delay > _STARVED_S:
-                gil.hurry(self)
-            known = {reader.card.device for reader in self.readers}
-            readers = self.readers + [
-                GpuReader(nvml, device, self._interval, self._detailed)
-                for device in self._devices
-                if device not in known
-            ]
-            for reader in readers:
-                on_time = due is not None and abs(clock.now() - due) < 0.04
-                if not self._stopped:
-                    reader.read(in_step=on_time and reader is readers[0])
-            self.readers = readers
-            self.reading.set()
+            self._read_gpus(backend, due)
             if not self._stopped:
-                others.read([reader.card for reader in readers])
-                self.other_cards = others.cards
+                self.other_cards = others.read([reader.card for reader in self.readers])
             due = self._next_publication()
             delay = self._interval if due is None else max(due - clock.now(), 0)
             gil.relax(self)
 
+    def _sleep(self, seconds: float | None) -> None:
+        """Sleep unless woken. After oversleeping, ask for the GIL more urgently for one tick."""
+        started = clock.now()
+        if self._wake.wait(seconds):
+            self._wake.clear()
+        overslept = seconds is not None and clock.now() - started - seconds > _STARVED_S
+        if overslept and not self._stopped:
+            gil.hurry(self)
+
+    def _read_gpus(self, backend: GpuBackend, due: float | None) -> None:
+        """Read each GPU once. A new reader is published only after its first reading."""
+        known = {reader.card.device for reader in self.readers}
+        readers = self.readers + tuple(
+            GpuReader(backend, device, interval=self._interval, detailed=self._detailed)
+            for device in self._devices
+            if device not in known
+        )
+        for reader in readers:
+            on_time = due is not None and abs(clock.now() - due) < _ON_TIME_S
+            if not self._stopped:
+                reader.read(just_published=on_time and reader is readers[0])
+        self.readers = readers
+        self.reading.set()
+
     def _next_publication(self) -> float | None:
-        """Polling just after the driver publishes halves the time that an epoch's end lacks."""
+        """When to poll next, so as to come just after the first GPU's driver has published.
+
+        That halves the time at an epoch's end that has no reading yet. None if the driver's rhythm
+        is unknown, or slower than the polls.
+        """
         if not self.readers:
             return None
         series = self.readers[0].utilization
         now = clock.now()
         published = series.published_at
         period = series.period
-        if published is None or now - published > 5 or self._interval < 0.75 * period:
+        if published is None or now - published > _MAX_PUBLICATION_AGE_S:
             return None
-        earliest = now + max(self._interval - period, 0) + 0.02
-        return (
-            published + math.ceil((earliest - published) / period) * period + _AFTER_PUBLICATION_S
-        )
+        if self._interval < 0.75 * period:
+            return None
+        earliest = now + max(self._interval - period, 0) + _MIN_SLEEP_S
+        periods = math.ceil((earliest - published) / period)
+        return published + periods * period + _AFTER_PUBLICATION_S

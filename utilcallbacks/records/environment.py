@@ -7,7 +7,7 @@ from .masking import mask_text
 
 
 class Gpu(Part, frozen=True):
-    """An NVIDIA card that the driver lists."""
+    """An NVIDIA GPU that the driver lists."""
 
     name: str | None = None
     capability: tuple[int, int] | None = None  # CUDA compute capability
@@ -15,26 +15,26 @@ class Gpu(Part, frozen=True):
 
 
 class Machine(Entry, frozen=True, tag="machine"):
-    """The driver and the cards, whether or not the run uses them."""
+    """The driver and the GPUs, whether or not the run uses them."""
 
     system: str  # "Linux", "Windows" or "Darwin"
     wsl: bool = False
     container: bool = False
-    nvml_error: int | None = None  # NVML's code if it could not start, or could reach no card
+    nvml_error: int | None = None  # NVML's code if it could not start, or could reach no GPU
     cards: tuple[Gpu, ...] = ()  # in NVML's order
     driver: str | None = None
     driver_cuda: tuple[int, int] | None = None  # the newest CUDA that the driver supports
     variables: dict[str, str] = msgspec.field(default_factory=dict)  # that hide or choose a GPU
-    # The rest is looked for only when the driver lists no card.
+    # The rest is looked for only when the driver lists no GPU.
     nvidia_on_bus: int | None = None  # NVIDIA GPUs on the PCI bus; None if it cannot tell
     nvidia_module: bool = False  # the kernel's driver is loaded; a container sees its host's
-    nvidia_nodes: bool = False  # a card's device file is there
+    nvidia_nodes: bool = False  # an NVIDIA GPU's device file is there
     other_gpu: str | None = None  # "AMD", "Intel" or "Apple"; never a PC's integrated graphics
     other_nodes: bool = False  # that GPU's device file is there
 
 
 class Build(Entry, frozen=True, tag="build"):
-    """The engine that trains. Recorded when the weights are on the CPU."""
+    """The installed build of the framework. Recorded when the weights are on the CPU."""
 
     engine: str
     version: str

@@ -1,14 +1,27 @@
-"""What the driver says of the cards that the run uses."""
+"""What the driver reports about the GPUs that the run uses, and about those beside them."""
+
+from enum import IntFlag
 
 from .base import Entry, Part
 from .placement import Device
+
+
+class ThrottleReason(IntFlag):
+    """Why a GPU runs below its clock, whoever made it. The values are part of the record format."""
+
+    NONE = 0
+    HARDWARE_SLOWDOWN = 0x08  # often set together with a more specific reason
+    SOFTWARE_THERMAL = 0x20
+    HARDWARE_THERMAL = 0x40
+    POWER_BRAKE = 0x80
+    THERMAL = SOFTWARE_THERMAL | HARDWARE_THERMAL
 
 
 class Gpu(Part, frozen=True):
     """One of the run's devices, and what can be read of it."""
 
     device: Device
-    index: int | None = None  # nvidia-smi's number; None if NVML does not know the card
+    index: int | None = None  # the driver's number, as in nvidia-smi; None if it is unknown there
     name: str | None = None
     total_bytes: int | None = None
     capability: tuple[int, int] | None = None
@@ -18,30 +31,31 @@ class Gpu(Part, frozen=True):
     wddm: bool = False
     mig: bool = False
     unified_memory: bool = False
-    listed: bool | None = None  # NVML lists this process under its own PID
+    listed: bool | None = None  # the driver lists this process under its own PID
     unreadable: tuple[str, ...] = ()  # "utilization", "memory"
 
     @property
     def capacity(self) -> int | None:
+        """Its memory in bytes, as the driver gives it or else as the framework does."""
         return self.total_bytes or self.device.total_bytes
 
 
 class Gpus(Entry, frozen=True, tag="cards"):
-    """Recorded once the cards are known, and again when what can be read changes."""
+    """The run's GPUs. Recorded once they are known, and again when what can be read changes."""
 
     cards: tuple[Gpu, ...]
 
 
 class GpuUse(Part, frozen=True):
-    """One card over one window of time."""
+    """One GPU's use over one window of time."""
 
     label: str
     measured_s: float = 0  # time for which utilization is known
     busy_s: float = 0
-    used_bytes: int | None = None  # the most that the whole card held
+    used_bytes: int | None = None  # the most that the whole GPU held
     own_bytes: int | None = None  # the most that this process held
     throttled_s: float = 0
-    throttle_reasons: int = 0  # NVML's bits, less those that are normal
+    throttle_reasons: int = 0  # the bits of `ThrottleReason`
     throttled_clock_mhz: int | None = None
     throttled_temperature_c: int | None = None
     strangers: int = 0  # other people's processes on it
@@ -50,18 +64,18 @@ class GpuUse(Part, frozen=True):
 
 
 class OtherGpu(Part, frozen=True):
-    """A card of the machine that holds none of the run's weights."""
+    """A GPU of the machine that holds none of the run's weights."""
 
-    index: int  # nvidia-smi's number
+    index: int  # the driver's number, as in nvidia-smi
     total_bytes: int | None = None
     held: bool = False  # this process has a context on it
     own_bytes: int | None = None
-    worked: bool | None = None  # for this process, at some look; None if that cannot be told
+    worked: bool | None = None  # for this process, at some check; None if that cannot be told
     shared: bool = False  # with some other process
-    free: bool = False  # CUDA_VISIBLE_DEVICES names it, and no look has found anything on it
+    free: bool = False  # CUDA_VISIBLE_DEVICES names it, and no check has found anything on it
 
 
 class OtherGpus(Entry, frozen=True, tag="other-cards"):
-    """Those that are `held` or `free`. Recorded when that changes."""
+    """The other GPUs that are `held` or `free`. Recorded when that changes."""
 
     cards: tuple[OtherGpu, ...]

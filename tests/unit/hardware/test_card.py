@@ -7,7 +7,7 @@ import pytest
 
 from utilcallbacks.hardware.card import GpuReader
 from utilcallbacks.hardware.machine import survey
-from utilcallbacks.hardware.nvml import Nvml
+from utilcallbacks.hardware.vendors import open_backend
 from utilcallbacks.records.placement import Device
 
 CODES = [*range(1, 30), 999]
@@ -16,18 +16,21 @@ SYMBOLS = sorted(set(re.findall(r"\bnvml[A-Z]\w+(?=\()", SOURCE)))
 
 
 def read(nvml, index=0, **device):
-    gate = Nvml()
+    backend = open_backend()
     try:
-        machine = survey(gate)
+        machine = survey(backend)
         reader = GpuReader(
-            gate, Device("cuda:0", **device or {"uuid": nvml.uuid(index)}), 0.2, True
+            backend,
+            Device("cuda:0", **device or {"uuid": nvml.uuid(index)}),
+            interval=0.2,
+            detailed=True,
         )
         for _ in range(3):
-            reader.read(in_step=False)
+            reader.read()
         reader.close()
         return machine, reader
     finally:
-        gate.close()
+        backend.close()
 
 
 def test_the_card_is_found_by_identity(nvml):
@@ -86,25 +89,27 @@ def test_idling_and_a_power_cap_are_normal(nvml, reasons, abnormal):
 
 def test_later_on_memory_is_read_less_often_while_it_stands_still(nvml, monkeypatch):
     monkeypatch.setattr("utilcallbacks.hardware.card.CLOSELY_FOR_S", 0)
-    gate, seen = Nvml(), []
-    reader = GpuReader(gate, Device("cuda:0", uuid=nvml.uuid(0)), 0.2, False)
+    backend, seen = open_backend(), []
+    reader = GpuReader(backend, Device("cuda:0", uuid=nvml.uuid(0)), interval=0.2, detailed=False)
     for used in [1] * 7 + list(range(2, 9)):
         nvml.put("used", used << 28)
-        reader.read(in_step=False)
+        reader.read()
         seen.append(reader.latest.used_bytes >> 28)
-    gate.close()
+    backend.close()
     assert seen == [1] * 9 + [4, 5, 6, 7, 8]
 
 
 def test_a_slowdown_that_flickers_is_read_at_every_tick(nvml, monkeypatch):
-    gate, seen = Nvml(), []
+    backend, seen = open_backend(), []
     with monkeypatch.context() as settled:
         settled.setattr("utilcallbacks.hardware.card.CLOSELY_FOR_S", 0)
-        reader = GpuReader(gate, Device("cuda:0", uuid=nvml.uuid(0)), 0.2, False)
+        reader = GpuReader(
+            backend, Device("cuda:0", uuid=nvml.uuid(0)), interval=0.2, detailed=False
+        )
     flicker = [0x20, 0, 0, 0] * 5
     for reasons in flicker:
         nvml.put("reasons", reasons)
-        reader.read(in_step=False)
+        reader.read()
         seen.append(reader.latest.throttle_reasons)
-    gate.close()
+    backend.close()
     assert seen == flicker

@@ -7,7 +7,7 @@ import pytest
 
 from tools.simgpu import nvml
 from utilcallbacks.hardware.machine import VARIABLES, survey
-from utilcallbacks.hardware.nvml import Nvml
+from utilcallbacks.hardware.vendors import open_backend
 from utilcallbacks.records.environment import Gpu, Machine
 
 NO_DRIVER = {"fail.nvmlInitWithFlags": 9}
@@ -26,11 +26,11 @@ def look(tmp_path, monkeypatch):
         for name, text in dict(files).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(f"{text}\n")
-        gate = Nvml()
+        backend = open_backend()
         try:
-            return survey(gate, tmp_path)
+            return survey(backend, tmp_path)
         finally:
-            gate.close()
+            backend.close()
 
     yield look
     nvml.reset()
@@ -41,7 +41,7 @@ def pci(address, vendor, kind, **more):
     return {f"sys/bus/pci/devices/0000:{address}/{name}": text for name, text in files.items()}
 
 
-def test_cards_and_driver(look):
+def test_gpus_and_driver(look):
     machine = look({"count": 2, "1.name": "Tesla K80", "1.major": 3, "1.minor": 7, "cuda": 11040})
     assert machine.cards == (Gpu("Simulated GPU", (8, 0)), Gpu("Tesla K80", (3, 7)))
     assert (machine.driver, machine.driver_cuda) == ("580.65.06", (11, 4))
@@ -62,7 +62,7 @@ def test_cards_and_driver(look):
 def test_the_mask(look, monkeypatch, mask, visible):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
     machine = look({"count": 2})
-    assert [card.visible for card in machine.cards] == visible
+    assert [gpu.visible for gpu in machine.cards] == visible
     assert machine.variables == {"CUDA_VISIBLE_DEVICES": mask}
 
 
@@ -72,14 +72,14 @@ def test_a_failing_query_leaves_a_gap(look, monkeypatch):
     assert look({"badname": 1, **fails}).cards == (Gpu(),)
 
 
-def test_a_lost_card_is_the_drivers_error_only_if_none_is_left(look):
+def test_a_lost_gpu_is_the_drivers_error_only_if_none_is_left(look):
     lost = {"0.fail.nvmlDeviceGetHandleByIndex_v2": 15}
     assert look(lost).nvml_error == 15
     machine = look({"count": 2})
     assert (machine.nvml_error, len(machine.cards)) == (None, 1)
 
 
-def test_without_a_driver_the_system_shows_the_card(look):
+def test_without_a_driver_the_system_shows_the_gpu(look):
     files = pci("1a:00.0", "0x10de", "0x030200") | pci("1a:00.1", "0x10de", "0x040300")
     machine = look(NO_DRIVER, files)
     assert (machine.nvml_error, machine.nvidia_on_bus) == (9, 1)
@@ -96,7 +96,7 @@ def test_an_empty_bus_differs_from_one_that_cannot_tell(look, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("files", "maker"),
+    ("files", "vendor"),
     [
         (pci("03:00.0", "0x1002", "0x030000", mem_info_vram_total=24 << 30), "AMD"),
         (pci("04:00.0", "0x1002", "0x030000", mem_info_vram_total=512 << 20), None),
@@ -105,8 +105,8 @@ def test_an_empty_bus_differs_from_one_that_cannot_tell(look, monkeypatch):
         (pci("02:00.0", "0x1a03", "0x030000"), None),  # a server's console adapter
     ],
 )
-def test_other_makers_cards_count_and_integrated_graphics_do_not(look, files, maker):
-    assert look(NO_DRIVER, files).other_gpu == maker
+def test_other_vendors_gpus_count_and_integrated_graphics_do_not(look, files, vendor):
+    assert look(NO_DRIVER, files).other_gpu == vendor
 
 
 def test_apple_silicon(look, monkeypatch):

@@ -2,15 +2,15 @@
 
 import pytest
 
-from utilcallbacks.hardware.visibility import visible_cards
+from utilcallbacks.hardware.nvidia.visibility import visible_gpus
 
-A, B, C = CARDS = ["GPU-aa11-0", "GPU-aa22-1", "GPU-bb33-2"]
+A, B, C = GPUS = ["GPU-aa11-0", "GPU-aa22-1", "GPU-bb33-2"]
 
 
 @pytest.mark.parametrize(
     ("mask", "expected"),
     [
-        (None, CARDS),
+        (None, GPUS),
         ("", []),
         ("-1", []),
         ("2,0", [C, A]),
@@ -28,13 +28,13 @@ A, B, C = CARDS = ["GPU-aa11-0", "GPU-aa22-1", "GPU-bb33-2"]
     ids=lambda value: str(value)[:24],
 )
 def test_a_mask_selects_and_orders(mask, expected):
-    assert visible_cards(mask, CARDS) == expected
+    assert visible_gpus(mask, GPUS) == expected
 
 
 @pytest.mark.parametrize("mask", ["1", "1,0", "0,0", "all", "cuda:0", '"0"'])
-def test_masks_that_hid_the_only_card_of_an_h100_machine(mask):
-    assert visible_cards(mask, [A]) == []
+def test_masks_that_hid_the_only_gpu_of_an_h100_machine(mask):
+    assert visible_gpus(mask, [A]) == []
 
 
-def test_no_mask_conjures_a_card():
-    assert visible_cards("0", []) == visible_cards("MIG-cc44", []) == []
+def test_no_mask_conjures_a_gpu():
+    assert visible_gpus("0", []) == visible_gpus("MIG-cc44", []) == []

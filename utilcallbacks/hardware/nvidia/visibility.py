@@ -1,4 +1,4 @@
-"""Which cards `CUDA_VISIBLE_DEVICES` leaves to a process."""
+"""Which GPUs `CUDA_VISIBLE_DEVICES` leaves to a process."""
 
 import re
 from collections.abc import Sequence
@@ -7,25 +7,25 @@ from collections.abc import Sequence
 _INDEX = re.compile(r"\+?([0-9]{1,9})")
 
 
-def visible_cards(mask: str | None, uuids: Sequence[str]) -> list[str]:
+def visible_gpus(mask: str | None, uuids: Sequence[str]) -> list[str]:
     """The UUIDs, or `MIG-` ids, that `mask` selects, in CUDA's order.
 
     `uuids` are NVML's, in index order and with their prefix. Numbers are taken as NVML's indices,
-    which is a guess among unlike cards: CUDA counts the fastest first unless told otherwise.
+    which is a guess among unlike GPUs: CUDA counts the fastest first unless told otherwise.
     """
     if mask is None:
         return list(uuids)
     entries = [entry.strip() for entry in mask.split(",")]
     by_index = _INDEX.match(entries[0]) is not None  # the first entry sets the kind for all
-    cards: list[str] = []
+    gpus: list[str] = []
     for entry in entries:
-        card = _at_index(entry, uuids) if by_index else _by_id(entry, uuids)
-        if card is None:  # an invalid entry ends the list
+        gpu = _at_index(entry, uuids) if by_index else _by_id(entry, uuids)
+        if gpu is None:  # an invalid entry ends the list
             break
-        if card in cards:  # and a repeated one hides every card
+        if gpu in gpus:  # and a repeated one hides every GPU
             return []
-        cards.append(card)
-    return cards
+        gpus.append(gpu)
+    return gpus
 
 
 def _at_index(entry: str, uuids: Sequence[str]) -> str | None:
@@ -34,7 +34,7 @@ def _at_index(entry: str, uuids: Sequence[str]) -> str | None:
 
 
 def _by_id(entry: str, uuids: Sequence[str]) -> str | None:
-    if entry.startswith("MIG-"):  # slices are not among the cards, so it cannot be checked here
+    if entry.startswith("MIG-"):  # slices are not among the GPUs, so it cannot be checked here
         return entry if uuids else None
     if not entry.startswith("GPU-"):
         return None

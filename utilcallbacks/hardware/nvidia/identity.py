@@ -1,4 +1,4 @@
-"""Which of NVML's cards a framework's device is. NVML's index is not CUDA's ordinal."""
+"""Matches a framework's device to one of NVML's GPUs, whose index is not CUDA's ordinal."""
 
 import ctypes
 import os
@@ -6,15 +6,15 @@ import sys
 import uuid
 from typing import Any
 
-from ..records.placement import Device
+from ...records.placement import Device
 from .nvml import Nvml
-from .visibility import visible_cards
+from .visibility import visible_gpus
+
+_MAX_GPUS = 256
 
 
-def find(nvml: Nvml, device: Device) -> tuple[Any, bool]:
-    """The device's handle, or None, and whether the match is only a guess."""
-    if not device.nvidia:
-        return None, False
+def find_gpu(nvml: Nvml, device: Device) -> tuple[Any, bool]:
+    """NVML's handle for the device, or None, and whether the match is only a guess."""
     identity = device.uuid or _ask_libcuda(device.cuda_ordinal)
     if identity:
         for prefix in ("GPU-", "MIG-"):
@@ -28,7 +28,7 @@ def find(nvml: Nvml, device: Device) -> tuple[Any, bool]:
 
 
 def _ask_libcuda(ordinal: int | None) -> str | None:
-    """Ask the copy of CUDA that the framework has started. This opens no context."""
+    """The UUID of a CUDA ordinal, from the CUDA that the framework started. Opens no context."""
     if ordinal is None:
         return None
     try:
@@ -44,18 +44,21 @@ def _ask_libcuda(ordinal: int | None) -> str | None:
 
 
 def _from_environment(nvml: Nvml, ordinal: int | None, identity: str | None) -> tuple[Any, bool]:
+    """As `find_gpu`, by going through NVML's list and, failing that, `CUDA_VISIBLE_DEVICES`."""
     count = nvml.call("nvmlDeviceGetCount") or 0
-    handles = [nvml.call("nvmlDeviceGetHandleByIndex", index) for index in range(min(count, 256))]
+    handles = [
+        nvml.call("nvmlDeviceGetHandleByIndex", index) for index in range(min(count, _MAX_GPUS))
+    ]
     uuids = [
         (handle is not None and nvml.call("nvmlDeviceGetUUID", handle)) or f"GPU-unknown-{index}"
         for index, handle in enumerate(handles)
     ]
-    cards = dict(zip(uuids, handles, strict=True))
-    if identity and not any("unknown" in name for name in cards):
-        return cards.get(f"GPU-{identity}"), False  # a card that NVML lacks is none of the others
-    visible = visible_cards(os.environ.get("CUDA_VISIBLE_DEVICES"), uuids)
+    by_uuid = dict(zip(uuids, handles, strict=True))
+    if identity and not any("unknown" in name for name in by_uuid):
+        return by_uuid.get(f"GPU-{identity}"), False  # a GPU that NVML lacks is none of the others
+    visible = visible_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"), uuids)
     if ordinal is None or ordinal >= len(visible):
         return None, False
-    if visible[ordinal] not in cards:  # a MIG slice
+    if visible[ordinal] not in by_uuid:  # a MIG slice
         return nvml.call("nvmlDeviceGetHandleByUUID", visible[ordinal]), False
-    return cards[visible[ordinal]], count > 1
+    return by_uuid[visible[ordinal]], count > 1
