@@ -1,66 +1,95 @@
-"""Picks the bed. A simulated device and a Keras backend last as long as the process, so each
-folder of tests/integration/ runs in a process of its own: `pytest tests/integration/lightning`.
+"""Runs the tests that can share this process, and skips the rest with the command that runs them.
+
+The first path on the command line decides which process this is. `beds.py` says what can share.
 """
 
+import gc
+import importlib
 import os
+import sys
 import threading
-import time
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
-from tests.simcuda_skips import skip_what_it_cannot_model
-from tests.versions import skip_those_that_need_more
-from tools import simcuda
-
-SCENARIOS = Path(__file__).parent / "integration"
-BEDS = sorted(path.name for path in SCENARIOS.iterdir() if (path / "conftest.py").exists())
-TORCH_BEDS = ("lightning", "keras_torch", "cuda")
-BED = pytest.StashKey[str | None]()
-
 pytest.register_assert_rewrite("tests.integration")
+
+from tests.beds import ROOT, TESTS, bed_of, process_of, uses_the_torch_device  # noqa: E402
+from tests.integration.kit import wait_until  # noqa: E402
+
+PROCESS = pytest.StashKey[Path | None]()
+RUN_WITH = "run it with: "
+
+
+class SkippedFile(pytest.File):
+    """A test file that is not imported, as it needs another process."""
+
+    def collect(self):
+        item = SkippedTests.from_parent(self, name="all")
+        item.add_marker(_skip(f"pytest {_command_path(self.path)}"))
+        yield item
+
+
+class SkippedTests(pytest.Item):
+    """Stands for all the tests of a `SkippedFile` in pytest's report."""
+
+    def runtest(self):
+        raise AssertionError("its mark skips it")
+
+    def reportinfo(self):
+        return self.path, 0, self.name
 
 
 def pytest_configure(config):
-    physical = config.option.markexpr.split()[:1] == ["gpu"]
-    if physical:
+    if config.option.markexpr.split()[:1] == ["gpu"]:
         os.environ["TEST_DEVICE"] = "cuda"
-    named = {_bed_of(Path(argument.partition("::")[0]).resolve()) for argument in config.args}
-    if len(named) > 1:
-        raise pytest.UsageError(f"Run one of {', '.join(BEDS)} at a time, without other tests.")
-    config.stash[BED] = named.pop() or ("lightning" if physical else None)
+    first = _path(config.args[0])
+    # A folder of beds alone, such as tests/timing, runs the first of them.
+    files = [first] if first.is_file() else sorted(first.rglob("test_*.py"))
+    processes = [process_of(file) for file in files]
+    process = processes[0] if processes and all(processes) else None
+    config.stash[PROCESS] = process
+    # A test of a file that is not imported cannot be found by its name.
+    config.args[:] = [
+        argument if process_of(_path(argument)) == process else argument.partition("::")[0]
+        for argument in config.args
+    ]
 
 
-def pytest_report_header(config):
-    if config.stash[BED] is None:
-        return f"not collected, as each needs its own process: scenarios/{{{','.join(BEDS)}}}"
-    return f"bed: {config.stash[BED]}"
-
-
-def pytest_ignore_collect(collection_path, config):
-    bed = _bed_of(collection_path)
-    if bed != config.stash[BED] and (bed or collection_path.is_file()):
-        return True
+def pytest_pycollect_makemodule(module_path, parent):
+    process = parent.config.stash[PROCESS]
+    if process_of(module_path) != process:
+        return SkippedFile.from_parent(parent, path=module_path)
+    if bed := bed_of(module_path):
+        importlib.import_module(".".join((*bed.relative_to(ROOT).parts, "bed")))
     return None
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """A torch scenario also runs on a physical card, unless it scripts NVML or says otherwise."""
-    skip_those_that_need_more(items)
-    if simcuda.ACTIVE:
-        skip_what_it_cannot_model(items)
-    if config.stash[BED] not in TORCH_BEDS:
-        return
-    from tools.device import MISSING, PHYSICAL
-
     for item in items:
-        if item.get_closest_marker("gpu") and not PHYSICAL:
-            item.add_marker(pytest.mark.skip(reason="needs CUDA: pytest -m gpu, or tox -e cuda"))
-        if "nvml" not in item.fixturenames and not item.get_closest_marker("simulated"):
-            item.add_marker(pytest.mark.gpu)
-        if MISSING:
-            item.add_marker(pytest.mark.skip(reason="there is no CUDA card"))
+        if item.get_closest_marker("slow") and "slow" not in config.option.markexpr:
+            item.add_marker(_skip(f"pytest {_command_path(item.path)} -m slow"))
+        if uses_the_torch_device(item.path) and not isinstance(item, SkippedTests):
+            _mark_for_the_device(item)
+
+
+def pytest_runtest_setup(item):
+    """Outside the beds, NVML is scripted: it must not follow the torch device of this process."""
+    if "tools.device" in sys.modules:
+        from tools.simgpu import nvml
+
+        nvml.set_following(bed_of(item.path) is not None)
+
+
+def pytest_terminal_summary(terminalreporter):
+    reasons = [report.longrepr[2] for report in terminalreporter.stats.get("skipped", ())]
+    commands = Counter(reason.partition(RUN_WITH)[2] for reason in reasons if RUN_WITH in reason)
+    if commands:
+        terminalreporter.section("skipped here; these commands run them")
+    for command, count in sorted(commands.items()):
+        terminalreporter.line(f"{command}  # {count} skipped")
 
 
 @pytest.fixture
@@ -79,19 +108,42 @@ def first_reading(monkeypatch):
     monkeypatch.setattr("utilcallbacks.monitor.scheduler._FIRST_ANSWER_S", 5.0)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Keep what earlier modules imported out of later collections, which would each walk it."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def no_thread_is_left():
+    """Fail a test that leaves one of the monitor's threads running."""
     yield
-    deadline = time.monotonic() + 5
-    while (ours := _our_threads()) and time.monotonic() < deadline:
-        time.sleep(0.02)
-    assert not ours
+    wait_until(lambda: not any(t.name.startswith("utilcallbacks") for t in threading.enumerate()))
 
 
-def _our_threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("utilcallbacks")]
+def _mark_for_the_device(item):
+    """A torch test also runs on CUDA, unless it scripts NVML or time, or is marked `simulated`."""
+    from tools.device import MISSING, PHYSICAL
+
+    needs_cuda = item.get_closest_marker("gpu") or bed_of(item.path).name == "cuda"
+    if needs_cuda and not PHYSICAL:
+        item.add_marker(_skip("tox -e cuda, or on a GPU pytest -m gpu"))
+    scripted = {"nvml", "virtual_time"} & set(item.fixturenames)
+    if not scripted and not item.get_closest_marker("simulated"):
+        item.add_marker(pytest.mark.gpu)
+    if MISSING:
+        item.add_marker(pytest.mark.skip(reason="there is no CUDA GPU"))
 
 
-def _bed_of(path):
-    inside = path.relative_to(SCENARIOS).parts if path.is_relative_to(SCENARIOS) else ()
-    return inside[0] if inside and inside[0] in BEDS else None
+def _skip(command):
+    return pytest.mark.skip(reason=RUN_WITH + command)
+
+
+def _command_path(path):
+    """The path to give pytest for a process that runs the file `path`."""
+    return os.path.relpath(process_of(path) or TESTS)
+
+
+def _path(argument):
+    return Path(argument.partition("::")[0]).resolve()

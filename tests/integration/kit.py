@@ -20,6 +20,16 @@ CORE_METRICS = {
     "gpu/step_ms",
     "gpu/input_wait_pct",
 }
+# A busy machine can make any fit slow in these ways.
+TIMED_CODES = {
+    "host-code",
+    "input-bound",
+    "epoch-start-stall",
+    "loop-overhead",
+    "small-steps",
+    "straggler",
+    "communication-bound",
+}
 
 
 def name(finding):
@@ -29,6 +39,24 @@ def name(finding):
 def warnings(report):
     """The warnings in order, as "code/cause"."""
     return [name(finding) for finding in report.findings if finding.severity == "warning"]
+
+
+def untimed(report):
+    """The findings that do not rest on measured time, so are the same on a busy machine.
+
+    A `host-sync` has a cost only if the fit took long enough for its time to be judged.
+    """
+    return [
+        finding
+        for finding in report.findings
+        if finding.code not in TIMED_CODES
+        if finding.code != "host-sync" or finding.cost is None
+    ]
+
+
+def untimed_warnings(report):
+    """`warnings`, less those that rest on measured time."""
+    return [name(finding) for finding in untimed(report) if finding.severity == "warning"]
 
 
 def find(report, wanted):
@@ -49,6 +77,14 @@ def spin(seconds):
     end = time.perf_counter() + seconds
     while time.perf_counter() < end:
         pass
+
+
+def wait_until(condition, timeout=30):
+    """Return once `condition()` is true. The time-out only keeps a failing test from hanging."""
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, f"waited {timeout} s in vain"
+        time.sleep(0.002)
 
 
 def run_script(folder, source, timeout=120, **variables):

@@ -49,7 +49,7 @@ class Net(pl.LightningModule):
 class Batches(Dataset):
     """Each item is a whole batch, and takes `seconds` to make."""
 
-    def __init__(self, count, seconds=0.0, work=time.sleep):
+    def __init__(self, count, seconds=0.0, work=None):
         self.count, self.seconds, self.work = count, seconds, work
 
     def __len__(self):
@@ -57,11 +57,11 @@ class Batches(Dataset):
 
     def __getitem__(self, index):
         if self.seconds:
-            self.work(self.seconds)
+            (self.work or time.sleep)(self.seconds)
         return torch.full((8, 16), index / self.count)
 
 
-def loader(steps, seconds=0.0, work=time.sleep, **options):
+def loader(steps, seconds=0.0, work=None, **options):
     return DataLoader(Batches(steps, seconds, work), batch_size=None, **options)
 
 

@@ -19,7 +19,8 @@
  *   [N.]fail.FUNC     error code to return ("N." limits it to device N)
  *   [N.]delay.FUNC    microseconds to block
  *   calls.FUNC, refcount    counters to read
- * fake_attach(..., N, ...) makes device N follow a simulated device instead. */
+ * fake_attach(..., N, ...) makes device N follow a simulated device instead, except between
+ * fake_pause(1) and fake_pause(0). */
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
 #include <nvml.h>
 #include <pthread.h>
@@ -233,7 +234,10 @@ static struct feed {
   double busy; /* the device's busy seconds by then */
 } feeds[FEEDS];
 
+static int paused; /* no GPU follows a device */
+
 static struct feed* feed_of(int d) {
+  if (paused) return NULL;
   for (struct feed* f = feeds; f < feeds + FEEDS; f++)
     if (f->busy_seconds && f->d == d) return f;
   return NULL;
@@ -280,7 +284,7 @@ static void* drive(void* arg) {
     pthread_mutex_unlock(&clock_mu);
     usleep(PERIOD_US);
     pthread_mutex_lock(&clock_mu);
-    if (!virtual_now) publish(arg);
+    if (!virtual_now && !paused) publish(arg);
   }
   return NULL;
 }
@@ -334,7 +338,7 @@ static int survives_reset(const char* k) {
 void fake_reset(void) {
   int kept = 0, count = 1;
   for (struct feed* f = feeds; f < feeds + FEEDS; f++)
-    if (f->busy_seconds && f->d >= count) count = f->d + 1;
+    if (!paused && f->busy_seconds && f->d >= count) count = f->d + 1;
   lock();
   for (int i = 0; i < ntab; i++)
     if (survives_reset(tab[i].k)) tab[kept++] = tab[i];
@@ -343,7 +347,15 @@ void fake_reset(void) {
   unlock();
   read_environment();
   for (struct feed* f = feeds; f < feeds + FEEDS; f++)
-    if (f->busy_seconds) put_field(f->d, "nproc", get(f->d, "nproc", 1));
+    if (!paused && f->busy_seconds) put_field(f->d, "nproc", get(f->d, "nproc", 1));
+}
+
+void fake_pause(int on) {
+  if (on == paused) return;
+  pthread_mutex_lock(&clock_mu);
+  paused = on;
+  pthread_mutex_unlock(&clock_mu);
+  fake_reset();
 }
 
 nvmlReturn_t nvmlInitWithFlags(unsigned f) {

@@ -108,3 +108,8 @@ def follow(device: ctypes.CDLL, index: int, ordinal: int = -1) -> None:
     for the same device, the card that followed it keeps its final readings.
     """
     install().fake_attach(ordinal, index, device.sim_busy_seconds, device.sim_live_bytes)
+
+
+def set_following(on: bool) -> None:
+    """Suspend or resume every `follow`. A change also does a `reset`."""
+    install().fake_pause(not on)

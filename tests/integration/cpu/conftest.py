@@ -1,10 +1,6 @@
-"""torch with no device. The simulated NVML decides whether the machine has a card."""
+"""Fixtures of the bed that has no GPU."""
 
 import pytest
-
-from tools.simgpu import nvml
-
-nvml.install()
 
 
 @pytest.fixture(autouse=True)

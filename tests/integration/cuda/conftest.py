@@ -1,15 +1,10 @@
-"""What only torch's CUDA build has: graphs, streams, contexts. It runs under `-m gpu` alone."""
+"""Fixtures of the CUDA bed."""
 
 import logging
-import os
 
 import pytest
 
 from tools import simcuda
-
-
-def pytest_ignore_collect():
-    return None if os.environ.get("TEST_DEVICE") == "cuda" else True
 
 
 @pytest.fixture(autouse=True)

@@ -113,7 +113,7 @@ def test_a_fit_on_the_second_card_opens_no_context_on_the_first(tmp_path):
     source = """
         import gc, time
         import torch
-        from tests import simcuda
+        from tools import simcuda
         from utilcallbacks.torch import GPUMonitor
 
         model = torch.nn.Linear(16, 1).to("cuda:1")

@@ -1,4 +1,4 @@
-"""torch with a GPU: Lightning, and hand-written loops."""
+"""Fixtures of the Lightning bed."""
 
 import logging
 import sys
