@@ -1,7 +1,8 @@
-"""What the life cycle asks of a framework. Each engine subclasses these and overrides what it can.
+"""The interfaces through which the monitor asks a framework for evidence.
 
-A method may raise: the life cycle's guard then turns that part off and says so. All are called on
-the training thread unless they say otherwise, and none may wait for the device.
+Each engine subclasses these and overrides what its framework can answer. Any method may raise: the
+monitor's guard then turns that part off and logs it. All are called on the training thread unless
+they say otherwise, and none may wait for the GPU.
 """
 
 from collections.abc import Callable
@@ -17,64 +18,67 @@ from ..runtime.sites import Position
 
 
 class Tracer:
-    """Looks at the ops of single steps. The life cycle says when; this base sees nothing."""
+    """Observes the ops of single steps.
+
+    The monitor decides which steps are traced. This base class declines them all.
+    """
 
     # It has something to report even when the model is on the CPU.
     works_without_gpu = False
     # A traced step takes extra GPU memory, so none is traced while the GPU is nearly full.
     needs_gpu_memory = False
-    # It traces only scheduled steps, so a fit that ends before the first has its ops unseen.
+    # It traces only scheduled steps, so a run that ends before the first has its ops unseen.
     follows_schedule = False
 
     def __init__(self) -> None:
-        # Modes whose next step it wants whatever the schedule says: a graph's first call, or a
-        # second look to see whether some work recurs.
+        # Modes whose next step should be traced whatever the schedule says: for a graph's first
+        # call, or as a follow-up that shows whether some work recurs.
         self.wanted: set[Mode] = set()
         # Calls known to launch device ops, so that time in them is not taken for host code.
         self.launches: set[Position] = set()
         # Calls known to make the host wait for the device.
         self.syncs: set[Position] = set()
-        # To call where the step's memory may be at its highest. It takes about 100 µs.
+        # Called where the step's memory use may be at its highest. It takes about 100 µs.
         self.on_peak: Callable[[], None] = lambda: None
 
     def begin(self, mode: Mode, batch: object) -> bool:
-        """Start on the step that comes next. False declines it, and `end` is then not called."""
+        """Start tracing the next step. Return False to decline; `end` is then not called."""
         return False
 
     def end(self, failed: bool = False) -> Trace | None:
-        """Stop and undo everything, also when the step raised."""
+        """Stop tracing, undo every hook and return the trace. `failed` says the step raised."""
         return None
 
     def announced(self) -> list[Trace]:
-        """What it has learnt outside traced steps since the last call."""
+        """Return what has been learned outside traced steps since the last call."""
         return []
 
     def close(self) -> None:
-        """Undo everything at the end of the fit. It may come twice, or from another thread."""
+        """Undo everything at the end of the run. It may be called twice, or on another thread."""
 
 
 class DeviceStream:
-    """The device's queue of work. This base knows nothing of it."""
+    """The stream in which a GPU's work is queued. This base class knows nothing about it."""
 
     def mark(self) -> Any:
-        """Put a timestamp in the queue, or return None if that cannot be done."""
+        """Record a timing event in the stream and return it, or None if that cannot be done."""
         return None
 
     def between(self, first: Any, last: Any) -> float | None:
-        """Seconds on the device between two marks; None until it has reached the last."""
+        """Return the GPU's seconds between two events, or None until it has reached `last`."""
         return None
 
     def is_empty(self) -> bool | None:
-        """Whether the device has run dry; None if that is not known."""
+        """Whether the GPU has finished all the queued work; None if that is not known."""
         return None
 
     def watcher(self) -> Callable[[], bool | None]:
-        """Called on a background thread: an `is_empty` that is safe on that thread."""
+        """Return a form of `is_idle` that is safe on the background thread that calls this."""
         return lambda: None
 
 
 class Engine:
-    """One framework's view of one model."""
+    """Answers questions about one model, using the framework that trains it."""
 
     name: str  # "torch", "tensorflow" or "jax"
     # Keras passes the step function an iterator, and the step fetches its own batch.
@@ -86,31 +90,31 @@ class Engine:
         """Receive what Keras's step function has just returned."""
 
     def build(self) -> Build:
-        """What the installed framework can reach. Asked only when the weights are on the CPU."""
+        """Describe the installed framework. Called only when the weights are on the CPU."""
         raise NotImplementedError
 
     def placement(self) -> Placement | None:
-        """Where the weights are now; None while there are none, as in an unbuilt model."""
+        """Return where the weights are now, or None while there are none (an unbuilt model)."""
         raise NotImplementedError
 
     def devices(self, labels: tuple[str, ...]) -> tuple[Device, ...]:
-        """Describe `Placement.devices`. From here on, `allocator` reads these."""
+        """Describe the GPUs in `Placement.devices`. From then on, `allocator` reads these."""
         raise NotImplementedError
 
     def allocator(self) -> Allocator | None:
-        """The allocator's figures. Also called from a background thread."""
+        """Read the allocator's statistics. Also called on a background thread."""
         return None
 
     def queue(self) -> DeviceStream:
-        """Asked once, after `devices`."""
+        """Return the stream that training runs on. Called once, after `devices`."""
         return DeviceStream()
 
     def tracer(self) -> Tracer:
-        """Asked once, before the first step, unless `trace_ops` is off."""
+        """Create the op tracer. Called once, before the first step, if `trace_ops` is on."""
         return Tracer()
 
     def settings(self) -> Settings:
-        """The settings that make steps slow."""
+        """Return the settings that make steps slow."""
         return Settings()
 
     def pipeline(self, mode: Mode, source: object) -> Pipeline:
@@ -118,7 +122,10 @@ class Engine:
         return Pipeline(mode, "other")
 
     def compiled(self, mode: Mode, batch: object) -> Compile | None:
-        """What was compiled since the last call. Asked after the first steps and each slow one."""
+        """Return what was compiled since the last call.
+
+        Called after each of the first steps, and after each slow one.
+        """
         return None
 
     def job(self) -> Job | None:
@@ -130,4 +137,4 @@ class Engine:
         return False
 
     def close(self) -> None:
-        """Undo every patch and listener. It may come from another thread."""
+        """Undo every patch and listener. It may be called on another thread."""

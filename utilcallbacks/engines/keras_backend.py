@@ -1,4 +1,4 @@
-"""Which engine trains a Keras model. It is asked before any probe is imported."""
+"""Names the backend that trains a Keras model, without importing any engine."""
 
 import sys
 
@@ -6,7 +6,10 @@ from ..runtime.attributes import has
 
 
 def backend_of(model: object) -> str:
-    """Keras 2 has TensorFlow alone, whatever a Keras 3 in the same process uses."""
+    """Return "tensorflow", "jax" or "torch".
+
+    Keras 2 always uses TensorFlow, whatever a Keras 3 in the same process uses.
+    """
     if has(model, "_steps_per_execution") or "keras" not in sys.modules:
         return "tensorflow"
     return str(sys.modules["keras"].backend.backend())

@@ -1,4 +1,4 @@
-"""Which CUDA libraries a framework could load, for the engines that load them at run time."""
+"""Checks for the CUDA libraries that TensorFlow and JAX load at run time."""
 
 import ctypes
 import glob
@@ -11,14 +11,14 @@ from ..runtime.interrupts import suppress
 
 
 def missing(names: Iterable[str]) -> tuple[str, ...]:
-    """The Linux libraries that are neither in NVIDIA's wheels nor on the loader's path."""
+    """Return the Linux libraries that are neither in NVIDIA's wheels nor on the loader's path."""
     if sys.platform != "linux":
         return ()
-    return tuple(name for name in names if not _in_wheel(name) and not _loads(name))
+    return tuple(name for name in names if not _in_wheel(name) and not _can_load(name))
 
 
 def cuda_version(text: object) -> tuple[int, int] | None:
-    """The major and minor number of "12.5.1" or "12"; None for anything else."""
+    """Parse "12.5.1" or "12" into a major and a minor number. Anything else gives None."""
     found = re.match(r"(\d{1,2})(?:\.(\d+)|$)", str(text))
     return (int(found[1]), int(found[2] or 0)) if found else None
 
@@ -28,7 +28,7 @@ def _in_wheel(name: str) -> bool:
     return any(glob.glob(os.path.join(folder, "nvidia", "*", "lib", name)) for folder in folders)
 
 
-def _loads(name: str) -> bool:
+def _can_load(name: str) -> bool:
     with suppress(OSError):
         ctypes.CDLL(name)  # loading one opens no CUDA context
         return True

@@ -1,7 +1,7 @@
-"""What the installed JAX can reach.
+"""Describes the installed JAX and the GPUs that it can reach.
 
 JAX lists devices only from its backends, which are running once a model has weights. Before that,
-`read` starts them; they take their memory pool at the first array, and none is made here.
+`read` starts them. They take their memory pool at the first array, and none is made here.
 """
 
 import importlib.metadata
@@ -19,14 +19,14 @@ from ..libraries import missing
 from . import devices
 
 _TARGETS = {"cuda": "cuda", "rocm": "rocm", "metal": "mps", "mps": "mps", "oneapi": "xpu"}
-_OLDEST_CARD = {12: "compute_52", 13: "compute_75"}  # by the plug-in's CUDA
+_MIN_CAPABILITY = {12: "compute_52", 13: "compute_75"}  # by the plug-in's CUDA version
 
 
 def read() -> Build:
     """Describe the build, which is jaxlib and its plug-ins."""
     plugins = " ".join(_plugins()).lower()
     target = next((target for name, target in _TARGETS.items() if name in plugins), None)
-    gpus, error = _count(target)
+    gpus, error = _count_gpus(target)
     cuda = max(map(int, re.findall(r"cuda(\d+)", plugins)), default=None)
     needed = [f"libcudart.so.{cuda}", f"libcublas.so.{cuda}", "libcudnn.so.9"]
     platforms = jax.config.jax_platforms
@@ -37,7 +37,7 @@ def read() -> Build:
         gpus,
         target=target or ("plug-in" if gpus else None),
         cuda=(cuda, 0) if cuda else None,
-        kernels=(_OLDEST_CARD[cuda],) if cuda in _OLDEST_CARD and not gpus else (),
+        kernels=(_MIN_CAPABILITY[cuda],) if cuda in _MIN_CAPABILITY and not gpus else (),
         missing_libraries=missing(needed) if cuda and not gpus else (),
         hidden_by=f"JAX_PLATFORMS={platforms}" if from_variable else None,
         pinned_by=_pinned_by(gpus),
@@ -46,15 +46,15 @@ def read() -> Build:
 
 
 def _plugins() -> list[str]:
-    """The plug-ins' names, found in the two ways that JAX finds them and without importing any."""
+    """List the plug-ins by name, in the two ways that JAX finds them, without importing any."""
     names = [point.value for point in importlib.metadata.entry_points(group="jax_plugins")]
     package = importlib.util.find_spec("jax_plugins")
     folders = package.submodule_search_locations if package else None
     return names + [module.name for module in pkgutil.iter_modules(folders or [])]
 
 
-def _count(target: str | None) -> tuple[int, str | None]:
-    """The accelerators of every backend, not only the default one, or why there are none."""
+def _count_gpus(target: str | None) -> tuple[int, str | None]:
+    """Count the GPUs of every backend, not only the default one, or say why there are none."""
     try:
         backends = jax.extend.backend.backends()
         gpus = sum(devices.is_accelerator(d) for b in backends.values() for d in b.local_devices())
@@ -72,6 +72,7 @@ def _only_cpu(platforms: str | None) -> bool:
 
 
 def _pinned_by(gpus: int) -> str | None:
+    """Name the setting that keeps JAX on the CPU, if there is one."""
     if _only_cpu(jax.config.jax_platforms):
         return 'jax_platforms="cpu"'
     device = jax.config.jax_default_device

@@ -1,4 +1,4 @@
-"""JAX's accelerators: which hold an array, what they are, and their allocators."""
+"""Finds the GPUs that hold a JAX array, describes them, and reads their allocators."""
 
 import os
 from typing import Any
@@ -14,16 +14,17 @@ def is_accelerator(device: Any) -> bool:
 
 
 def label(device: Any) -> str:
+    """Return the device's name in the record, such as "cuda:0"."""
     return f"{'cuda' if _is_nvidia(device) else device.platform}:{device.id}"
 
 
-def holders(array: Any) -> list[Any]:
-    """This process's accelerators that compute on `array`. A donated array still tells."""
+def _gpus_of(array: Any) -> list[Any]:
+    """Return this process's GPUs that compute on `array`. It works on a donated array too."""
     devices = list(getattr(getattr(array, "sharding", None), "addressable_devices", ()))
     found = list(filter(is_accelerator, devices))
     if found or getattr(array, "committed", False):
         return sorted(found, key=lambda device: device.id)
-    # It is in host memory but not tied there, so the first step takes it to the default device.
+    # It is in host memory but not committed there, so the first step moves it to the default one.
     default = jax.config.jax_default_device
     if default is None or isinstance(default, str):
         default = jax.local_devices(backend=default)[0]
@@ -31,12 +32,14 @@ def holders(array: Any) -> list[Any]:
 
 
 def locate(array: Any) -> Location:
-    labels = tuple(map(label, holders(array)))
+    """Return where an array is. One in a GPU's host memory counts as offloaded."""
+    labels = tuple(map(label, _gpus_of(array)))
     memory = getattr(getattr(array, "sharding", None), "memory_kind", None) or ""
     return Location((), offloaded=True) if labels and "host" in memory else Location(labels)
 
 
 def find(labels: tuple[str, ...]) -> list[Any]:
+    """Return this process's devices that have these labels."""
     return [device for device in jax.local_devices() if label(device) in labels]
 
 
@@ -47,6 +50,7 @@ def describe(device: Any) -> Device:
 
 
 def allocator(devices: list[Any]) -> Allocator | None:
+    """Add up the devices' allocator statistics. Return None if any device keeps none."""
     readings = [device.memory_stats() or {} for device in devices]
 
     def total(key: str) -> int | None:

@@ -1,10 +1,11 @@
-"""JAX's view of a Keras model."""
+"""The engine for a Keras model on JAX."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
 from msgspec.structs import replace
+from typing_extensions import override
 
 from ...records.base import Mode
 from ...records.environment import Build
@@ -23,6 +24,8 @@ _ON_CPU = keras_model.Location(())
 
 
 class JaxEngine(Engine):
+    """Answers for a Keras model whose backend is JAX."""
+
     name = "jax"
 
     def __init__(self, model: Any, sources: Sources) -> None:
@@ -30,46 +33,55 @@ class JaxEngine(Engine):
         self._sources = sources
         self._result: Any = None
         self._placement: Placement | None = None
-        self._anchor: str | None = None  # the layer whose arrays draw the step to the CPU
+        self._cpu_layer: str | None = None  # the layer whose arrays pull the step to the CPU
         self._devices: list[Any] = []
         self._compiles = Compiles()
 
+    @override
     def note_result(self, result: object) -> None:
-        """Take the logs and state that a step returned. Keras holds the same until the next."""
+        """Keep the logs and state that a step returned.
+
+        This keeps nothing alive for longer: Keras holds the same objects until the next step.
+        """
         self._result = result
 
     saw = note_result
 
+    @override
     def build(self) -> Build:
         found = build.read()
-        if self._anchor is None:
+        if self._cpu_layer is None:
             return found
-        return replace(found, pinned_by=f"committing the state of {self._anchor} to the CPU")
+        return replace(found, pinned_by=f"committing the state of {self._cpu_layer} to the CPU")
 
+    @override
     def placement(self) -> Placement | None:
         live = self._live_arrays()
-        tied_to_gpu = []
+        committed_to_gpu = []
 
-        def where(variable: Any) -> keras_model.Location | None:
+        def locate_variable(variable: Any) -> keras_model.Location | None:
             array = keras_model.stored_value(variable)
             array = live.get(id(variable)) if array is None else array
             location = None if array is None else locate(array)
             if location and location.devices and getattr(array, "committed", False):
-                tied_to_gpu.append(variable)
+                committed_to_gpu.append(variable)
             return location
 
-        found = keras_model.placement(self._model, where)
+        found = keras_model.placement(self._model, locate_variable)
         strays = [stray for stray in found.strays if not stray.offloaded] if found else []
-        if strays and not tied_to_gpu:
+        if strays and not committed_to_gpu:
             # A step runs where its committed arguments are, and takes the others there.
-            self._anchor = strays[0].layer
-            found = keras_model.placement(self._model, lambda v: where(v) and _ON_CPU)
+            self._cpu_layer = strays[0].layer
+            found = keras_model.placement(self._model, lambda v: locate_variable(v) and _ON_CPU)
         # During the first step neither the variables nor a result has the arrays.
         self._placement = found or self._placement
         return self._placement
 
     def _live_arrays(self) -> dict[int, Any]:
-        """Each variable's array in the latest state. Keras empties the variables for an epoch."""
+        """Map each variable's `id` to its array in the latest step's state.
+
+        Keras empties the variables themselves for the length of an epoch.
+        """
         if self._result is None:
             return {}
         model = self._model
@@ -83,52 +95,66 @@ class JaxEngine(Engine):
             for variable, array in zip(variables, arrays, strict=False)
         }
 
+    @override
     def devices(self, labels: tuple[str, ...]) -> tuple[Device, ...]:
         self._devices = find(labels)
         return tuple(map(describe, self._devices))
 
+    @override
     def allocator(self) -> Allocator | None:
         return allocator(self._devices)
 
+    @override
     def queue(self) -> DeviceStream:
-        return _Queue(lambda: self._result)
+        return _ResultStream(lambda: self._result)
 
+    @override
     def tracer(self) -> Tracer:
         return StepTracer(self._model, self._sources, self.placement)
 
+    @override
     def settings(self) -> Settings:
         return Settings(keras_model.slow_settings(self._model), other_pools(self.name))
 
+    @override
     def pipeline(self, mode: Mode, source: object) -> Pipeline:
         return keras_model.pipeline(mode, source, self._sources) or Pipeline(mode, "other")
 
+    @override
     def compiled(self, mode: Mode, batch: object) -> Compile | None:
         return self._compiles.since_last(mode, batch)
 
+    @override
     def is_out_of_memory(self, error: BaseException) -> bool:
         # JAX raises XLA's status as a runtime error or, from a cached call, as a ValueError.
         text = str(error)
         exhausted = isinstance(error, RuntimeError | ValueError) and "RESOURCE_EXHAUSTED" in text
         return exhausted and any(sign in text.lower() for sign in ("memory", "allocat"))
 
+    @override
     def close(self) -> None:
         self._result = None
         self._compiles.close()
 
 
-class _Queue(DeviceStream):
-    """A step is one program, so the device has run dry once the latest step's loss is there."""
+class _ResultStream(DeviceStream):
+    """Tells whether the GPU is idle from the latest step's result.
 
-    def __init__(self, latest: Callable[[], Any]) -> None:
-        self._latest = latest
+    A step is one program, so the GPU has finished once that step's loss is ready.
+    """
 
+    def __init__(self, latest_result: Callable[[], Any]) -> None:
+        self._latest_result = latest_result
+
+    @override
     def is_empty(self) -> bool | None:
-        result = self._latest()
+        result = self._latest_result()
         # Only the logs: the state is donated to the next step, at any moment.
         for value in jax.tree_util.tree_leaves(result[0]) if result else ():
             if isinstance(value, jax.Array) and not value.is_deleted():
                 return bool(value.is_ready())
         return None
 
+    @override
     def watcher(self) -> Callable[[], bool | None]:
         return self.is_empty

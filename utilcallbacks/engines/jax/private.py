@@ -1,4 +1,4 @@
-"""Every use of JAX's private API. Each gives None or nothing where a version lacks it."""
+"""Every use of JAX's private API. Each function gives None or nothing if a version lacks it."""
 
 import contextlib
 import importlib
@@ -8,6 +8,7 @@ from typing import Any
 import jax.monitoring
 
 from ...runtime.forks import undo_in_child
+from ..stacks import Frame
 
 
 def _module(name: str) -> Any:
@@ -18,7 +19,7 @@ def _module(name: str) -> Any:
 
 
 def listen(listener: Callable[..., None]) -> Callable[[], None]:
-    """Tell `listener` of each timed event, until the result is called."""
+    """Call `listener` for each timed event. Return a function that stops this."""
     add = getattr(jax.monitoring, "register_event_time_span_listener", None)
     remove = getattr(jax.monitoring, "unregister_event_time_span_listener", None) or getattr(
         _module("monitoring"), "_unregister_event_time_span_listener_by_callback", None
@@ -37,23 +38,27 @@ def listen(listener: Callable[..., None]) -> Callable[[], None]:
 
 
 def callback_primitives() -> list[Any]:
-    """The primitives that call Python, where this version keeps them."""
-    homes = {
+    """Return the primitives that call back into Python, wherever this version keeps them."""
+    by_module = {
         "callback": ("pure_callback_p", "io_callback_p"),
         "debugging": ("debug_callback_p", "debug_print_p"),
     }
-    found = (getattr(_module(home), name, None) for home, names in homes.items() for name in names)
+    found = (
+        getattr(_module(module), name, None)
+        for module, names in by_module.items()
+        for name in names
+    )
     return [primitive for primitive in found if primitive is not None]
 
 
-def frames(equation: Any) -> list[tuple[str, int, str]]:
-    """File, line and function of the calls that made an equation, from the inside out."""
+def frames(equation: Any) -> list[Frame]:
+    """Return the stack that created an equation, innermost first."""
     traceback = getattr(getattr(equation, "source_info", None), "traceback", None)
     return [(f.file_name, f.line_num, f.function_name) for f in getattr(traceback, "frames", ())]
 
 
 def scopes(equation: Any) -> str:
-    """An equation's named scopes, such as "jvp(model)/dense"."""
+    """Return an equation's named scopes, such as "jvp(model)/dense"."""
     return str(getattr(getattr(equation, "source_info", None), "name_stack", ""))
 
 

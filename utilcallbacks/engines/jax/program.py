@@ -1,4 +1,4 @@
-"""The equations of a JAX program: how many compute, and which run on the host."""
+"""Reads a JAX program: how many of its equations compute, and which run on the host."""
 
 import math
 import re
@@ -6,14 +6,13 @@ from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
-import msgspec
+from msgspec.structs import replace
 
 from ...records.ops import HostWork
 from ...runtime.sites import Sources
 from ..keras_model import LayerNames
+from ..stacks import Frame, stack_from
 from . import private
-
-Frame = tuple[str, int, str]  # file, line and function
 
 CALLBACKS = frozenset({"pure_callback", "io_callback", "debug_callback", "debug_print"})
 _VIEWS = frozenset(
@@ -32,33 +31,34 @@ _VIEWS = frozenset(
         "random_unwrap",
     }
 )
-_STARTS = ("fit", "evaluate", "trace_to_jaxpr", "trace_to_jaxpr_dynamic")
+_STEP_ENTRY_POINTS = ("fit", "evaluate", "trace_to_jaxpr", "trace_to_jaxpr_dynamic")
 
 
 class Program:
-    """Adds up one step."""
+    """Counts the ops of one step, and collects its host work."""
 
     def __init__(self, sources: Sources, names: LayerNames) -> None:
         self._sources = sources
         self._names = names
         self._work: dict[object, HostWork] = {}
-        # By the id of a jaxpr with no host work, which is held too: its device and float64 ops.
+        # By the `id` of a jaxpr with no host work: the jaxpr itself, so that the `id` stays its
+        # own, and its counts of device ops and float64 ops.
         self._counted: dict[int, tuple[Any, int, int]] = {}
-        self.device_ops = self.host_ops = self.float64_ops = 0
+        self.device_ops = 0
+        self.host_ops = 0
+        self.float64_ops = 0
 
     def work(self, on_gpu: bool) -> tuple[HostWork, ...]:
-        """Without a GPU only callbacks matter: they will stall one."""
+        """Return the host work. Without a GPU only callbacks matter, as they would stall one."""
         found = (work for work in self._work.values() if on_gpu or work.cause == "host-callback")
-        return tuple(
-            msgspec.structs.replace(work, from_gpu=on_gpu and work.down_bytes > 0) for work in found
-        )
+        return tuple(replace(work, from_gpu=on_gpu and work.down_bytes > 0) for work in found)
 
     def add(self, jaxpr: Any, outer: tuple[Any, ...] = ()) -> None:
-        """Take in a jaxpr, which the equations `outer` lead to."""
+        """Count a jaxpr. `outer` holds the equations that lead to it, outermost first."""
         for equation in _live(getattr(jaxpr, "jaxpr", jaxpr)):
             name = equation.primitive.name
             chain = (*outer, equation)
-            inner = list(_inner(equation.params.values()))
+            inner = list(_inner_jaxprs(equation.params.values()))
             if name in CALLBACKS:
                 self._add_equation("host-callback", chain)
             elif inner and not name.startswith(("scatter", "reduce", "select_and")):
@@ -74,7 +74,10 @@ class Program:
                 self.float64_ops += "float64" in map(str, dtypes)
 
     def _add_called(self, jaxpr: Any, chain: tuple[Any, ...]) -> None:
-        """JAX traces a jitted function once however often it is called, and it is read once."""
+        """Count a jaxpr that an equation calls.
+
+        JAX traces a jitted function once however often it is called, so it is read only once too.
+        """
         on_host = any(map(private.computes_on_host, chain))
         if id(jaxpr) in self._counted and not on_host:
             _, device_ops, float64_ops = self._counted[id(jaxpr)]
@@ -89,27 +92,38 @@ class Program:
             added = self.device_ops - device_ops, self.float64_ops - float64_ops
             self._counted[id(jaxpr)] = (jaxpr, *added)
 
-    def add_call(self, name: str, frame: FrameType | None, inputs: Any, outputs: Any) -> None:
-        """Take in a callback as an eager step makes it."""
+    def add_eager_callback(
+        self, name: str, frame: FrameType | None, inputs: Any, outputs: Any
+    ) -> None:
+        """Add a callback that an eager step is making in `frame`."""
         layer = self._names.in_stack(frame)
-        frames = []
-        while frame is not None:
-            frames.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
-            frame = frame.f_back
-        work = self._host_work("host-callback", name, _within(frames), layer, inputs, outputs or ())
+        work = self._host_work(
+            cause="host-callback",
+            op=name,
+            frames=_within_step(stack_from(frame)),
+            layer=layer,
+            inputs=inputs,
+            outputs=outputs or (),
+        )
         self._work.setdefault(work.key, work)
 
     def _add_equation(self, cause: str, chain: tuple[Any, ...]) -> None:
+        """Add the last equation of `chain` as host work, merged with others on its line."""
         self.host_ops += 1
         equation = chain[-1]
-        frames = [frame for link in reversed(chain) for frame in _within(private.frames(link))]
+        frames = [frame for link in reversed(chain) for frame in _within_step(private.frames(link))]
         # A transformation wraps the scopes inside it, as in "transpose(jvp(model))/dense".
         scopes = re.sub(r"\w+\(|\)", "", "/".join(map(private.scopes, chain))).split("/")
-        inputs, outputs = ([v.aval for v in part] for part in (equation.invars, equation.outvars))
-        layer = self._names.in_scope(scopes)
-        work = self._host_work(cause, equation.primitive.name, frames, layer, inputs, outputs)
+        work = self._host_work(
+            cause=cause,
+            op=equation.primitive.name,
+            frames=frames,
+            layer=self._names.in_scope(scopes),
+            inputs=[variable.aval for variable in equation.invars],
+            outputs=[variable.aval for variable in equation.outvars],
+        )
         if same := self._work.get(work.key):
-            work = msgspec.structs.replace(
+            work = replace(
                 same,
                 count=same.count + 1,
                 elements=max(same.elements, work.elements),
@@ -120,6 +134,7 @@ class Program:
 
     def _host_work(
         self,
+        *,
         cause: str,
         op: str,
         frames: list[Frame],
@@ -129,30 +144,30 @@ class Program:
     ) -> HostWork:
         packages = [self._sources.library(file) for file, _, _ in frames]
         site = self._sources.site(*frames[packages.index(None)]) if None in packages else None
-        asker = next((p for p in packages if p not in ("jax", "python", "utilcallbacks")), "jax")
+        package = next((p for p in packages if p not in ("jax", "python", "utilcallbacks")), "jax")
         return HostWork(
             "cpu-op",
             cause,
             op=op,
             site=site,
             layer=layer,
-            library=None if site or layer else asker,
+            library=None if site or layer else package,
             elements=max(map(_elements, (*inputs, *outputs)), default=0),
             down_bytes=sum(map(_bytes, inputs)),
             up_bytes=sum(map(_bytes, outputs)),
         )
 
 
-def _within(frames: list[Frame]) -> list[Frame]:
-    """The inner part of a stack, up to where the step or the traced function starts."""
+def _within_step(frames: list[Frame]) -> list[Frame]:
+    """Return the inner part of a stack, up to where the step or the traced function starts."""
     for index, (file, _, function) in enumerate(frames):
-        if function in _STARTS and ("jax" in file or "keras" in file):
+        if function in _STEP_ENTRY_POINTS and ("jax" in file or "keras" in file):
             return frames[:index]
     return frames
 
 
 def _live(jaxpr: Any) -> list[Any]:
-    """The equations that are left once XLA drops those whose results go unused."""
+    """Return the equations that are left once XLA drops those whose results go unused."""
     needed = set(map(id, jaxpr.outvars))
     live = []
     for equation in reversed(jaxpr.eqns):
@@ -162,10 +177,11 @@ def _live(jaxpr: Any) -> list[Any]:
     return live[::-1]
 
 
-def _inner(values: Any) -> Iterator[Any]:
+def _inner_jaxprs(values: Any) -> Iterator[Any]:
+    """Yield the jaxprs among an equation's parameters."""
     for value in values:
         if isinstance(value, list | tuple):
-            yield from _inner(value)
+            yield from _inner_jaxprs(value)
         elif hasattr(value, "eqns"):
             yield value
 

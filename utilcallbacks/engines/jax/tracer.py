@@ -1,4 +1,4 @@
-"""Where a JAX step calls back to the host."""
+"""Finds where a JAX step calls back to the host."""
 
 import sys
 import threading
@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import jax
+from typing_extensions import override
 
 from ...records.base import Mode
 from ...records.ops import Trace
@@ -15,14 +16,13 @@ from ...runtime.attributes import has
 from ...runtime.forks import undo_in_child
 from ...runtime.patches import Patches
 from ...runtime.sites import Sources
-from ..base import Tracer
-from ..keras_model import LayerNames, step_functions
+from ..keras_model import GraphTracer, LayerNames, step_functions
 from . import private
 from .program import CALLBACKS, Program
 
 
-class StepTracer(Tracer):
-    """Reads a jitted step's program once, and watches an eager step whenever it is asked to."""
+class StepTracer(GraphTracer):
+    """Reads a jitted step's program once, and watches each eager step that it is given."""
 
     # Host callbacks are worth knowing of before there is a GPU to stall.
     works_without_gpu = True
@@ -30,60 +30,58 @@ class StepTracer(Tracer):
     def __init__(
         self, model: Any, sources: Sources, placement: Callable[[], Placement | None]
     ) -> None:
-        super().__init__()
-        self.wanted = {"train", "validation"}
-        self._model = model
-        self._sources = sources
-        self._placement = placement
-        self._mode: Mode = "train"
-        self._read: dict[Mode, Any] = {}  # the function that each mode's trace came from
-        self._cells: list[tuple[Any, Any]] = []
-        self._call: tuple[Any, tuple[Any, ...]] | None = None
+        super().__init__(model, sources, placement)
+        self._cells: list[tuple[Any, Any]] = []  # closure cells, each with its real function
+        self._call: tuple[Any, tuple[Any, ...]] | None = None  # the function and its arguments
         self._patches = Patches()
-        self._forget: Callable[[], object] = lambda: None
+        self._cancel_fork_undo: Callable[[], object] = lambda: None
         self._eager: Program | None = None
 
+    @override
     def begin(self, mode: Mode, batch: object) -> bool:
         self._mode = mode
         jitted = [] if jax.config.jax_disable_jit else step_functions(self._model, mode, _is_jitted)
         if not jitted:
-            self._eager = self._program()
+            self._eager = self._new_program()
             for primitive in private.callback_primitives():
-                heard = partial(self._bound, primitive.name, threading.get_ident())
-                self._patches.wrap(primitive, "bind", heard)
+                around = partial(self._around_bind, primitive.name, threading.get_ident())
+                self._patches.wrap(primitive, "bind", around)
             return True
-        if self._read.get(mode) is jitted[0][0]:
+        if self._traced_function.get(mode) is jitted[0][0]:
             return False
-        self._read[mode] = jitted[0][0]
+        self._traced_function[mode] = jitted[0][0]
         # JAX gives its cached program only for the very same arguments, and Keras shows them to
-        # no callback. So for this one step a stand-in takes the function's place in the closure.
+        # no callback. So for this one step a proxy takes the function's place in the closure.
         self._cells = [(cell, function) for function, cell in jitted if cell is not None]
-        self._forget = undo_in_child(self._restore_cells)
+        self._cancel_fork_undo = undo_in_child(self._restore_cells)
         for cell, function in self._cells:
-            cell.cell_contents = _StandIn(function, self._called)
+            cell.cell_contents = _JittedProxy(function, self._on_call)
         return True
 
-    def _called(self, function: Any, *args: Any) -> Any:
+    def _on_call(self, function: Any, *args: Any) -> Any:
+        """Keep the arguments of the jitted function's call, and make the call."""
         self._restore_cells()  # before it is traced: one jitted function may call another
         self._call = (function, args)
         return function(*args)
 
-    def _bound(self, name: str, thread: int, bind: Any, /, *args: Any, **params: Any) -> Any:
+    def _around_bind(self, name: str, thread: int, bind: Any, /, *args: Any, **params: Any) -> Any:
+        """Wrap a callback primitive's `bind` during an eager step, to note the user's call."""
         results = bind(*args, **params)
         caller = sys._getframe(1)
         while caller.f_back and self._sources.library(caller.f_code.co_filename) == "utilcallbacks":
             caller = caller.f_back
         # JAX binds a callback again to differentiate or run it. Only the public call is the user's.
         if self._eager and threading.get_ident() == thread and caller.f_code.co_name in CALLBACKS:
-            self._eager.add_call(name, caller, args, results)
+            self._eager.add_eager_callback(name, caller, args, results)
         return results
 
+    @override
     def end(self, failed: bool = False) -> Trace | None:
         call = self._call
         eager = self._eager
         self.close()
         if failed:  # it stays wanted: running out of data is a failure too
-            self._read.pop(self._mode, None)
+            self._traced_function.pop(self._mode, None)
             return None
         self.wanted.discard(self._mode)
         placement = self._placement()
@@ -93,7 +91,7 @@ class StepTracer(Tracer):
             return Trace(self._mode, work=eager.work(on_gpu), static=True, unseen=unseen)
         if call is None:
             return Trace(self._mode, unseen="host callbacks in this model's own step function")
-        program = self._program()
+        program = self._new_program()
         program.add(call[0].trace(*call[1]).jaxpr)
         return Trace(
             self._mode,
@@ -104,6 +102,7 @@ class StepTracer(Tracer):
             float64_ops=program.float64_ops if on_gpu else 0,
         )
 
+    @override
     def close(self) -> None:
         self._restore_cells()
         self._patches.undo()
@@ -111,23 +110,26 @@ class StepTracer(Tracer):
 
     def _restore_cells(self) -> None:
         cells, self._cells = self._cells, []
-        self._forget()
+        self._cancel_fork_undo()
         for cell, function in cells:
             cell.cell_contents = function
 
-    def _program(self) -> Program:
+    def _new_program(self) -> Program:
         return Program(self._sources, LayerNames(self._model))
 
 
-class _StandIn:
-    """Passes for a jitted function, also to a second monitor."""
+class _JittedProxy:
+    """Takes a jitted function's place for one call.
 
-    def __init__(self, function: Any, called: Callable[..., Any]) -> None:
+    It passes for that function, also to a second monitor.
+    """
+
+    def __init__(self, function: Any, on_call: Callable[..., Any]) -> None:
         self._function = function
-        self._called = called
+        self._on_call = on_call
 
     def __call__(self, *args: Any) -> Any:
-        return self._called(self._function, *args)
+        return self._on_call(self._function, *args)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._function, name)
@@ -135,4 +137,4 @@ class _StandIn:
 
 def _is_jitted(value: object) -> bool:
     jitted = callable(value) and has(value, "eval_shape") and has(value, "trace")
-    return jitted or isinstance(value, _StandIn)
+    return jitted or isinstance(value, _JittedProxy)

@@ -1,4 +1,4 @@
-"""A tiny real op, for `doctor`. It opens a context, so it belongs in a process of its own."""
+"""Runs a tiny real op for `doctor`. It opens a GPU context, so it needs its own process."""
 
 import jax.numpy as jnp
 
@@ -6,7 +6,7 @@ from ...records.environment import Build
 
 
 def multiply(build: Build) -> tuple[str, bool, float]:
-    """Square a 2x2 matrix of ones: the device's name, whether it is a GPU, and the sum."""
+    """Square a 2x2 matrix of ones. Return the device's name, whether it is a GPU, and the sum."""
     ones = jnp.ones((2, 2))  # on the default device, where a model's weights would be
     product = ones @ ones
     (device,) = product.devices()

@@ -1,20 +1,28 @@
-"""What a Keras model and its data say about themselves, the same on every backend.
+"""Reads a Keras model and its data in the same way on every backend.
 
-Nothing is imported from Keras or a backend, so that Keras 2 and Keras 3 objects both fit.
+Nothing here imports Keras or a backend, so it works on Keras 2 and Keras 3 objects alike.
+
+- `tree`: the layers and their names.
+- `variables`: where the weights and other state are.
+- `settings`: the settings that make steps slow.
+- `data`, `keras_2`: the sources of batches.
+- `steps`, `tracer`: the compiled step functions, and the base of the tracers that read them.
+- `private`: every use of Keras's private attributes.
 """
 
 from .data import pipeline
 from .private import stored_value
 from .settings import slow_settings
-from .steps import change, step_functions
+from .steps import step_functions
+from .tracer import GraphTracer
 from .tree import SEPARATOR, LayerNames, layers
 from .variables import Location, placement
 
 __all__ = [
     "SEPARATOR",
+    "GraphTracer",
     "LayerNames",
     "Location",
-    "change",
     "layers",
     "pipeline",
     "placement",

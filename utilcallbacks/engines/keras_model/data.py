@@ -1,4 +1,4 @@
-"""The sources of batches that Keras reads."""
+"""Describes the sources of batches that Keras reads."""
 
 import inspect
 from typing import Any
@@ -10,13 +10,13 @@ from ...runtime.sites import Sources
 from . import private
 from .tree import is_a
 
-# A few are enough: it may be a long list of samples, and each a list of lists.
+# Only a few items are read: a source may be a long list of samples, and each a list of lists.
 _MAX_ITEMS = 8
 _MAX_DEPTH = 3
 
 
 def pipeline(mode: Mode, source: Any, sources: Sources) -> Pipeline | None:
-    """Describe a source of a kind that Keras takes, less its length; None for anything else."""
+    """Describe a source of batches, apart from its length. Return None for an unknown kind."""
     # Each backend takes the others' loaders too. Whoever made one has imported its framework.
     if _is_from("tensorflow", "DatasetV2", source):
         from ..tensorflow.pipeline import describe as describe_dataset
@@ -37,8 +37,12 @@ def pipeline(mode: Mode, source: Any, sources: Sources) -> Pipeline | None:
         )
     if inspect.isgenerator(source):
         code = source.gi_code
-        own = sources.library(code.co_filename) is None
-        site = sources.site(code.co_filename, code.co_firstlineno, code.co_name) if own else None
+        is_user_code = sources.library(code.co_filename) is None
+        site = (
+            sources.site(code.co_filename, code.co_firstlineno, code.co_name)
+            if is_user_code
+            else None
+        )
         return Pipeline(mode, "generator", workers=0, site=site)
     return Pipeline(mode, "arrays") if _all_arrays(source) else None
 
@@ -49,8 +53,9 @@ def _is_from(package: str, name: str, source: object) -> bool:
 
 
 def _all_arrays(source: Any, depth: int = 0) -> bool:
+    """Whether `source` is an array, or containers that hold only arrays and numbers."""
     parts = first_items(source, _MAX_ITEMS)
     if parts is None:
         return has(source, "shape") or isinstance(source, int | float)
-    looked_at = parts if depth < _MAX_DEPTH else []
-    return bool(parts) and all(part is None or _all_arrays(part, depth + 1) for part in looked_at)
+    inspected = parts if depth < _MAX_DEPTH else []
+    return bool(parts) and all(part is None or _all_arrays(part, depth + 1) for part in inspected)

@@ -1,4 +1,4 @@
-"""Keras 2's input, which is set up by the arguments of `fit` and kept in a data handler."""
+"""Adapts Keras 2's input, which `fit`'s arguments set up and a data handler holds."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from . import private
 
 
 class Queued(NamedTuple):
-    """A source of batches, with what `fit` was told about reading it."""
+    """A source of batches, with the arguments of `fit` that say how to read it."""
 
     source: Any
     workers: int
@@ -19,12 +19,13 @@ class Queued(NamedTuple):
 
     @classmethod
     def of(cls, source: Any, arguments: Mapping[str, Any]) -> "Queued | None":
+        """Pair `source` with the arguments of `fit`. Return None if there is no source."""
         workers = arguments.get("workers")
         processes = arguments.get("use_multiprocessing")
         return None if source is None else cls(source, workers or 0, bool(processes))
 
     def adjust(self, pipeline: Pipeline) -> Pipeline:
-        """Correct what was read from the source as if Keras 3 were to run it."""
+        """Correct a `Pipeline` that was described as if Keras 3 were to read the source."""
         if pipeline.kind == "generator":  # it is read ahead on a thread, and cannot be shared out
             return replace(pipeline, workers=None)
         if pipeline.kind != "pydataset":
@@ -33,7 +34,7 @@ class Queued(NamedTuple):
 
 
 class EpochIterator:
-    """A data handler's sizes, under the names that Keras 3's iterator has."""
+    """Gives a data handler's sizes under the names that Keras 3's iterator has."""
 
     def __init__(self, handler: Any) -> None:
         self.num_batches = getattr(handler, "inferred_steps", None)
@@ -48,5 +49,5 @@ _ITERATORS: WeakKeys[EpochIterator] = WeakKeys()
 
 
 def epoch_iterator(handler: Any) -> EpochIterator | None:
-    """The same one each time for one handler."""
+    """Return the `EpochIterator` of a handler, which is the same object in each call."""
     return None if handler is None else _ITERATORS.setdefault(handler, EpochIterator(handler))

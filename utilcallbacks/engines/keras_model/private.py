@@ -8,18 +8,25 @@ from ...runtime.attributes import has, stored
 
 
 def stored_value(variable: Any) -> Any:
-    """A variable's tensor, or None while it has none. The public `value` would then make one."""
+    """Return a variable's tensor, or None while it has none.
+
+    The public `value` would then create one.
+    """
     return getattr(variable, "_value", variable)
 
 
 def sublayers(layer: Any) -> list[Any]:
+    """Return the layers directly inside `layer`."""
     if hasattr(layer, "_flatten_layers"):
         return list(layer._flatten_layers(include_self=False, recursive=False))
     return list(getattr(layer, "layers", ()))
 
 
 def own_variables(layer: Any) -> Iterator[tuple[TensorKind, Any]]:
-    """A frozen weight stays in the private list of trainable ones, which tells it from a buffer."""
+    """Yield the layer's own variables, each as a "weight" or a "buffer".
+
+    A frozen weight stays in the private list of trainable ones, which tells it from a buffer.
+    """
     if has(layer, "_trainable_variables"):
         weights = layer._trainable_variables
         buffers = layer._non_trainable_variables
@@ -36,18 +43,24 @@ def own_variables(layer: Any) -> Iterator[tuple[TensorKind, Any]]:
 
 
 def _untracked(layer: Any) -> list[Any]:
-    """Plain `tf.Variable`s: Keras 3 does not list them, but TensorFlow does, for checkpoints."""
+    """Return the layer's plain `tf.Variable`s.
+
+    Keras 3 does not list them, but TensorFlow does, for checkpoints.
+    """
     tracked = vars(layer).get("_self_unconditional_dependency_names", {})
     return [value for value in tracked.values() if hasattr(type(value), "sparse_read")]
 
 
 def workers(dataset: Any) -> tuple[int, bool]:
-    """The public properties warn when a subclass has not called `super().__init__`."""
+    """Return a `PyDataset`'s number of workers, and whether they are processes.
+
+    The public properties warn when a subclass has not called `super().__init__`.
+    """
     return stored(dataset, "_workers", 1), bool(stored(dataset, "_use_multiprocessing", False))
 
 
 def validation_input(model: Any) -> tuple[Any, Any]:
-    """What `fit` keeps for its validation passes: Keras 3's iterator, and Keras 2's handler."""
+    """Return what `fit` keeps for validation: Keras 3's iterator and Keras 2's handler."""
     return stored(model, "_eval_epoch_iterator"), stored(model, "_eval_data_handler")
 
 

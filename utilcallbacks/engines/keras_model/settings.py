@@ -1,4 +1,4 @@
-"""The settings of a model that make its steps slow."""
+"""Finds the settings of a Keras model that make its steps slow."""
 
 import numbers
 import sys
@@ -12,7 +12,7 @@ from .tree import SEPARATOR, is_a, layers
 
 # The recurrent layers that each backend hands to cuDNN.
 _CUDNN_LAYERS = {"tensorflow": {"LSTM", "GRU"}, "torch": {"LSTM", "GRU"}, "jax": {"LSTM"}}
-_CUDNN_NEEDS = {
+_CUDNN_REQUIREMENTS = {
     "recurrent_dropout": 0,
     "activation": "tanh",
     "recurrent_activation": "sigmoid",
@@ -23,7 +23,7 @@ _CUDNN_NEEDS = {
 
 
 def slow_settings(model: Any) -> tuple[SlowSetting, ...]:
-    """The settings of the model that put its backend on a slow path."""
+    """Return the settings that make steps run eagerly, or keep an RNN layer from cuDNN."""
     backend = backend_of(model)
     slow = []
     if backend == "tensorflow" and sys.modules[backend].config.functions_run_eagerly():
@@ -36,26 +36,28 @@ def slow_settings(model: Any) -> tuple[SlowSetting, ...]:
         slow.append(SlowSetting("eager", "jit_compile=False"))
     if backend == "torch" and model.jit_compile:  # Keras keeps cuDNN out of torch.compile
         return ()
-    wrappers = set()
+    bidirectional = set()
     for path, layer in layers(model):
         if is_a(layer, "Bidirectional"):
-            wrappers.add(path)
-        elif is_a(layer, *_CUDNN_LAYERS.get(backend, ())) and (why := _without_cudnn(layer)):
-            shown = path[:-1] if path[:-1] in wrappers else path
-            slow.append(SlowSetting("no-cudnn-rnn", why, SEPARATOR.join(shown)))
+            bidirectional.add(path)
+        elif is_a(layer, *_CUDNN_LAYERS.get(backend, ())) and (blockers := _cudnn_blockers(layer)):
+            shown = path[:-1] if path[:-1] in bidirectional else path
+            slow.append(SlowSetting("no-cudnn-rnn", blockers, SEPARATOR.join(shown)))
     return tuple(dict.fromkeys(slow))
 
 
-def _without_cudnn(layer: Any) -> str | None:
-    """The arguments that rule cuDNN out, unless the user turned it down by name."""
+def _cudnn_blockers(layer: Any) -> str | None:
+    """List the layer's arguments that rule cuDNN out, unless it has `use_cudnn=False`."""
     if stored(layer, "use_cudnn") is False:
         return None
-    given = {name: _plain(getattr(layer, name)) for name in _CUDNN_NEEDS if has(layer, name)}
-    return ", ".join(f"{k}={v!r}" for k, v in given.items() if v != _CUDNN_NEEDS[k]) or None
+    values = {
+        name: _printable(getattr(layer, name)) for name in _CUDNN_REQUIREMENTS if has(layer, name)
+    }
+    return ", ".join(f"{k}={v!r}" for k, v in values.items() if v != _CUDNN_REQUIREMENTS[k]) or None
 
 
-def _plain(value: object) -> object:
-    """A number as it is, and an activation by name, so that no `__repr__` of the user's runs."""
+def _printable(value: object) -> object:
+    """Return a number as it is and an activation by name, so that no user `__repr__` runs."""
     if value is None or isinstance(value, numbers.Number | str):
         return value
     return (function_behind(value) or type(value)).__name__

@@ -1,7 +1,7 @@
-"""The compiled functions behind a model's steps."""
+"""Finds the compiled functions behind a Keras model's steps."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any
 
@@ -13,7 +13,10 @@ from ...runtime.patches import Wrapper
 def step_functions(
     model: Any, mode: Mode, is_compiled: Callable[[object], bool]
 ) -> list[tuple[Any, CellType | None]]:
-    """The compiled functions that Keras keeps in a step's closures, each with its cell."""
+    """Return the compiled functions in the step function's closures, each with its cell.
+
+    The cell is None for a function that was not found in a closure.
+    """
     found = []
     seen = set()
     step = getattr(model, "train_function" if mode == "train" else "test_function", None)
@@ -34,9 +37,3 @@ def step_functions(
         elif callable(value) and "__wrapped__" in own_attributes(value):
             todo.append((value.__wrapped__, None))
     return found
-
-
-def change(before: Sequence[object] | None, after: Sequence[object]) -> str | None:
-    """The first input whose shape differs between two batches, as a clause."""
-    pairs = zip(before or (), after, strict=False)
-    return next((f"input shape {old} became {new}" for old, new in pairs if old != new), None)

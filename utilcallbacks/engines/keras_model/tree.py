@@ -1,4 +1,4 @@
-"""A model's layers, and their names."""
+"""Lists a Keras model's layers, and finds the layer that an op belongs to."""
 
 import re
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ Path = tuple[str, ...]
 
 
 def layers(model: Any) -> Iterator[tuple[Path, Any]]:
-    """The model and each layer in it once, with the names that lead there."""
+    """Yield the model and each layer in it once, with the names that lead to it."""
     seen: set[int] = set()
     todo: list[tuple[Path, Any]] = [((), model)]
     while todo:
@@ -29,16 +29,16 @@ def is_a(value: object, *names: str) -> bool:
 
 
 def keras_property(owner: object, name: str) -> Any:
-    """The value that Keras's own class gives, past a subclass's property of the same name."""
+    """Read a property as Keras's own class defines it, bypassing a subclass's override."""
     classes = (cls for cls in type(owner).__mro__ if cls.__module__.startswith(_PACKAGES))
     return next(vars(cls)[name] for cls in classes if name in vars(cls)).__get__(owner)
 
 
 class LayerNames:
-    """Finds the layer that an op belongs to, in the form that `Stray.layer` has."""
+    """Names the layer that an op belongs to, in the form that `Stray.layer` has."""
 
     def __init__(self, model: Any) -> None:
-        self._model = model.name
+        self._model_name = model.name
         # By an outer layer's path and a name: the shortest path to a layer of that name within it.
         self._inside: dict[tuple[Path, str], Path] = {}
         self._by_id: dict[int, Path] = {}
@@ -50,22 +50,22 @@ class LayerNames:
                 self._inside.setdefault((path[:depth], path[-1]), path)
 
     def in_scope(self, scopes: list[str]) -> str | None:
-        """The innermost layer among nested name scopes, given from the outside in."""
+        """Name the innermost layer among nested name scopes, which are given outermost first."""
         found: Path = ()
         root = None
         for scope in scopes:
             # TensorFlow numbers a scope that is opened again. Some Keras versions open all twice.
             names = [scope, re.sub(r"_\d+$", "", scope)]
-            if root is None and self._model in names:
+            if root is None and self._model_name in names:
                 root = scope
             elif scope != root:
-                preferred = names if root in (None, self._model) else names[::-1]
+                preferred = names if root in (None, self._model_name) else names[::-1]
                 inside = filter(None, (self._inside.get((found, name)) for name in preferred))
                 found = min(inside, key=len, default=found)
         return SEPARATOR.join(found) or None
 
     def in_stack(self, frame: Any) -> str | None:
-        """The innermost layer that is being called, from `frame` outwards."""
+        """Name the innermost layer that is being called, searching from `frame` outwards."""
         while frame is not None:
             if frame.f_code.co_name == "__call__" and (
                 path := self._by_id.get(id(frame.f_locals.get("self")))

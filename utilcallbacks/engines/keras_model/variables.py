@@ -1,15 +1,15 @@
-"""Where a model's weights, buffers, optimizer state and metric state are."""
+"""Finds where a Keras model's weights, buffers, optimizer state and metric state are."""
 
 import math
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
 from ...records.placement import Placement, TensorKind
 from ...runtime.attributes import has
-from ..weights import Held, summarize
+from ..weights import TensorEntry, summarize
 from . import private
 from .tree import SEPARATOR, Path, is_a, keras_property, layers
 
@@ -17,7 +17,7 @@ _OPTIMIZERS = ("BaseOptimizer", "_BaseOptimizer", "OptimizerV2")  # the last two
 
 
 class Location(NamedTuple):
-    """Where a variable is."""
+    """The devices that hold a variable."""
 
     devices: tuple[str, ...]  # labels of the accelerators with a copy or a shard; none on the CPU
     offloaded: bool = False
@@ -29,25 +29,31 @@ Locate = Callable[[Any], Location | None]
 
 def placement(model: Any, locate: Locate) -> Placement | None:
     """Add up the model's variables. One that is replicated or sharded counts once."""
-    held = []
+    entries = []
     devices = set[str]()
     for path, kind, variable in _variables(model):
         if (location := locate(variable)) is None:
             continue
         dtype = str(getattr(variable.dtype, "name", variable.dtype))
         elements = math.prod(size or 0 for size in variable.shape)
-        device = location.devices[0] if location.devices else None
-        size = elements * _item_bytes(dtype)
-        held.append(
-            Held(path, kind, device, size, elements, dtype == "float64", location.offloaded)
+        entry = TensorEntry(
+            path=path,
+            kind=kind,
+            device=location.devices[0] if location.devices else None,
+            bytes=elements * _item_bytes(dtype),
+            elements=elements,
+            float64=dtype == "float64",
+            offloaded=location.offloaded,
         )
+        entries.append(entry)
         if kind in ("weight", "buffer"):
             devices.update(location.devices)
-    summary = summarize(held, SEPARATOR)
-    return summary and msgspec.structs.replace(summary, devices=tuple(sorted(devices)))
+    summary = summarize(entries, SEPARATOR)
+    return summary and replace(summary, devices=tuple(sorted(devices)))
 
 
 def _variables(model: Any) -> Iterator[tuple[Path, TensorKind, Any]]:
+    """Yield each variable once, with the path of its layer and its kind."""
     seen: set[int] = set()
     owners: dict[str, Path] = {}
     for path, layer in layers(model):
@@ -65,7 +71,7 @@ def _variables(model: Any) -> Iterator[tuple[Path, TensorKind, Any]]:
         for variable in state if isinstance(state, list) else state():
             if id(variable) not in seen:
                 seen.add(id(variable))
-                owner = _owner(_name(variable), owners) or (type(optimizer).__name__,)
+                owner = _slot_owner(_name(variable), owners) or (type(optimizer).__name__,)
                 yield owner, "optimizer-state", variable
     for metric in keras_property(model, "metrics"):
         for part in (metric.metrics if has(metric, "metrics") else None) or (metric,):
@@ -79,8 +85,11 @@ def _name(variable: Any) -> str:
     return str(variable.name).removesuffix(":0")
 
 
-def _owner(slot: str, owners: dict[str, Path]) -> Path | None:
-    """A slot's name holds its weight's: "dense_kernel_momentum", or "Adam/m/dense/kernel"."""
+def _slot_owner(slot: str, owners: dict[str, Path]) -> Path | None:
+    """Return the path of the weight that an optimizer's slot variable belongs to.
+
+    A slot's name contains its weight's: "dense_kernel_momentum", or "Adam/m/dense/kernel".
+    """
     scopes = slot.split("/")
     for start in range(len(scopes)):
         name = "_".join(scopes[start:])

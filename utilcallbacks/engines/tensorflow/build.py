@@ -1,4 +1,7 @@
-"""What the installed TensorFlow can reach. Listing physical devices claims none of their memory."""
+"""Describes the installed TensorFlow and the GPUs that it can reach.
+
+Listing physical devices claims none of their memory.
+"""
 
 import re
 from pathlib import Path
@@ -34,7 +37,7 @@ def read() -> Build:
         gpus,
         target="cuda",
         cuda=cuda_version(settings.get("cuda")),
-        # TensorFlow drops a card only for being below the lowest, so a card it lists is served.
+        # TensorFlow drops a GPU only for being below the lowest, so any that it lists works.
         kernels=(f"compute_{min(capabilities)}",) if capabilities and not gpus else (),
         missing_libraries=() if gpus else missing(needed),
         pinned_by=pinned_by,
@@ -42,11 +45,11 @@ def read() -> Build:
 
 
 def _cuda_settings() -> dict[str, str]:
-    """The versions of CUDA and of each library, and the compute capabilities.
+    """Return the versions of CUDA and of each library, and the compute capabilities.
 
     Recent wheels leave them out of `get_build_info`, but ship the header that they were built with.
     """
-    header = _header()
+    header = _read_cuda_header()
     found = re.findall(r'#define TF_(CU\w+)_VERSION "([\d.]+)"', header)
     settings = {name.lower(): version for name, version in found}
     if listed := re.search(r"#define TF_CUDA_COMPUTE_CAPABILITIES (.+)", header):
@@ -64,6 +67,6 @@ def _cuda_settings() -> dict[str, str]:
     return settings
 
 
-def _header() -> str:
+def _read_cuda_header() -> str:
     paths = (Path(tf.sysconfig.get_include(), name) for name in _HEADERS)
     return next((path.read_text(errors="replace") for path in paths if path.is_file()), "")

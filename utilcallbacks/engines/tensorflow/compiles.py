@@ -1,4 +1,4 @@
-"""When TensorFlow traced a step again, or XLA compiled it for a new shape."""
+"""Detects that TensorFlow traced a step again, or that XLA compiled it for a new shape."""
 
 from typing import Any
 
@@ -9,68 +9,75 @@ from ...records.setup import Compile
 from ...runtime import clock
 from ...runtime.weak import WeakKeys
 from .. import keras_model
+from ..shapes import describe_shape_change
 from . import private
 from .functions import is_function, step_functions
 
 Shapes = tuple[tuple[int | None, ...], ...]
 
-# XLA needs longer for the smallest model, so a step this near a usual one compiled nothing.
-_SHORTEST_COMPILE = 0.02
-# XLA's programs last as long as their function, so a later fit must know the shapes of an earlier.
-_COMPILED: WeakKeys[set[Shapes]] = WeakKeys()
+# XLA needs longer even for the smallest model, so a step with less delay compiled nothing.
+_MIN_COMPILE_SECONDS = 0.02
+# XLA's programs last as long as their function, so later runs must know earlier runs' shapes.
+_COMPILED_SHAPES: WeakKeys[set[Shapes]] = WeakKeys()
 
 
 class Compiles:
-    """Answers for both modes of one fit."""
+    """Watches the training and validation functions of one run."""
 
     def __init__(self, model: Any) -> None:
         self._model = model
         # Keras's eager step may call the user's own tf.functions, each traced by itself.
         eager_layers = keras_model.layers(model) if model.run_eagerly else ()
-        self._calls = [layer.call for _, layer in eager_layers if is_function(layer.call)]
+        self._layer_functions = [layer.call for _, layer in eager_layers if is_function(layer.call)]
         self._functions: dict[Mode, list[Any]] = {}
-        known = step_functions(model, "train") + step_functions(model, "validation") + self._calls
-        self._counts = {id(f): f.experimental_get_tracing_count() for f in known}
+        known = (
+            step_functions(model, "train")
+            + step_functions(model, "validation")
+            + self._layer_functions
+        )
+        self._trace_counts = {id(f): f.experimental_get_tracing_count() for f in known}
         self._shapes: dict[Mode, Shapes] = {}
-        self._usual: dict[Mode, float] = {}  # the shortest gap between calls with no new shape
-        self._asked = clock.now()
+        self._usual_gap: dict[Mode, float] = {}  # the shortest gap between calls with no new shape
+        self._last_call_at = clock.now()
 
     def since_last(self, mode: Mode, batch: Any) -> Compile | None:
+        """Return the retrace or the XLA compile that has happened since the last call."""
         now = clock.now()
-        gap = now - self._asked
-        self._asked = now
+        gap = now - self._last_call_at
+        self._last_call_at = now
         if mode not in self._functions:
-            self._functions[mode] = step_functions(self._model, mode) + self._calls
+            self._functions[mode] = step_functions(self._model, mode) + self._layer_functions
         traced = xla = None
         for function in self._functions[mode]:
             count = function.experimental_get_tracing_count()
-            if count > self._counts.get(id(function), 0):
-                self._counts[id(function)] = count
+            if count > self._trace_counts.get(id(function), 0):
+                self._trace_counts[id(function)] = count
                 traced = Compile("retrace", detail=_last_change(function))
             if count and private.uses_xla(function):
                 xla = function
         if xla is None or not isinstance(batch, tf.experimental.Optional):
             return traced
-        if not traced and gap < self._usual.get(mode, 0) + _SHORTEST_COMPILE:
+        if not traced and gap < self._usual_gap.get(mode, 0) + _MIN_COMPILE_SECONDS:
             return None  # reading the shapes takes an op, which a healthy step is spared
         shapes = _batch_shapes(batch)
         before = self._shapes.get(mode)
         if shapes is None:
             return traced
         self._shapes[mode] = shapes
-        seen = _COMPILED.setdefault(xla, set())
+        seen = _COMPILED_SHAPES.setdefault(xla, set())
         if shapes in seen:
-            self._usual[mode] = min(gap, self._usual.get(mode, gap))
+            self._usual_gap[mode] = min(gap, self._usual_gap.get(mode, gap))
             return traced
         seen.add(shapes)
         return traced or (
-            Compile("xla", detail=keras_model.change(before, shapes)) if before else None
+            Compile("xla", detail=describe_shape_change(before, shapes)) if before else None
         )
 
 
 def _last_change(function: Any) -> str | None:
+    """Describe how the input shapes of a function's last two traces differ."""
     last = [_shapes(trace.structured_input_signature) for trace in private.traces(function)[-2:]]
-    return keras_model.change(*last) if len(last) == 2 else None
+    return describe_shape_change(*last) if len(last) == 2 else None
 
 
 def _batch_shapes(batch: Any) -> Shapes | None:

@@ -1,4 +1,4 @@
-"""TensorFlow's accelerators: which hold a variable, what they are, and their allocators."""
+"""Finds the GPUs that hold a TensorFlow variable, describes them, and reads their allocators."""
 
 import os
 import re
@@ -15,7 +15,7 @@ _DEVICE = re.compile(r"([A-Za-z_]+):(\d+|\*)$")
 
 
 def label(device: str) -> str | None:
-    """The end of a device's full name, as "GPU:0"; None for the CPU, or for no device at all."""
+    """Shorten a device's full name to a label such as "GPU:0". The CPU, or none, gives None."""
     found = _DEVICE.search(device)
     return found[0].upper() if found and not is_cpu(device) else None
 
@@ -29,6 +29,7 @@ def any_accelerator() -> bool:
 
 
 def locate(variable: Any) -> Location | None:
+    """Return where a variable is, or None if it is not to be counted."""
     value = stored_value(variable)
     if value is None:
         return None
@@ -41,14 +42,14 @@ def locate(variable: Any) -> Location | None:
 
 
 class Gpus:
-    """The logical devices that a run uses. Make it only once TensorFlow's runtime has started."""
+    """The logical devices that a run uses. Create it only once TensorFlow's runtime has started."""
 
     def __init__(self, labels: tuple[str, ...]) -> None:
         known = _logical_devices()
         self._physical = {name: known[name][0] for name in labels if name in known}
-        caps = [known[name][1] if name in known else None for name in labels]
+        limits = [known[name][1] if name in known else None for name in labels]
         self._labels = labels
-        self._limit = int(sum(filter(None, caps)) * MIB) if caps and all(caps) else None
+        self._limit = int(sum(filter(None, limits)) * MIB) if limits and all(limits) else None
         self._preallocates = any(map(_preallocates, self._physical.values()))
 
     def describe(self) -> tuple[Device, ...]:
@@ -57,7 +58,7 @@ class Gpus:
     def allocator(self) -> Allocator | None:
         try:
             readings = [tf.config.experimental.get_memory_info(name) for name in self._labels]
-        except ValueError:  # this device's allocator keeps no figures
+        except ValueError:  # this device's allocator keeps no statistics
             return None
         if not readings:
             return None
@@ -70,35 +71,38 @@ class Gpus:
 
 
 def _logical_devices() -> dict[str, tuple[Any, float | None]]:
-    """Each label's card and cap in MiB. Labels count through the visible cards and their splits."""
+    """Map each label to its physical device and its memory limit in MiB.
+
+    Labels count through the visible devices and the logical devices that they are split into.
+    """
     devices: dict[str, tuple[Any, float | None]] = {}
-    for card in tf.config.get_visible_devices():
-        kind = card.device_type
-        for split in tf.config.get_logical_device_configuration(card) or (None,):
+    for physical in tf.config.get_visible_devices():
+        kind = physical.device_type
+        for split in tf.config.get_logical_device_configuration(physical) or (None,):
             index = sum(name.startswith(f"{kind}:") for name in devices)
-            devices[f"{kind}:{index}"] = (card, split and split.memory_limit)
+            devices[f"{kind}:{index}"] = (physical, split and split.memory_limit)
     return devices
 
 
-def _describe(name: str, card: Any) -> Device:
-    if card is None:
+def _describe(name: str, physical: Any) -> Device:
+    if physical is None:
         return Device(name)
     rocm = tf.sysconfig.get_build_info().get("is_rocm_build", False)
-    nvidia = card.device_type == "GPU" and not rocm and sys.platform != "darwin"
+    nvidia = physical.device_type == "GPU" and not rocm and sys.platform != "darwin"
     return Device(
         name,
-        name=tf.config.experimental.get_device_details(card).get("device_name"),
-        cuda_ordinal=int(card.name.rpartition(":")[2]) if nvidia else None,
+        name=tf.config.experimental.get_device_details(physical).get("device_name"),
+        cuda_ordinal=int(physical.name.rpartition(":")[2]) if nvidia else None,
         nvidia=nvidia,
     )
 
 
-def _preallocates(card: Any) -> bool:
-    if card.device_type != "GPU" or os.environ.get("TF_GPU_ALLOCATOR", "").startswith(
-        "cuda_malloc"
-    ):
+def _preallocates(physical: Any) -> bool:
+    """Whether TensorFlow reserves nearly all of this device's memory at the start."""
+    allocator = os.environ.get("TF_GPU_ALLOCATOR", "")
+    if physical.device_type != "GPU" or allocator.startswith("cuda_malloc"):
         return False
     forced = os.environ.get("TF_FORCE_GPU_ALLOW_GROWTH")  # it overrides the setting, either way
     if forced in ("true", "false"):
         return forced == "false"
-    return not tf.config.experimental.get_memory_growth(card)
+    return not tf.config.experimental.get_memory_growth(physical)

@@ -1,8 +1,9 @@
-"""TensorFlow's view of a Keras model."""
+"""The engine for a Keras model on TensorFlow."""
 
 from typing import Any
 
 import tensorflow as tf
+from typing_extensions import override
 
 from ...records.base import Mode
 from ...records.environment import Build
@@ -21,6 +22,8 @@ from .tracer import StepTracer
 
 
 class TensorFlowEngine(Engine):
+    """Answers for a Keras 2 or Keras 3 model whose backend is TensorFlow."""
+
     name = "tensorflow"
     step_fetches_batch = True
 
@@ -30,29 +33,36 @@ class TensorFlowEngine(Engine):
         # The first step makes the rest of the weights. Until then, a lone pretrained layer on the
         # CPU would pass for the whole model.
         self._unbuilt = not model.built
-        self._cards: Gpus | None = None
+        self._gpus: Gpus | None = None
         self._compiles = Compiles(model)
 
+    @override
     def build(self) -> Build:
         return build.read()
 
+    @override
     def placement(self) -> Placement | None:
         unbuilt, self._unbuilt = self._unbuilt, False
         return None if unbuilt else keras_model.placement(self._model, locate)
 
+    @override
     def devices(self, labels: tuple[str, ...]) -> tuple[Device, ...]:
-        self._cards = Gpus(labels)  # they hold weights, so the runtime has started
-        return self._cards.describe()
+        self._gpus = Gpus(labels)  # they hold weights, so the runtime has started
+        return self._gpus.describe()
 
+    @override
     def allocator(self) -> Allocator | None:
-        return self._cards.allocator() if self._cards else None
+        return self._gpus.allocator() if self._gpus else None
 
+    @override
     def tracer(self) -> Tracer:
         return StepTracer(self._model, self._sources, self.placement)
 
+    @override
     def settings(self) -> Settings:
         return Settings(keras_model.slow_settings(self._model), other_pools(self.name))
 
+    @override
     def pipeline(self, mode: Mode, source: object) -> Pipeline:
         if isinstance(source, Queued):
             return source.adjust(self.pipeline(mode, source.source))
@@ -60,9 +70,11 @@ class TensorFlowEngine(Engine):
             return describe(mode, source, self._sources)
         return keras_model.pipeline(mode, source, self._sources) or Pipeline(mode, "other")
 
+    @override
     def compiled(self, mode: Mode, batch: object) -> Compile | None:
         return self._compiles.since_last(mode, batch)
 
+    @override
     def is_out_of_memory(self, error: BaseException) -> bool:
         text = str(error)
         if isinstance(error, tf.errors.ResourceExhaustedError):

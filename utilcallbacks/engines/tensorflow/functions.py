@@ -1,4 +1,4 @@
-"""The `tf.function`s behind a Keras step."""
+"""Finds the `tf.function`s behind a Keras step."""
 
 from typing import Any
 
@@ -7,9 +7,10 @@ from .. import keras_model
 
 
 def is_function(value: object) -> bool:
+    """Whether `value` is a `tf.function`."""
     return hasattr(type(value), "experimental_get_tracing_count")
 
 
 def step_functions(model: Any, mode: Mode) -> list[Any]:
-    """The outermost ones, traced or not. There are none when the whole step runs eagerly."""
+    """Return the step's outermost `tf.function`s, traced or not. An eager step has none."""
     return [function for function, _ in keras_model.step_functions(model, mode, is_function)]

@@ -1,4 +1,4 @@
-"""The ops of a traced function, under the names that they have once its calls are inlined."""
+"""Lists the ops of a traced function, under the names that they get once calls are inlined."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -19,31 +19,31 @@ _SCOPES = {
     "body": "body/",
     "cond": "cond/",
 }
-_CALLERS = ("PartitionedCall", "If", "While", "Case", "Dataset", "DatasetV2", "DatasetV4")
+_CALLING_OPS = ("PartitionedCall", "If", "While", "Case", "Dataset", "DatasetV2", "DatasetV4")
 
 
-class Traced(NamedTuple):
-    """An op as Python made it."""
+class TracedOp(NamedTuple):
+    """An op as Python created it, before placement and optimization."""
 
     name: str
     op: Any
     callers: tuple[Any, ...]  # the ops that lead to its function, from the outside in
 
 
-def walk(graph: Any, prefix: str = "", callers: tuple[Any, ...] = ()) -> Iterator[Traced]:
-    """The ops of `graph` and of every function that it calls."""
+def walk(graph: Any, prefix: str = "", callers: tuple[Any, ...] = ()) -> Iterator[TracedOp]:
+    """Yield the ops of `graph` and of every function that it calls."""
     for op in graph.get_operations():
         name = prefix + op.name
-        yield Traced(name, op, callers)
+        yield TracedOp(name, op, callers)
         for scope, function in _called(op):
             if (inner := private.inner_graph(graph, function)) is not None:
                 yield from walk(inner, f"{name}/{scope}", (*callers, op))
 
 
 def counted_ops(graph: Any) -> Iterator[tuple[Any, int]]:
-    """The ops that `walk` gives, but each once, with how many calls lead to it.
+    """Yield each op that `walk` gives only once, with the number of calls that lead to it.
 
-    Functions that call each other twice double `walk`'s length at each level.
+    Functions that call each other twice would double `walk`'s length at each level.
     """
     callees: dict[Any, list[Any]] = {}  # in order: a function comes after all that it calls
 
@@ -64,7 +64,8 @@ def counted_ops(graph: Any) -> Iterator[tuple[Any, int]]:
 
 
 def _called(op: Any) -> Iterator[tuple[str, str]]:
-    if op.type.endswith(_CALLERS):
+    """Yield the scope and the name of each function that `op` calls."""
+    if op.type.endswith(_CALLING_OPS):
         for key, value in op.node_def.attr.items():
             if value.HasField("func"):
                 yield _SCOPES.get(key, f"{key}/"), value.func.name

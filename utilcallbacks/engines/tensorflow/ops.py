@@ -1,4 +1,4 @@
-"""One op that ran on the host, and what kind of work an op is."""
+"""Describes an op that ran on the host, and classifies ops by their type."""
 
 import functools
 import math
@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from ..stacks import Frame
 from . import private
 
-Frame = tuple[str, int, str]  # file, line and function
-
-# Ops that compute nothing: control flow, views, and the reading of inputs and variables.
-_PLUMBING = re.compile(
+_STRUCTURAL = re.compile(
     r"_(?!Fused|Mkl|Unary).*|(Host)?Const|Placeholder.*|NoOp|(Ref)?(Identity|Enter|Exit|Merge|Switch)"
     r"|IdentityN|(Ref)?NextIteration|LoopCond|ControlTrigger|(Stateless)?(If|While|Case)|FakeParam"
     r"|(Stateful)?PartitionedCall|Reshape|Squeeze|ExpandDims|Shape|ShapeN|Size|Rank|EnsureShape"
@@ -22,20 +20,19 @@ _PLUMBING = re.compile(
     r"|VarIsInitializedOp|DestroyResourceOp|DisableCopyOnRead|BroadcastGradientArgs|BroadcastArgs"
     r"|EmptyTensorList|TensorList(Reserve|Length|ElementShape|(Get|Set)Item|PushBack|PopBack)"
 )
-# Ops whose place is the host: input, checks, logging and seeds.
-_HOST_DUTY = re.compile(
+_BELONGS_ON_HOST = re.compile(
     r".*(Iterator|Dataset|Summary).*|Optional.*|Assert|Print(V2)?|Timestamp|StringFormat"
     r"|StatelessRandomGet.*|Rng(ReadAnd)?Skip"
 )
 _TABLE = re.compile(r".*(LookupTable|HashTable).*")
-_WHOLE = frozenset({"int32", "int64", "uint32", "uint64", "bool"})
+_INTEGER_DTYPES = frozenset({"int32", "int64", "uint32", "uint64", "bool"})
 _MAX_AXES = 8
-_GRADIENTS = ("imperative_grad", "_GradientsHelper")
-_STARTS = ("func_graph_from_py_func", "fit", "evaluate")
+_GRADIENT_ENTRY_POINTS = ("imperative_grad", "_GradientsHelper")
+_STEP_ENTRY_POINTS = ("func_graph_from_py_func", "fit", "evaluate")
 
 
 class Value(NamedTuple):
-    """What is known of a tensor."""
+    """The type and shape of a tensor."""
 
     dtype: str
     shape: tuple[int | None, ...] | None
@@ -49,12 +46,12 @@ class Value(NamedTuple):
 
     @property
     def elements(self) -> int:
-        """A lower bound: an open dimension counts as 1."""
+        """A lower bound on its size: an unknown dimension counts as 1."""
         return 0 if self.shape is None else math.prod(size or 1 for size in self.shape)
 
     @property
     def bytes(self) -> int:
-        """0 unless the whole shape is known."""
+        """Its size in bytes, or 0 unless the whole shape is known."""
         return 0 if self.shape is None or None in self.shape else self.elements * self.item_bytes
 
 
@@ -82,54 +79,67 @@ class HostOp:
     def on_text(self) -> bool:
         """Whether it handles strings or a lookup table, which no GPU can hold."""
         strings = any(value.dtype == "string" for value in self.values)
-        return (strings or bool(_TABLE.fullmatch(self.type))) and not is_host_duty(self.type)
+        return (strings or bool(_TABLE.fullmatch(self.type))) and not belongs_on_host(self.type)
 
     @property
     def on_variable(self) -> bool:
         return any(value.dtype == "resource" for value in self.values)
 
-    def is_bookkeeping(self, open_sizes: bool) -> bool:
-        """Whether it works on shapes, paddings, seeds or counters: a few integers for each axis."""
+    def is_bookkeeping(self, unknown_is_short: bool) -> bool:
+        """Whether it works on shapes, paddings, seeds or counters: a few integers for each axis.
+
+        `unknown_is_short` says how to treat a vector whose length is not known.
+        """
         return all(
-            value.dtype == "resource" or (value.dtype in _WHOLE and _is_short(value, open_sizes))
+            value.dtype == "resource"
+            or (value.dtype in _INTEGER_DTYPES and _is_short(value, unknown_is_short))
             for value in self.values
         )
 
 
-def _is_short(value: Value, open_sizes: bool) -> bool:
+def _is_short(value: Value, unknown_is_short: bool) -> bool:
     if value.shape is None or None in value.shape:
-        return open_sizes and len(value.shape or ()) <= 1
+        return unknown_is_short and len(value.shape or ()) <= 1
     return value.elements <= _MAX_AXES * (2 if value.shape[1:] == (2,) else 1)
 
 
 @functools.cache
-def is_plumbing(op_type: str) -> bool:
-    return bool(_PLUMBING.fullmatch(op_type))
+def is_structural(op_type: str) -> bool:
+    """Whether the op computes nothing: control flow, a view, or the read of an input."""
+    return bool(_STRUCTURAL.fullmatch(op_type))
 
 
 @functools.cache
-def is_host_duty(op_type: str) -> bool:
-    return bool(_HOST_DUTY.fullmatch(op_type))
+def belongs_on_host(op_type: str) -> bool:
+    """Whether the op runs on the host by design: input, checks, logging and seeds."""
+    return bool(_BELONGS_ON_HOST.fullmatch(op_type))
 
 
 def computes(op_type: str, dtype: int | None) -> bool:
-    """Whether an op on the GPU counts. Its int32 kernels do shape arithmetic, in host memory."""
+    """Whether an op on the GPU counts as compute.
+
+    The GPU's int32 kernels do not: they do shape arithmetic, in host memory.
+    """
     return dtype != tf.int32.as_datatype_enum and not (
-        is_plumbing(op_type) or is_host_duty(op_type)
+        is_structural(op_type) or belongs_on_host(op_type)
     )
 
 
 def missing_kernel(op: HostOp) -> str | None:
-    """None if the GPU has a kernel for `op`; else the dtype that it lacks, or "" if it has none."""
+    """Say which GPU kernel `op` lacks.
+
+    Return None if it lacks none, the name of the dtype that has no kernel, or "" if the op has no
+    GPU kernel at all.
+    """
     kernels = _accelerator_kernels(op.type)
     if kernels is None:
         return None
     misses = [
         [
             dtype
-            for name, ok in kernel.items()
+            for name, allowed in kernel.items()
             for dtype in op.dtypes.get(name, ())
-            if dtype not in ok
+            if dtype not in allowed
         ]
         for kernel in kernels
     ]
@@ -141,7 +151,7 @@ def missing_kernel(op: HostOp) -> str | None:
 
 @functools.cache
 def _accelerator_kernels(op_type: str) -> list[dict[str, frozenset[int]]] | None:
-    """For each kernel, the dtypes that it takes. None if the op is not known."""
+    """Return the dtypes that each GPU kernel of the op takes, or None for an unknown op."""
     kernels = private.kernels(op_type)
     if not kernels:
         return None
@@ -153,13 +163,16 @@ def _accelerator_kernels(op_type: str) -> list[dict[str, frozenset[int]]] | None
 
 
 def within_step(frames: list[Frame]) -> tuple[list[Frame], bool]:
-    """The part of a stack inside the step, function or gradient; and whether it is a gradient."""
+    """Return the part of a stack inside the step, function or gradient, outermost first.
+
+    The second result says whether it is inside a gradient.
+    """
     start = 0
     backward = False
     for index, (file, _, function) in enumerate(frames):
-        if function in _GRADIENTS and "tensorflow" in file:
+        if function in _GRADIENT_ENTRY_POINTS and "tensorflow" in file:
             start = index + 1
             backward = True
-        elif function in _STARTS and ("tensorflow" in file or "keras" in file):
+        elif function in _STEP_ENTRY_POINTS and ("tensorflow" in file or "keras" in file):
             start = index + 1
     return frames[start:], backward

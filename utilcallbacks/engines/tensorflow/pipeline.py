@@ -1,4 +1,4 @@
-"""What a `tf.data` pipeline is made of, read from its stages without drawing from it."""
+"""Describes a `tf.data` pipeline from its stages, without drawing from it."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -31,6 +31,7 @@ _MAX_SHUFFLES = 8
 
 
 def describe(mode: Mode, dataset: Any, sources: Sources) -> Pipeline:
+    """Describe a dataset, with the settings and the user's line that may make it slow."""
     dataset = private.undistributed(dataset)
     if not isinstance(dataset, tf.data.Dataset):
         return Pipeline(mode, "tf.data")
@@ -39,13 +40,13 @@ def describe(mode: Mode, dataset: Any, sources: Sources) -> Pipeline:
     steady = list(_stages(dataset, stop="Cache"))
     python = next(filter(None, (_python_call(stage, sources) for stage in steady)), None)
     maps = [stage for stage in steady if _kind(stage) in ("Map", "ParallelMap")]
-    own = [(stage, site) for stage in maps if (site := _map_site(stage, sources))]
+    user_maps = [(stage, site) for stage in maps if (site := _map_site(stage, sources))]
     options = dataset.options()
-    parallelizes = _rewrites(options, "map_parallelization")
-    sequential = [site for stage, site in own if _is_sequential(stage, parallelizes)]
-    sites = [python and python[1], *sequential, *(site for _, site in own)]
+    parallelizes = _optimizes(options, "map_parallelization")
+    sequential = [site for stage, site in user_maps if _is_sequential(stage, parallelizes)]
+    sites = [python and python[1], *sequential, *(site for _, site in user_maps)]
     batches = int(dataset.cardinality())
-    sizes = (_number(stage, "batch_size") for stage in stages if "Batch" in _kind(stage))
+    sizes = (_int_argument(stage, "batch_size") for stage in stages if "Batch" in _kind(stage))
     shuffles = [stage for stage in steady if _kind(stage) == "Shuffle"]
     buffers = map(_shuffle_buffer, shuffles[:_MAX_SHUFFLES])  # each reads the stages before it
     return Pipeline(
@@ -53,7 +54,7 @@ def describe(mode: Mode, dataset: Any, sources: Sources) -> Pipeline:
         "tf.data",
         batches=batches if batches >= 0 else None,
         batch_size=next(filter(None, sizes), None),
-        prefetch=_runs_ahead(dataset, options) or _rewrites(options, "inject_prefetch"),
+        prefetch=_runs_ahead(dataset, options) or _optimizes(options, "inject_prefetch"),
         python_stage=python[0] if python else None,
         sequential_map=bool(sequential),
         shuffle_buffer=max(filter(None, buffers), default=None),
@@ -62,12 +63,15 @@ def describe(mode: Mode, dataset: Any, sources: Sources) -> Pipeline:
 
 
 def _kind(stage: Any) -> str:
-    """The name of a stage's class, cut down: `_MapDataset` gives `Map`."""
+    """Shorten the name of a stage's class: `_MapDataset` gives `Map`."""
     return type(stage).__name__.lstrip("_").removesuffix("V2").removesuffix("Dataset")
 
 
 def _stages(dataset: Any, stop: str | None = None) -> Iterator[Any]:
-    """Each stage once, from the last towards the sources, up to `_MAX_STAGES`."""
+    """Yield each stage once, from the last towards the sources, up to `_MAX_STAGES`.
+
+    A stage of the kind `stop` ends its branch, and is left out.
+    """
     todo = [dataset]
     seen = set[int]()
     while todo and len(seen) < _MAX_STAGES:
@@ -78,14 +82,15 @@ def _stages(dataset: Any, stop: str | None = None) -> Iterator[Any]:
             todo += reversed(private.stage_inputs(stage))
 
 
-def _number(stage: Any, name: str) -> int | None:
+def _int_argument(stage: Any, name: str) -> int | None:
+    """Return a stage's integer argument, or None if it has none that is known."""
     value = private.stage_argument(stage, name)
     value = None if value is None else tf.get_static_value(value)
     return None if value is None else int(value)
 
 
-def _rewrites(options: Any, name: str) -> bool:
-    """Whether TensorFlow makes this change by itself. To advise it then would gain nothing."""
+def _optimizes(options: Any, name: str) -> bool:
+    """Whether TensorFlow makes this optimization itself, so that advising it would gain nothing."""
     choices = options.experimental_optimization
     tuned = name != "map_and_batch_fusion"
     if (tuned and options.autotune.enabled is False) or not hasattr(choices, name):
@@ -95,8 +100,11 @@ def _rewrites(options: Any, name: str) -> bool:
 
 
 def _is_sequential(stage: Any, parallelizes: bool) -> bool:
-    """TensorFlow leaves a map that has side effects, such as random ops or Python, as it is."""
-    calls = _number(stage, "num_parallel_calls")
+    """Whether a map runs one call at a time.
+
+    TensorFlow does not parallelize a map that has side effects, such as random ops or Python.
+    """
+    calls = _int_argument(stage, "num_parallel_calls")
     if calls is not None or not parallelizes:
         return calls in (None, 1)
     ops = (op for graph in private.stage_graphs(stage) for op, _ in counted_ops(graph))
@@ -119,27 +127,30 @@ def _runs_ahead(dataset: Any, options: Any) -> bool:
 
 
 def _prefetches(stage: Any, inputs: list[Any], options: Any) -> bool:
+    """Whether this stage works ahead on a thread of its own."""
     if _kind(stage) == "Batch" and _kind(inputs[0]) in ("Map", "ParallelMap"):
-        return _rewrites(options, "map_and_batch_fusion")  # the fused stage has its own thread
+        return _optimizes(options, "map_and_batch_fusion")  # the fused stage has its own thread
     if _kind(stage).startswith(("Parallel", "MapAndBatch")):
         return True
-    return _kind(stage) == "Prefetch" and _number(stage, "buffer_size") != 0
+    return _kind(stage) == "Prefetch" and _int_argument(stage, "buffer_size") != 0
 
 
 def _shuffle_buffer(shuffle: Any) -> int | None:
-    """The samples that it holds, unless they come straight from a cache or from memory."""
+    """Count the samples that a shuffle holds, unless they come from a cache or from memory."""
     (source,) = private.stage_inputs(shuffle)
     before = list(_stages(source, stop="Cache"))
     if all(_kind(stage) in _LIGHT + _IN_MEMORY for stage in before):
         return None
-    sizes = (_number(shuffle, "buffer_size"), int(source.cardinality()))  # negative: unknown
-    batch = (_number(stage, "batch_size") for stage in _stages(source) if "Batch" in _kind(stage))
+    sizes = (_int_argument(shuffle, "buffer_size"), int(source.cardinality()))  # negative: unknown
+    batch = (
+        _int_argument(stage, "batch_size") for stage in _stages(source) if "Batch" in _kind(stage)
+    )
     held = min((size for size in sizes if size and size > 0), default=None)
     return held and held * next(filter(None, batch), 1)
 
 
 def _map_site(stage: Any, sources: Sources) -> Site | None:
-    """Where the function that a stage maps is defined, or else the line that added the stage."""
+    """Return where the mapped function is defined, or else the line that added the stage."""
     function = private.stage_function(stage)
     function = getattr(function, "func", function)  # of a functools.partial
     if site := sources.definition(getattr(function, "python_function", function)):
@@ -154,7 +165,7 @@ def _map_site(stage: Any, sources: Sources) -> Site | None:
 
 
 def _python_call(stage: Any, sources: Sources) -> tuple[str, Site | None] | None:
-    """How a stage calls Python, and the user's line that makes it do so."""
+    """Return how a stage calls Python, and the user's line that makes it do so."""
     for graph in private.stage_graphs(stage):
         ops = [op for op, _ in counted_ops(graph)]
         generator = _kind(stage) == "Generator" or any(op.type == "GeneratorDataset" for op in ops)

@@ -1,4 +1,4 @@
-"""The ops of a step as TensorFlow's placer and optimizer left them, tied to the traced ones."""
+"""Reads a step's graph after placement and optimization, and ties its nodes to traced ops."""
 
 import re
 from collections.abc import Mapping
@@ -8,21 +8,22 @@ from typing import Any
 import tensorflow as tf
 
 from ..keras_model import LayerNames
+from ..stacks import Frame
 from . import private
 from .devices import is_cpu
-from .graphs import PYTHON_OPS, Traced, counted_ops, walk
-from .ops import Frame, HostOp, Value, computes, is_plumbing, within_step
+from .graphs import PYTHON_OPS, TracedOp, counted_ops, walk
+from .ops import HostOp, Value, computes, is_structural, within_step
 
 _INLINED = re.compile(r"/_\d+(?=/)")  # the number in "cond/then/_4/Tanh"
 _REWRITTEN = re.compile(r"(?:\w+Optimizer|ConstantFolding)/(?:[A-Z][A-Za-z]+(?:_Leaf_\d+)?_)?")
 _VARIANT = re.compile(r"^_(Mkl)?(Native)?(Fused)?")
 _RENUMBERED = re.compile(r"_\d+(?=/(body|cond|then|else|branch\d+)/)")  # a call's "while_1/body/"
-_FEWEST_NAMES = 3
+_MIN_MATCHING_NAMES = 3
 
 
 @dataclass
 class Seen:
-    """The ops of one step."""
+    """The ops of one step: counts of those on the GPU, and a list of those on the host."""
 
     gpu_ops: int = 0
     float64_ops: int = 0
@@ -30,7 +31,8 @@ class Seen:
     reads: list[HostOp] = field(default_factory=list)  # GPU tensors that were turned into NumPy
     unseen: str | None = None
 
-    def on_gpu(self, op_type: str, dtype: int | None, count: int = 1) -> None:
+    def count_gpu_op(self, op_type: str, dtype: int | None, count: int = 1) -> None:
+        """Count an op that is placed on the GPU, if it computes."""
         if computes(op_type, dtype):
             self.gpu_ops += count
             self.float64_ops += count * (dtype == tf.float64.as_datatype_enum)
@@ -39,22 +41,25 @@ class Seen:
         """Count a graph that XLA compiles as a whole."""
         for op, count in counted_ops(graph):
             if op.outputs:
-                self.on_gpu(op.type, op.outputs[0].dtype.as_datatype_enum, count)
+                self.count_gpu_op(op.type, op.outputs[0].dtype.as_datatype_enum, count)
 
 
 def read(collected: list[Any], traces: list[Any], names: LayerNames) -> Seen | None:
-    """Find one of `traces` among the collected graphs; None if it is not there."""
+    """Read the first of `traces` that is among the collected graphs. Return None if none is."""
     partitions = [graph for graphs in collected for graph in graphs.partition_graphs]
     for trace in traces:
         reader = _Reader(trace.graph, names)
-        own = list(filter(reader.owns, partitions)) or _in_own_entry(collected, trace)
+        own = list(filter(reader.owns, partitions)) or _match_unoptimized(collected, trace)
         if own:
             return reader.read(_with_linked(own, partitions))
     return None
 
 
-def _in_own_entry(collected: list[Any], trace: Any) -> list[Any]:
-    """For a function with too few names to tell by, such as one that only calls XLA."""
+def _match_unoptimized(collected: list[Any], trace: Any) -> list[Any]:
+    """Find a function's partitions by its graph before optimization.
+
+    This serves a function with too few names for `_Reader.owns`, such as one that only calls XLA.
+    """
     ops = {op.name for op in trace.graph.get_operations() if op.type != "Placeholder"}
     for graphs in reversed(collected):
         nodes = {node.name for node in graphs.pre_optimization_graph.node if node.op[0] != "_"}
@@ -64,7 +69,7 @@ def _in_own_entry(collected: list[Any], trace: Any) -> list[Any]:
 
 
 def _with_linked(own: list[Any], partitions: list[Any]) -> list[Any]:
-    """These partitions, and those that exchange tensors with them."""
+    """Return these partitions, and those that exchange tensors with them."""
 
     def edges(graph: Any) -> set[bytes]:
         return {node.attr["tensor_name"].s for node in graph.node if "tensor_name" in node.attr}
@@ -74,15 +79,16 @@ def _with_linked(own: list[Any], partitions: list[Any]) -> list[Any]:
 
 
 def probe(trace: Any, names: LayerNames) -> Seen | None:
-    """Have a step placed without running it, since graphs are collected at a first call only.
+    """Have TensorFlow place a step without running it, and read the result.
 
-    It goes in a branch that is never taken, so weights, random state and data are untouched.
+    Graphs are collected only at a function's first call. So the step is put in a new function, in a
+    branch that is never taken: weights, random state and data stay untouched.
     """
     optional = tf.experimental.Optional
     signature = trace.structured_input_signature
     leaves = tf.nest.flatten(signature)
-    nothing = optional.empty(tuple(leaf for leaf in leaves if isinstance(leaf, tf.TypeSpec)))
-    if private.variant(nothing) is None:
+    no_inputs = optional.empty(tuple(leaf for leaf in leaves if isinstance(leaf, tf.TypeSpec)))
+    if private.variant(no_inputs) is None:
         return None
 
     def never_run(inputs: Any) -> Any:
@@ -96,22 +102,24 @@ def probe(trace: Any, names: LayerNames) -> Seen | None:
 
         return tf.cond(inputs.has_value(), step, lambda: private.variant(optional.empty(None)))
 
-    function = tf.function(never_run, autograph=False).get_concrete_function(nothing)
+    function = tf.function(never_run, autograph=False).get_concrete_function(no_inputs)
     private.collect_graphs()
     try:
-        function(nothing)
+        function(no_inputs)
     finally:
         collected = private.collected_graphs()
     return read(collected, [function], names)
 
 
 class _Reader:
+    """Reads the placed partitions of one traced function."""
+
     def __init__(self, graph: Any, names: LayerNames) -> None:
         self._traced = {traced.name: traced for traced in walk(graph)}
         self._names = names
 
     def owns(self, partition: Any) -> bool:
-        """Whether it is a part of this function.
+        """Whether the partition belongs to this function.
 
         Lone eager ops are collected too, and so are the functions that an input pipeline calls
         meanwhile. Those can land in the step's own entry, or split it, so only names can tell.
@@ -119,32 +127,40 @@ class _Reader:
         named = [_INLINED.sub("", node.name) for node in partition.node if node.op[0] != "_"]
         scoped = [name for name in named if "/" in name and not name.startswith("Func/")]
         known = sum(name in self._traced for name in scoped)
-        return known >= max(_FEWEST_NAMES, len(scoped) / 4)
+        return known >= max(_MIN_MATCHING_NAMES, len(scoped) / 4)
 
     def read(self, partitions: Any) -> Seen:
-        seen = Seen()
+        step_ops = Seen()
         nodes = [node for graph in partitions for node in graph.node]
         host: dict[str, HostOp] = {}
         for node in nodes:
             if node.op in PYTHON_OPS or is_cpu(node.device):
-                if node.op[0] != "_" or not is_plumbing(node.op):
+                if node.op[0] != "_" or not is_structural(node.op):
                     host[node.name] = self._host_op(node)
             elif node.op.endswith("PartitionedCall") and (call := self._origin(node.name)):
                 if graph := private.inner_graph(call.op.graph, call.op.get_attr("f").name):
-                    seen.compiled(graph)  # only XLA's calls are left after inlining
+                    step_ops.compiled(graph)  # only XLA's calls are left after inlining
             else:
-                seen.on_gpu(node.op, node.attr["T"].type if "T" in node.attr else None)
+                step_ops.count_gpu_op(node.op, node.attr["T"].type if "T" in node.attr else None)
         self._add_copies(nodes, host)
-        seen.host = list(host.values())
-        return seen
+        step_ops.host = list(host.values())
+        return step_ops
 
     def _host_op(self, node: Any) -> HostOp:
+        """Describe a node, with the shapes and the stack of the traced op that it comes from."""
         traced = self._origin(node.name)
         layer = self._names.in_scope(node.name.split("/")[:-1])
         op_type = _VARIANT.sub("", node.op)
         if traced is None:
             values = [Value(tf.as_dtype(d[0]).name, None, 0) for d in _dtypes(node).values() if d]
-            return HostOp(op_type, values, _dtypes(node), [], layer, "gradient" in node.name)
+            return HostOp(
+                type=op_type,
+                values=values,
+                dtypes=_dtypes(node),
+                frames=[],
+                layer=layer,
+                backward="gradient" in node.name,
+            )
         op = traced.op
         chain = (*traced.callers, traced.op)
         frames: list[Frame] = []
@@ -155,15 +171,15 @@ class _Reader:
             backward |= in_gradient
         if op.type.endswith("PartitionedCall"):
             op_type = "tf.function" if node.op == op.type else op_type
-        elif not (is_plumbing(node.op) or is_plumbing(op.type) or node.op.startswith("_Fused")):
+        elif not (is_structural(node.op) or is_structural(op.type) or node.op.startswith("_Fused")):
             op_type = op.type  # the name that the user knows, whatever it was rewritten to
         return HostOp(
-            op_type,
-            [Value.of(tensor) for tensor in (*op.inputs, *op.outputs)],
-            _dtypes(op.node_def if op_type == op.type else node),
-            frames,
-            layer,
-            backward,
+            type=op_type,
+            values=[Value.of(tensor) for tensor in (*op.inputs, *op.outputs)],
+            dtypes=_dtypes(op.node_def if op_type == op.type else node),
+            frames=frames,
+            layer=layer,
+            backward=backward,
             pinned=any(is_cpu(link.device) for link in chain),
             callback=PYTHON_OPS.get(node.op),
             from_gpu=not is_cpu(node.device) and len(op.inputs) > 0,
@@ -190,9 +206,10 @@ class _Reader:
                     arriving[name] = 0  # one copy serves all its readers
 
     def _bytes(self, tensor: str) -> int:
+        """Return the size of the tensor with this name, or 0 if it is not known."""
         name, _, index = tensor.partition(":")
         if name.startswith("Func/") and (argument := re.match(r"Func/(.*)/input/_\d+$", name)):
-            # An inlined call's input has no traced twin, but a call with one input is clear.
+            # An inlined call's input has no traced op, but a call with one input is clear.
             call = self._origin(argument[1])
             inputs = list(call.op.inputs) if call else []
             return Value.of(inputs[0]).bytes if len(inputs) == 1 else 0
@@ -200,8 +217,8 @@ class _Reader:
         outputs = traced.op.outputs if traced else ()
         return Value.of(outputs[int(index or 0)]).bytes if int(index or 0) < len(outputs) else 0
 
-    def _origin(self, name: str) -> Traced | None:
-        """The traced op that a node comes from. The optimizer adds to names as it rewrites."""
+    def _origin(self, name: str) -> TracedOp | None:
+        """Find the traced op that a node comes from. The optimizer adds to names as it rewrites."""
         name = _REWRITTEN.sub("", _INLINED.sub("", name))
         if name not in self._traced and (plain := _RENUMBERED.sub("", name)) in self._traced:
             name = plain
@@ -211,6 +228,7 @@ class _Reader:
 
 
 def _dtypes(node: Any) -> Mapping[str, list[int]]:
+    """Return the dtypes in each of a node's attributes."""
     return {
         name: [value.type] if value.type else list(value.list.type)
         for name, value in node.attr.items()

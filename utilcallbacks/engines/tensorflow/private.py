@@ -1,4 +1,4 @@
-"""Every use of TensorFlow's private API. Each gives None or nothing where a version lacks it."""
+"""Every use of TensorFlow's private API. Each gives None or nothing if a version lacks it."""
 
 import importlib
 from collections.abc import Callable, Iterator
@@ -32,12 +32,12 @@ def can_collect_graphs() -> bool:
 
 
 def collect_graphs() -> None:
-    """Keep the placed graphs of each function that is called for the first time."""
+    """Start keeping the placed graphs of each function that is called for the first time."""
     _context.enable_graph_collection()
 
 
 def collected_graphs() -> list[Any]:
-    """Stop collecting, and take what was kept."""
+    """Stop collecting, and return what was kept."""
     try:
         return list(_context.export_run_metadata().function_graphs)
     finally:
@@ -45,17 +45,17 @@ def collected_graphs() -> list[Any]:
 
 
 def user_collects_graphs() -> bool:
-    """Whether `tf.summary.trace_on` is recording. There is one collection, and it is theirs."""
+    """Whether `tf.summary.trace_on` is recording, and so owns the process's one collection."""
     return bool(getattr(getattr(_summaries, "_current_trace_context", None), "graph", False))
 
 
 def device_scope() -> str:
-    """The device that this thread's innermost `tf.device` asks for."""
+    """Return the device that this thread's innermost `tf.device` asks for."""
     return str(getattr(_context.context(), "device_name", "")) if _context else ""
 
 
 def watch_ops(callback: Callable[..., None]) -> Callable[[], None] | None:
-    """Have `callback` called after each op of this thread, until the result is called."""
+    """Call `callback` after each op of this thread. Return a function that stops this."""
     if not hasattr(_op_callbacks, "add_op_callback"):
         return None
     _op_callbacks.add_op_callback(callback)
@@ -71,7 +71,10 @@ def watch_ops(callback: Callable[..., None]) -> Callable[[], None] | None:
 
 
 def watch_reads(reader: Callable[[Any], None]) -> Callable[[], None]:
-    """Show `reader` each tensor whose `numpy` any thread calls, until the result is called."""
+    """Call `reader` with each tensor that any thread turns into NumPy.
+
+    Return a function that stops this.
+    """
     if _tensors is None or _to_numpy is None:
         return lambda: None
 
@@ -92,14 +95,17 @@ def watch_reads(reader: Callable[[Any], None]) -> Callable[[], None]:
 
 
 def kernels(op_type: str) -> list[Any] | None:
-    """The kernels that this build has for an op, on every kind of device."""
+    """Return the kernels that this build has for an op, on every kind of device."""
     if not hasattr(_kernels, "get_registered_kernels_for_op"):
         return None
     return list(_kernels.get_registered_kernels_for_op(op_type).kernel)
 
 
 def traces(function: Any) -> list[Any]:
-    """The concrete functions of a `tf.function`, oldest first. The public ways may trace anew."""
+    """Return a `tf.function`'s concrete functions, oldest first.
+
+    The public ways to get them may trace the function again.
+    """
     cache = getattr(function, "_function_cache", None)
     return list(cache.values()) if cache is not None and hasattr(cache, "values") else []
 
@@ -109,7 +115,7 @@ def uses_xla(function: Any) -> bool:
 
 
 def inner_graph(graph: Any, name: str) -> Any:
-    """The traced graph of a function that `graph` calls."""
+    """Return the traced graph of a function that `graph` calls."""
     while graph is not None:
         if function := getattr(graph, "_functions", {}).get(name):
             return getattr(function, "graph", None)
@@ -118,31 +124,32 @@ def inner_graph(graph: Any, name: str) -> Any:
 
 
 def variant(optional: Any) -> Any:
-    """The one tensor behind a `tf.experimental.Optional`."""
+    """Return the one tensor behind a `tf.experimental.Optional`."""
     return getattr(optional, "_variant_tensor", None)
 
 
 def undistributed(dataset: Any) -> Any:
-    """The dataset that a strategy was given, where it keeps it."""
+    """Return the dataset that a strategy was given, if it keeps it, or else `dataset`."""
     return getattr(dataset, "_original_dataset", dataset)
 
 
 def stage_inputs(dataset: Any) -> list[Any]:
+    """Return the stages that one stage of a pipeline reads from."""
     return list(dataset._inputs()) if hasattr(dataset, "_inputs") else []
 
 
 def stage_graphs(dataset: Any) -> Iterator[Any]:
-    """The traced functions of one stage of a pipeline."""
+    """Yield the traced functions of one stage of a pipeline."""
     for wrapper in dataset._functions() if hasattr(dataset, "_functions") else ():
         if (function := getattr(wrapper, "function", None)) is not None:
             yield function.graph
 
 
 def stage_argument(dataset: Any, name: str) -> Any:
-    """What a stage was given as `name`: "buffer_size", "batch_size" or "num_parallel_calls"."""
+    """Return a stage's "buffer_size", "batch_size" or "num_parallel_calls" argument."""
     return getattr(dataset, f"_{name}", None)
 
 
 def stage_function(dataset: Any) -> Any:
-    """The Python function that a stage maps."""
+    """Return the Python function that a stage maps."""
     return getattr(getattr(dataset, "_map_func", None), "_func", None)

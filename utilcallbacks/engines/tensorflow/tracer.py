@@ -1,18 +1,18 @@
-"""Where TensorFlow placed the ops of a step."""
+"""Finds where TensorFlow placed the ops of a step."""
 
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+from typing_extensions import override
 
 from ...records.base import Mode
 from ...records.ops import Trace
 from ...records.placement import Placement
 from ...runtime.sites import Sources
 from ...runtime.weak import WeakKeys
-from ..base import Tracer
-from ..keras_model import LayerNames
+from ..keras_model import GraphTracer, LayerNames
 from . import placed, private
 from .devices import any_accelerator, is_cpu
 from .eager import EagerWatch
@@ -20,31 +20,26 @@ from .functions import step_functions
 from .work import Explainer
 
 # A function's placement never changes, and asking again takes seconds on a large model.
-_KNOWN: WeakKeys[dict[str, Trace]] = WeakKeys()
-# A profile covers a few steps. One that is still on after this many may never end.
-_PATIENCE = 50
-_RECORDING = "ops, while TensorBoard was recording a trace"
+_CACHED_TRACES: WeakKeys[dict[str, Trace]] = WeakKeys()
+# A profile covers a few steps. One that is still on after this many steps may never end.
+_MAX_DEFERRED_STEPS = 50
+_TENSORBOARD_RECORDING = "ops, while TensorBoard was recording a trace"
 
 
-class StepTracer(Tracer):
-    """Reads a graph once, and an eager step whenever it is asked to."""
+class StepTracer(GraphTracer):
+    """Reads a step's graph once, and watches each eager step that it is given."""
 
     def __init__(
         self, model: Any, sources: Sources, placement: Callable[[], Placement | None]
     ) -> None:
-        super().__init__()
-        self.wanted = {"train", "validation"}
-        self._model = model
-        self._sources = sources
-        self._placement = placement
-        self._mode: Mode = "train"
+        super().__init__(model, sources, placement)
         self._functions: list[Any] = []
-        self._read: dict[Mode, Any] = {}  # the function that each mode's trace came from
         self._collecting = False
         self._eager: EagerWatch | None = None
-        self._waited = 0
+        self._deferred_steps = 0
         self._announced: list[Trace] = []
 
+    @override
     def begin(self, mode: Mode, batch: object) -> bool:
         if not any_accelerator():
             self.wanted.clear()
@@ -56,25 +51,28 @@ class StepTracer(Tracer):
         if not self._functions:
             self._eager = EagerWatch(LayerNames(self._model), self._sources)
             return True
-        if self._read.get(mode) is self._functions[0]:
+        if self._traced_function.get(mode) is self._functions[0]:
             return False
-        if self._known() is None and not self._uses_xla() and private.can_collect_graphs():
+        if self._cached_trace() is None and not self._uses_xla() and private.can_collect_graphs():
             if private.user_collects_graphs():
-                self._wait()
+                self._defer()
                 return False
             private.collect_graphs()
             self._collecting = True
         return True
 
-    def _wait(self) -> None:
-        self._waited += 1
-        if self._waited == _PATIENCE:
-            self._announced.append(Trace(self._mode, unseen=_RECORDING))
+    def _defer(self) -> None:
+        """Count a step lost to TensorBoard's trace, and report the ops as unseen after many."""
+        self._deferred_steps += 1
+        if self._deferred_steps == _MAX_DEFERRED_STEPS:
+            self._announced.append(Trace(self._mode, unseen=_TENSORBOARD_RECORDING))
 
+    @override
     def announced(self) -> list[Trace]:
         traces, self._announced = self._announced, []
         return traces
 
+    @override
     def end(self, failed: bool = False) -> Trace | None:
         eager = self._eager
         collected = self._stop()
@@ -83,19 +81,23 @@ class StepTracer(Tracer):
         self.wanted.discard(self._mode)
         if eager:
             return self._trace(eager.result())
-        self._read[self._mode] = self._functions[0]
-        trace = self._known() or self._from_graph(collected)
+        self._traced_function[self._mode] = self._functions[0]
+        trace = self._cached_trace() or self._from_graph(collected)
         if trace:
-            _KNOWN.setdefault(self._functions[0], {})[private.device_scope()] = trace
+            _CACHED_TRACES.setdefault(self._functions[0], {})[private.device_scope()] = trace
         return trace
 
+    @override
     def close(self) -> None:
         self._stop()
-        if self._waited and "train" not in self._read:
-            self._announced.append(Trace("train", unseen=_RECORDING))
+        if self._deferred_steps and "train" not in self._traced_function:
+            self._announced.append(Trace("train", unseen=_TENSORBOARD_RECORDING))
 
     def _stop(self) -> list[Any] | None:
-        """Each part is forgotten only once it is undone, as an interrupt may come between."""
+        """Stop watching and collecting, and return any collected graphs.
+
+        Each part is forgotten only once it is undone, as an interrupt may come in between.
+        """
         if self._eager:
             self._eager.stop()
         self._eager = None
@@ -103,8 +105,8 @@ class StepTracer(Tracer):
         self._collecting = False
         return collected
 
-    def _known(self) -> Trace | None:
-        return _KNOWN.get(self._functions[0], {}).get(private.device_scope())
+    def _cached_trace(self) -> Trace | None:
+        return _CACHED_TRACES.get(self._functions[0], {}).get(private.device_scope())
 
     def _uses_xla(self) -> bool:
         return any(map(private.uses_xla, self._functions))
@@ -122,27 +124,27 @@ class StepTracer(Tracer):
         if collected is None or not traced:
             return self._trace(None)
         names = LayerNames(self._model)
-        seen = placed.read(collected, [traces[-1] for _, traces in traced], names)
-        if seen is None:  # this was not the function's first call
+        step_ops = placed.read(collected, [traces[-1] for _, traces in traced], names)
+        if step_ops is None:  # this was not the function's first call
             step = min((traces for _, traces in traced), key=_takes_iterator)
-            seen = placed.probe(max(reversed(step), key=_known_shapes), names)
-        return self._trace(seen)
+            step_ops = placed.probe(max(reversed(step), key=_known_shapes), names)
+        return self._trace(step_ops)
 
-    def _trace(self, seen: placed.Seen | None) -> Trace:
-        if seen is None:
+    def _trace(self, step_ops: placed.Seen | None) -> Trace:
+        if step_ops is None:
             return Trace(self._mode, unseen="ops, as this TensorFlow does not show their places")
         placement = self._placement()
         scope = self._sources.site_of(sys._getframe()) if is_cpu(private.device_scope()) else None
         explainer = Explainer(self._sources, placement.strays if placement else (), scope)
-        cpu_ops, work = explainer.work(seen.host)
+        cpu_ops, work = explainer.work(step_ops.host)
         return Trace(
             self._mode,
-            seen.gpu_ops,
-            cpu_ops,
-            work + explainer.transfers(seen.reads),
+            gpu_ops=step_ops.gpu_ops,
+            cpu_ops=cpu_ops,
+            work=work + explainer.transfers(step_ops.reads),
             static=True,
-            unseen=seen.unseen,
-            float64_ops=seen.float64_ops,
+            unseen=step_ops.unseen,
+            float64_ops=step_ops.float64_ops,
         )
 
 
@@ -151,10 +153,11 @@ def _inputs(trace: Any) -> list[Any]:
 
 
 def _takes_iterator(traces: list[Any]) -> bool:
-    """Whether it is the loop of `steps_per_execution`, and not the step inside it."""
+    """Whether the function is the loop of `steps_per_execution`, not the step inside it."""
     return any("Iterator" in type(spec).__name__ for spec in _inputs(traces[-1]))
 
 
 def _known_shapes(trace: Any) -> int:
+    """Count the inputs of a concrete function whose shapes are fully known."""
     specs = (spec for spec in _inputs(trace) if isinstance(spec, tf.TensorSpec))
     return sum(spec.shape.is_fully_defined() for spec in specs)

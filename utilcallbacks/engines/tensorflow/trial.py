@@ -1,4 +1,4 @@
-"""A tiny real op, for `doctor`. It opens a context, so it belongs in a process of its own."""
+"""Runs a tiny real op for `doctor`. It opens a GPU context, so it needs its own process."""
 
 import tensorflow as tf
 
@@ -6,9 +6,9 @@ from ...records.environment import Build
 
 
 def multiply(build: Build) -> tuple[str, bool, float]:
-    """Square a 2x2 matrix of ones: the device's name, whether it is a GPU, and the sum."""
+    """Square a 2x2 matrix of ones. Return the device's name, whether it is a GPU, and the sum."""
     gpus = tf.config.get_visible_devices("GPU")
-    tf.config.set_visible_devices(gpus[:1], "GPU")  # or it takes a context on every card
+    tf.config.set_visible_devices(gpus[:1], "GPU")  # or it takes a context on every GPU
     tf.config.set_soft_device_placement(False)
     with tf.device("GPU:0" if gpus else "CPU:0"):
         ones = tf.constant([[1.0, 1.0], [1.0, 1.0]])

@@ -1,4 +1,7 @@
-"""What the installed torch can reach. It counts devices, which opens no context on them."""
+"""Describes the installed torch and the GPUs that it can reach.
+
+It only counts devices, which opens no context on them.
+"""
 
 import warnings
 
@@ -17,7 +20,7 @@ def read() -> Build:
         kind, gpus = _usable()
         target = _target(kind)
         kernels = tuple(torch.cuda.get_arch_list()) if target == "cuda" else ()
-    said = (str(warning.message) for warning in caught)
+    messages = (str(warning.message) for warning in caught)
     return Build(
         "torch",
         str(torch.__version__),
@@ -25,12 +28,15 @@ def read() -> Build:
         target=target,
         cuda=cuda_version(torch.version.cuda) if target == "cuda" else None,
         kernels=kernels,
-        error=next((text for text in said if "initialization" in text), None),
+        error=next((text for text in messages if "initialization" in text), None),
     )
 
 
 def _usable() -> tuple[str | None, int]:
-    """The kind of device that works, and how many. A count alone can come from NVML."""
+    """Return the type of device that works, and how many there are.
+
+    Availability is checked first, because a count alone can come from NVML.
+    """
     accelerator = getattr(torch, "accelerator", None)  # since torch 2.6
     if accelerator is not None and accelerator.is_available():
         return accelerator.current_accelerator().type, max(1, accelerator.device_count())
@@ -42,6 +48,7 @@ def _usable() -> tuple[str | None, int]:
 
 
 def _target(usable: str | None) -> str | None:
+    """Name the kind of GPU that this build is for, whether or not one is usable."""
     if usable not in (None, "cuda"):
         return usable
     if getattr(torch.version, "hip", None):  # ROCm calls its devices "cuda" too

@@ -1,7 +1,8 @@
-"""The driver's calls that keep ours from breaking a CUDA graph capture. torch has neither.
+"""Calls the GPU driver, so that the monitor's queries cannot break a CUDA graph capture.
 
 While any thread captures, CUDA forbids every other to query an event or a stream, and a query
 invalidates the capture. A thread in relaxed capture mode may query all that is not being captured.
+torch offers neither of the two calls that this takes.
 """
 
 import ctypes
@@ -20,7 +21,7 @@ _Result = TypeVar("_Result")
 
 
 class Driver:
-    """CUDA's or HIP's. Its calls are brief, so they keep the GIL."""
+    """The CUDA or HIP driver library. Its calls are brief, so they keep the GIL."""
 
     def __init__(self, name: str, prefix: str) -> None:
         library = ctypes.PyDLL(name)
@@ -37,7 +38,10 @@ class Driver:
             self._exchange_mode(mode)
 
     def is_capturing(self, stream: Any) -> bool:
-        """Also true of the default stream while a stream that it would wait for is captured."""
+        """Whether `stream` is being captured.
+
+        It is also true of the default stream while a stream that it would wait for is captured.
+        """
         status = ctypes.c_int()
         failed = self._is_capturing(ctypes.c_void_p(stream.cuda_stream), ctypes.byref(status))
         return bool(failed or status.value)
@@ -45,7 +49,7 @@ class Driver:
 
 @functools.cache
 def load_driver() -> Driver | None:
-    """None if it cannot be found. Ask only once there are weights on a `cuda` device."""
+    """Load the driver, or return None. Call it only once weights are on a `cuda` device."""
     with suppress(OSError, AttributeError):
         if torch.version.hip:
             return Driver("libamdhip64.so", "hip")

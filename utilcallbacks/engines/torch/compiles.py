@@ -1,4 +1,4 @@
-"""Notices steps in which torch.compile compiled, or cuDNN tuned its kernels."""
+"""Detects steps in which torch.compile compiled, or cuDNN tuned its kernels."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ import torch
 from ...records.base import Mode
 from ...records.placement import Allocator
 from ...records.setup import Compile
-from .. import keras_model
+from ..shapes import describe_shape_change
 from . import private
 from .tracing.objects import batch_parts
 
@@ -15,16 +15,17 @@ _MAX_SHAPES = 10_000
 
 
 class Compiles:
-    """Asked after the first steps, and after each slow one."""
+    """Compares torch's counters with their values at the previous call."""
 
     def __init__(self, allocator: Callable[[], Allocator | None]) -> None:
         self._allocator = allocator
         self._graphs = private.compiled_graphs()
         self._frees: int | None = None
-        self._latest: dict[Mode, list[tuple[int, ...]]] = {}
-        self._tuned: set[object] = set()
+        self._latest_shapes: dict[Mode, list[tuple[int, ...]]] = {}
+        self._seen_shapes: set[object] = set()
 
     def since_last(self, mode: Mode, batch: object) -> Compile | None:
+        """Return what was compiled or tuned since the last call."""
         before, self._graphs = self._graphs, private.compiled_graphs()
         compiled = self._graphs > before
         if not compiled and not torch.backends.cudnn.benchmark:
@@ -34,16 +35,20 @@ class Compiles:
             shapes = [tuple(part.shape) for part in dense]
         if not compiled and not self._has_tuned((mode, *shapes)):
             return None
-        detail = keras_model.change(self._latest.get(mode), shapes)
-        self._latest[mode] = shapes
+        detail = describe_shape_change(self._latest_shapes.get(mode), shapes)
+        self._latest_shapes[mode] = shapes
         return Compile("torch-compile" if compiled else "cudnn-autotune", detail=detail)
 
     def _has_tuned(self, shapes: object) -> bool:
-        """A new shape may reach no convolution. Tuning also gives workspaces back to the driver."""
-        if shapes in self._tuned:
+        """Whether cuDNN has just tuned its kernels for these input shapes.
+
+        A new shape is not enough, as it may reach no convolution. Tuning also returns workspaces to
+        the driver, which the allocator counts.
+        """
+        if shapes in self._seen_shapes:
             return False
-        if len(self._tuned) < _MAX_SHAPES:
-            self._tuned.add(shapes)
+        if len(self._seen_shapes) < _MAX_SHAPES:
+            self._seen_shapes.add(shapes)
         now = self._allocator()
         before, self._frees = self._frees, now.device_frees if now else None
         return before is not None and (self._frees or 0) > before

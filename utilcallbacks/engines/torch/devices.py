@@ -1,4 +1,4 @@
-"""The accelerators that hold the weights, and their allocator."""
+"""Describes the GPUs that hold the weights, and reads their allocator."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -15,25 +15,30 @@ _Result = TypeVar("_Result")
 
 
 def module_of(device: Any) -> Any:
-    """`torch.cuda`, `torch.xpu` or the like; None for a device that has none."""
+    """Return `torch.cuda`, `torch.xpu` or the like, or None for a device that has none."""
     return getattr(torch, device.type, None)
 
 
 class Gpus:
-    """Create it once weights are there: asking about a device starts its runtime."""
+    """The GPUs that a run uses.
+
+    Create it only once weights are there: asking about a device starts its runtime.
+    """
 
     def __init__(self, labels: Sequence[str]) -> None:
         self.devices = [torch.device(label) for label in labels]
         self.described = tuple(map(_describe, self.devices))
-        limits = [_ask(_limit, *pair) for pair in zip(self.devices, self.described, strict=True)]
+        limits = [
+            _read_relaxed(_limit, *pair) for pair in zip(self.devices, self.described, strict=True)
+        ]
         self._limit = sum(filter(None, limits)) if all(limits) else None
 
     def allocator(self) -> Allocator | None:
-        """Safe on any thread, and during a graph capture."""
-        each = [stats for device in self.devices if (stats := _ask(_stats, device))]
+        """Add up the allocators' statistics. Safe on any thread, and during a graph capture."""
+        readings = [stats for device in self.devices if (stats := _read_relaxed(_stats, device))]
 
         def total(key: str) -> int | None:
-            values = [value for stats in each if (value := _figure(stats, key)) is not None]
+            values = [value for stats in readings if (value := _statistic(stats, key)) is not None]
             return sum(values) if values else None
 
         in_use = total("allocated_bytes.all.current")
@@ -50,8 +55,11 @@ class Gpus:
         )
 
 
-def _ask(read: Callable[..., _Result], device: Any, *args: Any) -> _Result:
-    """Some allocators ask the driver for their figures, which could break a graph capture."""
+def _read_relaxed(read: Callable[..., _Result], device: Any, *args: Any) -> _Result:
+    """Call `read` in relaxed capture mode.
+
+    Some allocators ask the driver for their statistics, which could break a graph capture.
+    """
     driver = load_driver() if device.type == "cuda" else None
     return driver.relaxed(read, device, *args) if driver else read(device, *args)
 
@@ -62,23 +70,24 @@ def _describe(device: Any) -> Device:
     if not hasattr(module, "get_device_properties"):
         total = getattr(module, "recommended_max_memory", lambda: None)()
         return Device(str(device), total_bytes=total, nvidia=nvidia)
-    about = module.get_device_properties(device)
+    properties = module.get_device_properties(device)
     bus: list[Any] = [
-        getattr(about, f"pci_{part}_id", None) for part in ("domain", "bus", "device")
+        getattr(properties, f"pci_{part}_id", None) for part in ("domain", "bus", "device")
     ]
+    has_bus = all(part is not None for part in bus)
     return Device(
         str(device),
-        getattr(about, "name", None),
-        getattr(about, "total_memory", None),
-        str(about.uuid) if hasattr(about, "uuid") else None,
-        None if any(part is None for part in bus) else "{:08X}:{:02X}:{:02X}.0".format(*bus),
-        device.index,
-        nvidia,
+        name=getattr(properties, "name", None),
+        total_bytes=getattr(properties, "total_memory", None),
+        uuid=str(properties.uuid) if hasattr(properties, "uuid") else None,
+        pci_bus_id="{:08X}:{:02X}:{:02X}.0".format(*bus) if has_bus else None,
+        cuda_ordinal=device.index,
+        nvidia=nvidia,
     )
 
 
 def _limit(device: Any, described: Device) -> int | None:
-    """The cap that the user has put on the allocator, if any."""
+    """Return the limit in bytes that the user has put on the allocator, if any."""
     module = module_of(device)
     if not hasattr(module, "get_per_process_memory_fraction"):
         return None
@@ -90,8 +99,8 @@ def _limit(device: Any, described: Device) -> int | None:
     return int(fraction * described.total_bytes) if fraction < 1 and described.total_bytes else None
 
 
-def _figure(stats: dict[str, Any], key: str) -> int | None:
-    """From flat or nested figures."""
+def _statistic(stats: dict[str, Any], key: str) -> int | None:
+    """Look up a dotted key in statistics that are either flat or nested."""
     name, *parts = [key] if key in stats else key.split(".")
     value: Any = stats.get(name)
     for part in parts:
@@ -101,7 +110,7 @@ def _figure(stats: dict[str, Any], key: str) -> int | None:
 
 def _stats(device: Any) -> dict[str, Any] | None:
     module = module_of(device)
-    # Flattening and sorting the figures is about half of what `memory_stats` takes.
+    # Flattening and sorting the statistics is about half of what `memory_stats` takes.
     for name in ("memory_stats_as_nested_dict", "memory_stats"):
         if not hasattr(module, name):
             continue

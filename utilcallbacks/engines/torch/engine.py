@@ -1,10 +1,11 @@
-"""torch's view of some modules and their optimizers, or of a Keras model."""
+"""The engines for torch modules with their optimizers, and for a Keras model on torch."""
 
 import os
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from typing_extensions import override
 
 from ...distributed import torch as job
 from ...distributed.job import Job
@@ -24,6 +25,8 @@ from .tracing import TorchTracer
 
 
 class TorchEngine(Engine):
+    """Answers for some torch modules and their optimizers."""
+
     name = "torch"
     step_takes_batch = True
 
@@ -39,41 +42,51 @@ class TorchEngine(Engine):
         self.modules = models
         self._optimizers = optimizers
         self._sources = sources
-        self._cards: Gpus | None = None
+        self._gpus: Gpus | None = None
         self._compiles = Compiles(self.allocator)
 
+    @override
     def build(self) -> Build:
         return build.read()
 
+    @override
     def placement(self) -> Placement | None:
         with private.without_torch_function():
             return tensors.placement(self.modules, self._optimizers)
 
+    @override
     def devices(self, labels: tuple[str, ...]) -> tuple[Device, ...]:
-        self._cards = Gpus(labels)
-        return self._cards.described
+        self._gpus = Gpus(labels)
+        return self._gpus.described
 
+    @override
     def allocator(self) -> Allocator | None:
-        return self._cards.allocator() if self._cards else None
+        return self._gpus.allocator() if self._gpus else None
 
+    @override
     def queue(self) -> DeviceStream:
-        return queue_of(self._cards.devices[0]) if self._cards else DeviceStream()
+        return queue_of(self._gpus.devices[0]) if self._gpus else DeviceStream()
 
+    @override
     def tracer(self) -> Tracer:
         return TorchTracer(self.modules, self._optimizers, self._sources, self._devices)
 
+    @override
     def settings(self) -> Settings:
         return Settings(self._slow_settings(), other_pools(self.name))
 
+    @override
     def pipeline(self, mode: Mode, source: object) -> Pipeline:
         return loaders.describe(mode, source, self._sources) or Pipeline(mode, "other")
 
+    @override
     def compiled(self, mode: Mode, batch: object) -> Compile | None:
         return self._compiles.since_last(mode, batch)
 
     def job(self) -> Job | None:
         return None if self._alone else job.find(self.modules, self.current_device)
 
+    @override
     def is_out_of_memory(self, error: BaseException) -> bool:
         # Libraries such as cuBLAS allocate past torch, and fail with a plain RuntimeError.
         signs = ("out of memory", "_STATUS_ALLOC_FAILED")
@@ -84,33 +97,36 @@ class TorchEngine(Engine):
         )
 
     def _devices(self) -> Sequence[Any]:
-        return self._cards.devices if self._cards else ()
+        return self._gpus.devices if self._gpus else ()
 
     def current_device(self) -> Any:
-        """The first device that holds weights; None until `devices` has been called."""
-        return self._cards.devices[0] if self._cards else None
+        """Return the first device that holds weights, or None until `devices` has been called."""
+        return self._gpus.devices[0] if self._gpus else None
 
     def _slow_settings(self) -> tuple[SlowSetting, ...]:
         slow = []
         if torch.is_anomaly_enabled():
             slow.append(SlowSetting("anomaly-detection", "detect_anomaly"))
-        if self._cards and os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":
+        if self._gpus and os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":
             slow.append(SlowSetting("launch-blocking", "CUDA_LAUNCH_BLOCKING=1"))
         return tuple(slow)
 
 
 class KerasTorchEngine(TorchEngine):
-    """Keras names its layers and keeps its optimizer's state in its own way."""
+    """Answers for a Keras model, which names its layers and keeps its state in its own way."""
 
     def __init__(self, model: Any, sources: Sources) -> None:
         super().__init__([model], (), sources)
         self._model = model
 
+    @override
     def placement(self) -> Placement | None:
         return keras_model.placement(self._model, tensors.locate)
 
+    @override
     def pipeline(self, mode: Mode, source: object) -> Pipeline:
         return keras_model.pipeline(mode, source, self._sources) or super().pipeline(mode, source)
 
+    @override
     def _slow_settings(self) -> tuple[SlowSetting, ...]:
         return (*super()._slow_settings(), *keras_model.slow_settings(self._model))

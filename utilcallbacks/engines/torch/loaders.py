@@ -1,6 +1,6 @@
-"""What a DataLoader is set up to do. Nothing is drawn from it, and none of its code runs.
+"""Describes how a DataLoader is set up, without drawing from it or running any of its code.
 
-Its length is left to the adapter: `len` would call the user's sampler or dataset.
+Its length is left to the integration: `len` would call the user's sampler or dataset.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from . import private
 
 # Where Lightning's CombinedLoader, tqdm and Accelerate's loaders keep the loaders inside them.
 _INNER_LOADERS = ("_flattened", "iterable", "base_dataloader")
-# A few of each are enough: a list may hold all the batches, and a dataset all its samples.
+# Only a few items are read: a list may hold all the batches, and a dataset all its samples.
 _MAX_DEPTH = 3
 _MAX_ITEMS = 8
 _MAX_ATTRIBUTES = 256
@@ -25,14 +25,14 @@ _MAX_WRAPPERS = 64
 
 
 def describe(mode: Mode, source: object, sources: Sources) -> Pipeline | None:
-    """Of several loaders, the one with the fewest workers. None if there is no DataLoader."""
+    """Describe the DataLoader in `source` with the fewest workers. Return None if it has none."""
     loader = min(_loaders(source), key=lambda one: stored(one, "num_workers"), default=None)
     if loader is None:
         return None
-    given = stored(loader, "dataset")
+    outer_dataset = stored(loader, "dataset")
     workers = stored(loader, "num_workers")
-    dataset = _innermost(given)
-    iterable = issubclass(type(given), IterableDataset)
+    dataset = _innermost(outer_dataset)
+    iterable = issubclass(type(outer_dataset), IterableDataset)
     sample_maker = getattr(type(dataset), "__iter__" if iterable else "__getitem__", None)
     makers = (sample_maker, stored(loader, "collate_fn"))
     sizes = (stored(owner, "batch_size") for owner in (loader, stored(loader, "batch_sampler")))
@@ -52,6 +52,7 @@ def describe(mode: Mode, source: object, sources: Sources) -> Pipeline | None:
 
 
 def _loaders(source: object, depth: int = 0) -> Iterator[Any]:
+    """Yield the DataLoaders in `source`, which may be a container or a wrapper of them."""
     if issubclass(type(source), DataLoader) and stored(source, "num_workers") is not None:
         yield source
     elif source is not None and depth <= _MAX_DEPTH:
@@ -61,6 +62,7 @@ def _loaders(source: object, depth: int = 0) -> Iterator[Any]:
 
 
 def _innermost(dataset: Any) -> Any:
+    """Unwrap `Subset`s and `ConcatDataset`s, taking the first dataset of each."""
     for _ in range(_MAX_WRAPPERS):
         if issubclass(type(dataset), Subset):
             dataset = stored(dataset, "dataset")
@@ -72,6 +74,7 @@ def _innermost(dataset: Any) -> Any:
 
 
 def _is_on_gpu(dataset: Any) -> bool:
+    """Whether the dataset keeps any tensor on a GPU."""
     values = [dataset, *(first_items(own_attributes(dataset), _MAX_ATTRIBUTES) or ())]
     values += [item for value in values for item in first_items(value, _MAX_ITEMS) or ()]
     with private.without_torch_function():

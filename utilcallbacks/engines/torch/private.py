@@ -1,4 +1,7 @@
-"""The private parts of torch that are read outside tracing, each with a fallback."""
+"""The private API of torch that is used outside tracing, each use with a fallback.
+
+It is kept apart from `tracing.private`, which needs far more of torch just to be imported.
+"""
 
 import sys
 from contextlib import AbstractContextManager
@@ -10,18 +13,21 @@ from ...runtime.attributes import stored
 
 
 def compiled_graphs() -> int:
-    """How many graphs torch.compile has made in this process. It never imports the compiler."""
+    """Count the graphs that torch.compile has made in this process, without importing it."""
     counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
     return int(counters.get("stats", {}).get("unique_graphs", 0))
 
 
 def local_shard(tensor: Any) -> Any:
-    """This rank's part of a distributed tensor. The public `to_local` is an autograd op."""
+    """Return this rank's part of a distributed tensor. The public `to_local` is an autograd op."""
     return stored(tensor, "_local_tensor", tensor)
 
 
 def own_tensors(module: Any) -> tuple[Any, Any]:
-    """A module's own named parameters and buffers. The public calls take several times as long."""
+    """Return a module's own named parameters and its own named buffers.
+
+    The public calls take several times as long.
+    """
     own = vars(module)
     if type(own.get("_parameters")) is dict and type(own.get("_buffers")) is dict:
         return own["_parameters"].items(), own["_buffers"].items()
@@ -29,6 +35,6 @@ def own_tensors(module: Any) -> tuple[Any, Any]:
 
 
 def without_torch_function() -> AbstractContextManager[None]:
-    """Within it, reading a tensor's shape or device calls no subclass and no mode of the user's."""
+    """Return a context in which reading a tensor's attributes calls no user subclass or mode."""
     context: AbstractContextManager[None] = torch._C.DisableTorchFunction()
     return context

@@ -1,9 +1,10 @@
-"""A torch device's stream: timestamps in it, and whether it has run dry. Nothing here waits."""
+"""Records timing events in a torch stream and asks whether it is idle, without ever waiting."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from typing_extensions import override
 
 from ...runtime.interrupts import suppress
 from ..base import DeviceStream
@@ -14,7 +15,7 @@ _Result = TypeVar("_Result")
 
 
 def queue_of(device: Any) -> DeviceStream:
-    """The calling thread's current stream on `device`."""
+    """Return the calling thread's current stream on `device`."""
     module = module_of(device)
     if not (hasattr(module, "current_stream") and hasattr(module, "Event")):
         return DeviceStream()
@@ -26,7 +27,7 @@ def queue_of(device: Any) -> DeviceStream:
 
 
 class _Stream(DeviceStream):
-    """It makes no call while its own thread captures a graph."""
+    """A stream of any torch device. It makes no call while its own thread captures a graph."""
 
     def __init__(self, module: Any, device: Any) -> None:
         # The stream is named, so that no context opens on whichever device is the current one.
@@ -34,6 +35,7 @@ class _Stream(DeviceStream):
         self._event = module.Event
         self._capturing = getattr(module, "is_current_stream_capturing", bool)
 
+    @override
     def mark(self) -> Any:
         if self._capturing():
             return None
@@ -41,21 +43,24 @@ class _Stream(DeviceStream):
         event.record(self.stream)
         return event
 
+    @override
     def between(self, first: Any, last: Any) -> float | None:
         if self._capturing() or not last.query():
             return None
         return max(float(first.elapsed_time(last)), 0) / 1e3
 
+    @override
     def is_empty(self) -> bool | None:
         return None if self._capturing() else bool(self.stream.query())
 
+    @override
     def watcher(self) -> Callable[[], bool | None]:
         query: Callable[[], bool] = self.stream.query
         return query
 
 
 class _CudaStream(DeviceStream):
-    """Makes a `_Stream`'s calls so that they break no capture, on any thread or stream."""
+    """Wraps a `_Stream` so that its calls break no capture, on any thread or stream."""
 
     def __init__(self, plain: _Stream, device: Any, driver: Driver) -> None:
         self._plain = plain
@@ -63,6 +68,7 @@ class _CudaStream(DeviceStream):
         self._driver = driver
         self._can_be_captured = plain.stream != torch.cuda.default_stream(device)
 
+    @override
     def mark(self) -> Any:
         event = self._unless_capturing(self._plain.mark)
         # A capture that began meanwhile is unharmed by the event, but would be by a query of it.
@@ -70,14 +76,20 @@ class _CudaStream(DeviceStream):
             return None
         return event
 
+    @override
     def between(self, first: Any, last: Any) -> float | None:
         return self._unless_capturing(self._plain.between, first, last)
 
+    @override
     def is_empty(self) -> bool | None:
         return self._unless_capturing(self._plain.is_empty)
 
+    @override
     def watcher(self) -> Callable[[], bool | None]:
-        """The training thread could begin to capture a side stream between a check and a query."""
+        """Return a query for the default stream only.
+
+        The training thread could begin to capture a side stream between a check and a query.
+        """
         return super().watcher() if self._can_be_captured else self.is_empty
 
     def _unless_capturing(self, call: Callable[..., _Result], *args: Any) -> _Result | None:
@@ -85,7 +97,10 @@ class _CudaStream(DeviceStream):
             return None if self._is_capturing() else self._driver.relaxed(call, *args)
 
     def _is_capturing(self) -> bool:
-        """torch is asked first, which gives the thread the context that the driver needs."""
+        """Whether a capture is under way that a call on this stream would break.
+
+        torch is asked first, which gives the thread the context that the driver needs.
+        """
         with suppress(RuntimeError):  # a stream that the default one would wait for is captured
             current = torch.cuda.is_current_stream_capturing()
             return bool(current or self._driver.is_capturing(self._plain.stream))

@@ -1,4 +1,4 @@
-"""Where the weights, buffers, optimizer state and metric state of torch modules are."""
+"""Finds where the weights, buffers, optimizer state and metric state of torch modules are."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ...records.placement import Placement, TensorKind
 from .. import keras_model
-from ..weights import Held, summarize
+from ..weights import TensorEntry, summarize
 from . import private
 
 Path = tuple[str, ...]
@@ -19,8 +19,8 @@ _WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 def placement(models: Sequence[Any], optimizers: Sequence[Any]) -> Placement | None:
     """Add up the tensors. A tied weight counts once, and a sharded one by this rank's part."""
-    held: list[Held] = []
-    owners: dict[int, Held] = {}
+    optimizer_state: list[TensorEntry] = []
+    owners: dict[int, TensorEntry] = {}
     computes_on: set[str] = set()  # by FSDP, for weights that it keeps on the CPU
     for path, module, offloads_to in _modules(models):
         for name, kind, tensor in _own_tensors(module):
@@ -29,21 +29,21 @@ def placement(models: Sequence[Any], optimizers: Sequence[Any]) -> Placement | N
             target = (offloads_to or _mesh_device(tensor)) if tensor.is_cpu else None
             if target:
                 computes_on.add(target)
-            owners[id(tensor)] = _held(path or (name,), kind, tensor, target is not None)
+            owners[id(tensor)] = _entry(path or (name,), kind, tensor, target is not None)
     for optimizer in optimizers:
         for weight, state in list(getattr(optimizer, "state", {}).items()):
             if (owner := owners.get(id(weight))) and isinstance(state, dict):
-                held += (
-                    _held(owner.path, "optimizer-state", value, owner.offloaded)
+                optimizer_state += (
+                    _entry(owner.path, "optimizer-state", value, owner.offloaded)
                     for value in state.values()
                     if isinstance(value, torch.Tensor) and _has_data(value)
                 )
-    summary = summarize([*owners.values(), *held])
+    summary = summarize([*owners.values(), *optimizer_state])
     return summary and replace(summary, devices=tuple(sorted({*summary.devices, *computes_on})))
 
 
 def locate(variable: Any) -> keras_model.Location | None:
-    """Where a Keras variable is."""
+    """Return where a Keras variable is, or None if it has no data."""
     tensor = keras_model.stored_value(variable)
     if not isinstance(tensor, torch.Tensor) or not _has_data(tensor):
         return None
@@ -51,7 +51,7 @@ def locate(variable: Any) -> keras_model.Location | None:
 
 
 def _modules(models: Sequence[Any]) -> Iterator[tuple[Path, Any, str | None]]:
-    """Each module with its path, and the device that FSDP computes on if it offloads them."""
+    """Yield each module with its path, and the device that FSDP computes on if it offloads it."""
     for model in models:
         root = (type(model).__name__,) if len(models) > 1 else ()
         offloads: dict[str, str | None] = {}
@@ -80,12 +80,19 @@ def _has_data(tensor: Any) -> bool:
 
 
 def _mesh_device(tensor: Any) -> str | None:
+    """Return the GPU that a distributed tensor is computed on, or None for any other tensor."""
     kind = tensor.device_mesh.device_type if hasattr(type(tensor), "device_mesh") else "cpu"
     return None if kind == "cpu" else f"{kind}:{getattr(torch, kind).current_device()}"
 
 
-def _held(path: Path, kind: TensorKind, tensor: Any, offloaded: bool) -> Held:
+def _entry(path: Path, kind: TensorKind, tensor: Any, offloaded: bool) -> TensorEntry:
     local = private.local_shard(tensor)
-    device = None if local.is_cpu else str(local.device)
-    size = local.numel() * local.element_size()
-    return Held(path, kind, device, size, tensor.numel(), tensor.dtype == torch.float64, offloaded)
+    return TensorEntry(
+        path=path,
+        kind=kind,
+        device=None if local.is_cpu else str(local.device),
+        bytes=local.numel() * local.element_size(),
+        elements=tensor.numel(),
+        float64=tensor.dtype == torch.float64,
+        offloaded=offloaded,
+    )

@@ -1,4 +1,4 @@
-"""A tiny real op, for `doctor`. It opens a context, so it belongs in a process of its own."""
+"""Runs a tiny real op for `doctor`. It opens a GPU context, so it needs its own process."""
 
 import torch
 
@@ -6,7 +6,7 @@ from ...records.environment import Build
 
 
 def multiply(build: Build) -> tuple[str, bool, float]:
-    """Square a 2x2 matrix of ones: the device's name, whether it is a GPU, and the sum."""
+    """Square a 2x2 matrix of ones. Return the device's name, whether it is a GPU, and the sum."""
     kind = "cuda" if build.target == "rocm" else build.target
     ones = torch.ones(2, 2, device=kind if build.gpus else "cpu")
     product = ones @ ones

@@ -1,9 +1,29 @@
-"""The ops of single torch steps, observed without taking part in running them.
+"""Observes the ops of single torch steps, without taking part in running them.
 
-A `look` at one step has two sources. torch's `profiler` gives the `ops` and their tensors, and
-Python's `hooks` give a `timeline` of the lines that ran. After the step, `recorder` joins the two
-into plain `events`, `flows` groups those by the CPU data that they share, and `work` says what
-each group is. `tracer` runs this for one step at a time.
+A dispatch mode would change what some ops compute. So torch's profiler lists the ops, Python's
+hooks note which line runs at each moment, and the two are joined by time after the step. `tracer`
+drives all of this: start there. `events` has the data types that pass between the parts.
+
+During the step:
+
+- `session`: starts and stops the profiler and the hooks, and keeps them out of the user's way.
+- `profiler`, `kineto`, `op_reader`: run torch's profiler, and flatten its events into `Op`s.
+- `hooks`, `calls`, `timeline`: follow Python's calls and lines.
+- `c_calls`, `uploads`: note what the profiler cannot see, such as a wait or an upload's data.
+- `holders`: index the CPU data that the model, the batch and the optimizers hold.
+
+After the step:
+
+- `locator`, `callers`: find each op's line, and whose code asked for it.
+- `event_builder`, `kinds`, `hints`: turn `Op`s into `Event`s, and count those on the GPU.
+- `grouping`, `flow`, `work`: group the events by the CPU data that they share, and classify each
+  group.
+- `recurrence`: decides whether to trace another step, to see if the work recurs.
+
+Outside traced steps, `fallbacks` and `early` listen for torch's warnings of a CPU fallback.
+
+`frames`, `variables`, `objects` and `layers` read the user's objects without running their code.
+`private` and `profiler` hold the private API, and `op_reader` reads the profiler's private types.
 """
 
 from .tracer import TorchTracer

@@ -1,6 +1,7 @@
-"""What the calls of C functions tell that the profiler does not."""
+"""Notes what calls of C functions show that the profiler does not."""
 
 import threading
+from itertools import islice
 from time import perf_counter_ns
 from types import FrameType
 from typing import Any
@@ -8,21 +9,23 @@ from typing import Any
 import torch
 
 from ....runtime.sites import Sources
-from . import contents, kinds, private, variables
+from ...stacks import outwards
+from . import kinds, private, uploads, variables
 from .events import Op, Schema, TensorInfo
-from .frames import outwards
 from .objects import is_a, is_plain_on_host
 from .timeline import Timeline
 
 _SYNCHRONIZE = Schema("synchronize")
-_OF_INTEREST = contents.MOVES | contents.TAKES_DATA | private.SYNCHRONIZERS
+_OF_INTEREST = uploads.MOVES | uploads.TAKES_DATA | private.SYNCHRONIZERS
 _MAX_DEPTH = 8  # frames from the user's line to the call that uploads its data, as through Keras
 
 
 class CCalls:
-    """Hears of each call before it runs. Waits for the device become `ops`.
+    """Inspects each call of a C function before it runs.
 
-    Without the profiler, so do `.cpu()` and the methods that then compute on a CPU tensor.
+    A wait for the device becomes one of `ops`, and a call that may upload gets an `UploadNote`.
+    Without the profiler, `.cpu()` and the methods that then compute on a CPU tensor become `ops`
+    too.
     """
 
     def __init__(self, sources: Sources, has_profiler: bool) -> None:
@@ -30,7 +33,8 @@ class CCalls:
         self._sources = sources
         self._has_profiler = has_profiler
 
-    def hear(self, timeline: Timeline, frame: FrameType, builtin: Any) -> None:
+    def on_call(self, timeline: Timeline, frame: FrameType, builtin: Any) -> None:
+        """Inspect `builtin`, which `frame` is about to call."""
         name = builtin.__name__
         receiver = builtin.__self__
         if self._has_profiler and name not in _OF_INTEREST:
@@ -40,27 +44,29 @@ class CCalls:
         elif not self._has_profiler:
             if is_a(receiver, torch.Tensor) and not private.is_jit_tracing():
                 self._add_method(name, receiver)
-        elif name in contents.MOVES and is_a(receiver, torch.Tensor):
+        elif name in uploads.MOVES and is_a(receiver, torch.Tensor):
             with private.unobserved():
                 on_host = is_plain_on_host(receiver)
             if on_host:
                 self._take_note(timeline, frame, receiver)
-        elif name in contents.TAKES_DATA:
+        elif name in uploads.TAKES_DATA:
             self._take_note(timeline, frame, None)
 
     def _take_note(self, timeline: Timeline, frame: FrameType, moved: Any) -> None:
+        """Note the host data on the user's line. `moved` is the CPU tensor being moved, if any."""
         if private.is_jit_tracing():
             return
-        near = (outer for _, outer in zip(range(_MAX_DEPTH), outwards(frame), strict=False))
+        near = islice(outwards(frame), _MAX_DEPTH)
         user = next((f for f in near if self._sources.library(f.f_code.co_filename) is None), None)
         site = self._sources.site_of(user)
         if user is not None and site is not None:
             named = variables.on_line(user, site.text)
-            timeline.notes[len(timeline) - 1] = contents.note(moved, named, site.text)
+            timeline.notes[len(timeline) - 1] = uploads.note(moved, named, site.text)
         elif moved is not None:
-            timeline.notes[len(timeline) - 1] = contents.note(moved, (), "")
+            timeline.notes[len(timeline) - 1] = uploads.note(moved, (), "")
 
     def _add_method(self, name: str, receiver: Any) -> None:
+        """Make an op of a tensor method, if it is a download or computes on the CPU."""
         with private.unobserved():
             if receiver.is_nested or receiver.is_meta or not receiver.dtype.is_floating_point:
                 return

@@ -1,4 +1,4 @@
-"""Whose code asked for an op: the first frame outwards that does more than pass the call on."""
+"""Finds whose code asked for an op: the first frame outwards that does not just pass it on."""
 
 import re
 from collections.abc import Iterable
@@ -8,11 +8,12 @@ from ....runtime.sites import GENERATED, STDLIB, Sources
 from .events import Caller, Role
 
 Frame = tuple[str, str, int | None]  # file, function, and the line if it is known
-_Part = Role | Literal["thin", "keras-op", "keras-layer", "loop", "interceptor"]
+_FrameKind = Role | Literal["thin", "keras-op", "keras-layer", "loop", "interceptor"]
 
-# The first match on "path:function" says what a package's frame is.
-_LIGHTNING: dict[str, _Part] = {r"/loops/|/trainer/trainer\.py": "loop", "": "framework"}
-_PARTS: dict[str, dict[str, _Part]] = {
+# The first match on "path:function" gives the kind of a package's frame. A "thin" frame only passes
+# the call on, and a "loop" frame is outside the step.
+_LIGHTNING: dict[str, _FrameKind] = {r"/loops/|/trainer/trainer\.py": "loop", "": "framework"}
+_FRAME_KINDS: dict[str, dict[str, _FrameKind]] = {
     "torch": {
         r"/autograd/\w+\.py:(_engine_run_backward|backward|grad)$": "backward",
         r"/utils/data/": "loader",
@@ -42,55 +43,56 @@ _PARTS: dict[str, dict[str, _Part]] = {
 
 
 class Callers:
-    """Reads stacks."""
+    """Turns a stack into a `Caller`, and caches what each function is."""
 
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
-        self._parts: dict[tuple[str, str], _Part] = {}
+        self._kinds: dict[tuple[str, str], _FrameKind] = {}
 
     def of(self, stack: Iterable[Frame], keras_pins_cpu: bool = False) -> Caller:
-        """`stack` runs outwards from the op. The layer is left for the caller to fill."""
+        """Return an op's caller from its `stack`, innermost first. The layer is left empty."""
         frames = self._within_step(stack)
-        if any(part == "loader" for part, _ in frames):  # a dataset's code, whoever wrote it
+        if any(kind == "loader" for kind, _ in frames):  # a dataset's code, whoever wrote it
             return Caller("loader")
-        user = next((frame for part, frame in frames if part == "user"), None)
+        user = next((frame for kind, frame in frames if kind == "user"), None)
         site = self._sources.site(user[0], user[2], user[1]) if user and user[2] else None
         through_keras = False
-        for part, (file, _, _) in frames:
-            if part == "user":
+        for kind, (file, _, _) in frames:
+            if kind == "user":
                 pinned = through_keras and keras_pins_cpu
                 return Caller("user", site, through_keras=through_keras, pinned=pinned)
-            if part == "library":
+            if kind == "library":
                 return Caller("library", site, self._sources.library(file))
-            if part == "offload":
+            if kind == "offload":
                 return Caller("offload", site)
             # A built-in Keras layer computes where Keras says, unless a scope says otherwise.
-            if part == "framework" or (part == "keras-layer" and not keras_pins_cpu):
+            if kind == "framework" or (kind == "keras-layer" and not keras_pins_cpu):
                 return Caller("framework", site)
-            through_keras = through_keras or part != "thin"
+            through_keras = through_keras or kind != "thin"
         return Caller("backward")  # the autograd engine's own op
 
-    def _within_step(self, stack: Iterable[Frame]) -> list[tuple[_Part, Frame]]:
-        frames: list[tuple[_Part, Frame]] = []
+    def _within_step(self, stack: Iterable[Frame]) -> list[tuple[_FrameKind, Frame]]:
+        """Return the frames up to the training loop or the autograd engine, each with its kind."""
+        frames: list[tuple[_FrameKind, Frame]] = []
         for frame in stack:
             key = frame[:2]
-            if key not in self._parts:
-                self._parts[key] = self._part(*key)
-            part = self._parts[key]
-            if part in ("loop", "backward"):
+            if key not in self._kinds:
+                self._kinds[key] = self._kind_of(*key)
+            kind = self._kinds[key]
+            if kind in ("loop", "backward"):
                 break
-            if part == "interceptor":  # a mode or a tensor subclass passes on its caller's op
+            if kind == "interceptor":  # a mode or a tensor subclass passes on its caller's op
                 frames.clear()
             else:
-                frames.append((part, frame))
+                frames.append((kind, frame))
         return frames
 
-    def _part(self, file: str, function: str) -> _Part:
+    def _kind_of(self, file: str, function: str) -> _FrameKind:
         if function in ("__torch_dispatch__", "__torch_function__"):
             return "interceptor"
         package = self._sources.library(file)
         if package is None:
             return "user"
         path = f"{file}:{function}".replace("\\", "/")
-        patterns = _PARTS.get(package, {})
-        return next((part for key, part in patterns.items() if re.search(key, path)), "library")
+        patterns = _FRAME_KINDS.get(package, {})
+        return next((kind for key, kind in patterns.items() if re.search(key, path)), "library")

@@ -1,4 +1,7 @@
-"""The Python calls of a step. Each stands for a frame, and keeps none of its variables alive."""
+"""Tracks the Python calls of a step.
+
+A `Call` stands for a frame, and unlike the frame keeps none of its variables alive.
+"""
 
 import sys
 import weakref
@@ -11,11 +14,12 @@ from typing import Any
 import torch
 
 from ....runtime.sites import Sources, line_at
+from ...stacks import outwards
 from . import private, variables
 from .callers import Callers, Frame
 from .events import Caller
-from .frames import holds_its_snapshot, local_values, outwards, resizes_a_local
-from .holders import Holders
+from .frames import holds_its_snapshot, local_values, resizes_a_local
+from .holders import HolderIndex
 from .layers import Layer, layers_of, modules_in
 from .objects import is_a, is_array
 
@@ -24,7 +28,7 @@ _LAYER_CALLS = ("forward", "call", "_call_impl")
 
 @dataclass(slots=True, frozen=True)
 class Function:
-    """What is the same in each call of some code."""
+    """The facts about a code object that are the same in each of its calls."""
 
     code: CodeType
     is_users: bool
@@ -40,14 +44,14 @@ class Function:
 
 @dataclass(slots=True, eq=False)
 class Call:
-    """One run of a function."""
+    """One call of a function, linked to its caller."""
 
     function: Function
     caller: "Call | None"
     caller_offset: int
-    layer: str | None = None  # the innermost that is at work
+    layer: str | None = None  # the innermost layer that is running
     pinned: bool = False  # under `keras.device("cpu")`
-    in_outsider: bool = False  # a module is at work that is no part of the model
+    in_outsider: bool = False  # a module outside the model is running
     printing: "Call | None" = None  # the outermost call that turns a tensor into text
     globals: Mapping[str, Any] | None = None  # of the user's code
     owner: "weakref.ref[Any] | None" = None  # the layer whose method it is
@@ -61,7 +65,7 @@ class Calls:
     """Makes a `Call` of each frame, on any thread. A large step has a hundred thousand."""
 
     def __init__(
-        self, sources: Sources, layers: Mapping[int, Layer], holders: Holders | None = None
+        self, sources: Sources, layers: Mapping[int, Layer], holders: HolderIndex | None = None
     ) -> None:
         self.stepped: set[int] = set()  # optimizers, by `id`
         self.functions: dict[int, Function] = {}  # by the code's `id`, as its hash is slow
@@ -72,6 +76,7 @@ class Calls:
         self._running: dict[int, Call] = {}  # by the frame's `id`
 
     def function(self, code: CodeType) -> Function:
+        """Return the facts about `code`, which are worked out once."""
         if id(code) not in self.functions:
             self.functions[id(code)] = Function(
                 code,
@@ -88,33 +93,39 @@ class Calls:
         return self.functions[id(code)]
 
     def enter(self, frame: FrameType) -> Call:
-        """The frame has just begun, or a generator's has resumed."""
+        """Make the call of a frame that has just begun, or of a generator that has resumed."""
         function = self.functions.get(id(frame.f_code)) or self.function(frame.f_code)
         outer = frame.f_back
         if outer is None:
             call = Call(function, None, 0)
             by_user = True
         else:
-            up = self.of(outer)
+            parent = self.of(outer)
             call = Call(
-                function, up, outer.f_lasti, up.layer, up.pinned, up.in_outsider, up.printing
+                function,
+                parent,
+                outer.f_lasti,
+                parent.layer,
+                parent.pinned,
+                parent.in_outsider,
+                parent.printing,
             )
-            by_user = up.function.is_users
+            by_user = parent.function.is_users
         self._running[id(frame)] = call
         if by_user or function.is_users or function.runs_a_layer:
-            self._read_state(call, frame)
+            self._read_context(call, frame)
         if function.prints_tensor and call.printing is None:
             call.printing = call
         return call
 
     def leave(self, frame: FrameType) -> Call | None:
-        """Returns the call that goes on."""
+        """Forget a frame that returns, and return the call that goes on."""
         self._running.pop(id(frame), None)
         outer = frame.f_back
         return None if outer is None else self.of(outer)
 
     def of(self, frame: FrameType) -> Call:
-        """The call of a frame that is under way, and may have begun before the step."""
+        """Return the call of a running frame, which may have begun before the step."""
         call = self._running.get(id(frame))
         if call is not None and call.function.code is frame.f_code:
             return call
@@ -127,14 +138,18 @@ class Calls:
     def resizes_an_array(self, frame: FrameType) -> bool:
         """Whether the line calls NumPy's `resize`, which refuses an array that others refer to.
 
-        Before Python 3.12, a hook makes each call of a method hold one more reference.
+        Before Python 3.12, a hook makes each call of a method hold one more reference. Python 3.10
+        has a second hazard, which `resizes_a_local` detects before the line is reached.
         """
         site = self._sources.site_of(frame)
         named = variables.on_line(frame, site.text) if site else ()
         return any(v.rest[:1] == ("resize",) and is_array(v.value) for v in named)
 
-    def _read_state(self, call: Call, frame: FrameType) -> None:
-        """Only around the user's code and a layer's, which is where any of this changes."""
+    def _read_context(self, call: Call, frame: FrameType) -> None:
+        """Read the Keras device scope, anomaly detection and the method's `self`.
+
+        It is called only around the user's code and a layer's, which is where any of these changes.
+        """
         call.pinned = private.keras_pins_cpu()
         if self.anomaly_from is None and torch.is_anomaly_enabled():
             self.anomaly_from = perf_counter_ns()
@@ -144,6 +159,7 @@ class Calls:
             self._note_owner(call, frame, local_values(frame, ["self"]).get("self"))
 
     def _note_owner(self, call: Call, frame: FrameType, owner: Any) -> None:
+        """Note that `owner` is at work: a layer, an optimizer, or a module outside the model."""
         name = call.code.co_name
         if layer := self._layers.get(id(owner)):
             call.in_outsider = False
@@ -159,7 +175,7 @@ class Calls:
                 self._holders.adopt(owner, self._name_of(owner, frame))
 
     def _name_of(self, module: Any, frame: FrameType) -> str:
-        """The variable through which the user calls it."""
+        """Return the name of the variable through which the user calls `module`."""
         user = self._sources.user_frame(frame.f_back)
         site = self._sources.site_of(user)
         named = variables.on_line(user, site.text) if user and site else ()
@@ -167,7 +183,7 @@ class Calls:
 
 
 def caller_at(callers: Callers, call: Call, line: int | None) -> Caller:
-    """Whose code, line and layer an op works for, when `call` issues it from `line`."""
+    """Return whose code, line and layer an op belongs to, when `call` issues it from `line`."""
     caller = callers.of(_stack(call, line), call.pinned)
     unnamed = caller.role == "framework" and not caller.site
     if unnamed or caller.role in ("backward", "loader"):
@@ -176,12 +192,13 @@ def caller_at(callers: Callers, call: Call, line: int | None) -> Caller:
 
 
 def current_caller(models: Sequence[Any], sources: Sources, frame: FrameType) -> Caller:
-    """Whose code `frame` works for, outside a traced step."""
+    """Return whose code, line and layer `frame` belongs to, outside a traced step."""
     call = Calls(sources, layers_of(models)).of(frame)
     return caller_at(Callers(sources), call, frame.f_lineno)
 
 
 def _stack(call: Call, line: int | None) -> Iterator[Frame]:
+    """Yield the frames from `call` outwards. Only the user's outer frames have a line."""
     yield call.code.co_filename, call.code.co_name, line
     while (caller := call.caller) is not None:
         line = line_at(caller.code, call.caller_offset) if caller.function.is_users else None

@@ -1,6 +1,6 @@
-"""Fallbacks that torch announces before training starts, as in Lightning's sanity check.
+"""Catches the CPU fallbacks that torch announces before training, as in Lightning's sanity check.
 
-It announces each once in a process, so the fit's tracer would never hear of them.
+torch announces each once in a process, so the run's tracer would never see them.
 """
 
 import weakref
@@ -13,22 +13,26 @@ from .calls import current_caller
 from .fallbacks import Fallbacks
 
 _listening: dict[int, Fallbacks] = {}  # by the model's `id`
-_heard: weakref.WeakKeyDictionary[Any, list[HostWork]] = weakref.WeakKeyDictionary()
+_caught: weakref.WeakKeyDictionary[Any, list[HostWork]] = weakref.WeakKeyDictionary()
 
 
 def listen(model: Any) -> None:
-    """Until `stop`, which must follow."""
+    """Start listening for the model's fallbacks. A call of `stop` must follow."""
     stop(model)
     _listening[id(model)] = Fallbacks(partial(current_caller, [model], Sources(model)))
 
 
 def stop(model: Any) -> None:
-    """Keep what was heard for the model's next fit. Without `listen` it does nothing."""
+    """Stop listening, and keep what was caught for the model's next run.
+
+    Without an earlier `listen` it does nothing.
+    """
     if fallbacks := _listening.pop(id(model), None):
         fallbacks.close()
         if work := [work for trace in fallbacks.take() for work in trace.work]:
-            _heard[model] = work
+            _caught[model] = work
 
 
 def take(model: Any) -> list[HostWork]:
-    return _heard.pop(model, []) if _heard else []
+    """Return and forget the fallbacks that were caught for the model."""
+    return _caught.pop(model, []) if _caught else []

@@ -1,4 +1,7 @@
-"""A step as plain data: each `Op` as observed, and an `Event` for those that touch the host."""
+"""The data types of a traced step.
+
+An `Op` is what the profiler saw. An `Event` is an op that touched the host, with its caller.
+"""
 
 import math
 from collections.abc import Mapping
@@ -19,6 +22,8 @@ Kind = Literal[
 ]
 # Why the host waits. "upload" is a blocking copy; "kernel" is a wait that no caller can avoid.
 Wait = Literal["scalar-read", "data-dependent-shape", "explicit", "upload", "kernel"]
+# Whose code asked for an op. "offload" is torch moving tensors on purpose, as FSDP does, and
+# "backward" is the autograd engine.
 Role = Literal["user", "library", "framework", "loader", "offload", "backward"]
 HolderKind = Literal[
     "weight",
@@ -27,7 +32,7 @@ HolderKind = Literal[
     "metric-state",  # as in `Stray.kind`
     "module",
     "attribute",  # kept where `.to()` does not look
-    "outsider",  # a module that is no part of the model
+    "outsider",  # a module outside the model
     "batch",
 ]
 # An autograd node: the number of backward passes around its forward op, and its sequence number.
@@ -36,7 +41,7 @@ Node = tuple[int, int]
 
 
 class Schema(NamedTuple):
-    """What the dispatcher knows of an op."""
+    """What torch's dispatcher knows about an op."""
 
     name: str  # without its namespace or overload
     qualified: str = ""
@@ -48,7 +53,7 @@ class Schema(NamedTuple):
 
 
 class TensorInfo(NamedTuple):
-    """A tensor that an op took or gave."""
+    """A description of an op's input or output."""
 
     device: str  # its type
     dtype: torch.dtype
@@ -71,10 +76,10 @@ class TensorInfo(NamedTuple):
 
 
 class Op(NamedTuple):
-    """One op. Times are `perf_counter_ns`'s."""
+    """One op that ran. Its times are on `perf_counter_ns`'s clock."""
 
     schema: Schema
-    thread: int | None  # Python's id for it; None for a thread that we did not mark
+    thread: int | None  # Python's id for it; None for a thread that has no marker
     start: int
     end: int
     arguments: Mapping[str, Any] = {}  # tensors, lists of them, and single numbers
@@ -83,12 +88,12 @@ class Op(NamedTuple):
     on_gpu: bool = False  # any of its tensors is
     inner: frozenset[str] = frozenset()  # the ops that an indexing op called
     called_as: str = ""  # the outermost op that it is a part of
-    makes: Node | None = None
-    backward_of: Node | None = None
+    makes: Node | None = None  # the autograd node that it creates
+    backward_of: Node | None = None  # the autograd node that it runs in
 
 
 class Holder(NamedTuple):
-    """What kept a CPU tensor before the step began."""
+    """What held a CPU tensor before the step began, such as a layer's weight or the batch."""
 
     kind: HolderKind
     name: str = ""
@@ -96,7 +101,7 @@ class Holder(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """A tensor of an event, with what kept it before the step."""
+    """An event's input or output, with what held it before the step."""
 
     on_gpu: bool
     dtype: str
@@ -118,9 +123,9 @@ class Caller(NamedTuple):
 
 
 class Content(NamedTuple):
-    """What an upload sent."""
+    """What an upload sent, as far as it can be compared between steps."""
 
-    mark: int | None  # equal for equal data; None if it could not be read
+    fingerprint: int | None  # equal for equal data; None if it could not be read
     name: str | None = None  # the variable on the user's line
     lasting: bool = False  # a literal, a global or an attribute: it outlives the step
 
@@ -143,6 +148,7 @@ class Event(NamedTuple):
 
     @property
     def on_host(self) -> list[Operand]:
+        """Its inputs and outputs that are on the CPU."""
         return [operand for operand in (*self.inputs, *self.outputs) if not operand.on_gpu]
 
     @property
@@ -154,6 +160,6 @@ class Event(NamedTuple):
 
     @property
     def elements(self) -> int:
-        """Of the largest tensor that it handled on the host."""
+        """The size of the largest tensor that it handled on the host."""
         copies = self.kind in ("download", "upload")
         return max((o.elements for o in (self.moved if copies else self.on_host)), default=0)

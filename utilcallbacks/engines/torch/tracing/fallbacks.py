@@ -1,4 +1,4 @@
-"""Ops that MPS and XPU run on the CPU, which torch says once, in a warning."""
+"""Catches the ops that MPS and XPU run on the CPU, which torch announces once, in a warning."""
 
 import re
 import sys
@@ -17,68 +17,71 @@ _NEVER = "(?!)"
 
 
 class _Listener:
-    """A warning filter's pattern that matches nothing, and so changes nothing, but hears all.
+    """A warning filter's pattern that sees every warning, but matches and changes none.
 
-    Unlike a replaced `showwarning`, it also hears the warnings that the user has turned off.
+    Unlike a replaced `showwarning`, it also sees the warnings that the user has turned off.
     """
 
     pattern = _NEVER
 
-    def __init__(self, hear: Callable[[str], None]) -> None:
-        self.hear: Callable[[str], None] | None = hear
+    def __init__(self, on_fallback: Callable[[str], None]) -> None:
+        self.on_fallback: Callable[[str], None] | None = on_fallback
 
     def match(self, text: object) -> None:
-        if self.hear is not None and isinstance(text, str) and _FALLBACK.search(text):
-            self.hear(text)
+        if self.on_fallback is not None and isinstance(text, str) and _FALLBACK.search(text):
+            self.on_fallback(text)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return re.compile, (_NEVER,)  # scikit-learn sends the filters to its workers
 
 
 class Fallbacks:
-    """Listens for the whole fit."""
+    """Listens for fallback warnings from its creation until `close`.
+
+    `caller` finds whose code a frame belongs to, and `earlier` holds the fallbacks caught before.
+    """
 
     def __init__(
-        self, caller: Callable[[FrameType], Caller], heard: Sequence[HostWork] = ()
+        self, caller: Callable[[FrameType], Caller], earlier: Sequence[HostWork] = ()
     ) -> None:
-        self.ops = {work.op for work in heard if work.op}
+        self.ops = {work.op for work in earlier if work.op}
         self._caller = caller
-        self._heard = list(heard)
+        self._pending = list(earlier)
         self._error: Exception | None = None
-        self._listener = _Listener(self._hear)
+        self._listener = _Listener(self._on_fallback)
         self._filter = ("default", self._listener, Warning, None, 0)
         self._lists: list[Any] = []  # `catch_warnings` swaps the list of filters
         self._listen()
 
     def take(self) -> list[Trace]:
-        """What was announced since the last call."""
+        """Return what was announced since the last call."""
         if self._error is not None:
             error, self._error = self._error, None
             raise error
         self._listen()
-        heard, self._heard = self._heard, []
-        return [Trace("train", work=tuple(heard), static=True)] if heard else []
+        work, self._pending = self._pending, []
+        return [Trace("train", work=tuple(work), static=True)] if work else []
 
     def close(self) -> None:
-        self._listener.hear = None
+        self._listener.on_fallback = None
         for filters in (*self._lists, warnings.filters):
-            self._leave(filters)
+            self._remove_from(filters)
 
     def _listen(self) -> None:
-        """Stay first in line, ahead of filters that were added since."""
+        """Put our filter first, ahead of any that were added since."""
         filters: Any = warnings.filters
-        if self._listener.hear is None or (filters and filters[0] is self._filter):
+        if self._listener.on_fallback is None or (filters and filters[0] is self._filter):
             return
-        self._leave(filters)
+        self._remove_from(filters)
         filters.insert(0, self._filter)
         if not any(filters is known for known in self._lists):
             self._lists = [*self._lists[:1], filters]
 
-    def _leave(self, filters: Any) -> None:
+    def _remove_from(self, filters: Any) -> None:
         if self._filter in filters:
             filters.remove(self._filter)
 
-    def _hear(self, text: str) -> None:
+    def _on_fallback(self, text: str) -> None:
         op = found[1].strip("_") if (found := _OPERATOR.search(text)) else None
         if op is not None:
             known = op.removesuffix("_backward") in self.ops  # one cause with its forward op
@@ -92,6 +95,6 @@ class Fallbacks:
                 raise
             self._error = error
             return
-        self._heard.append(
+        self._pending.append(
             HostWork("cpu-op", "no-gpu-kernel", op, caller.site, layer=caller.layer, from_gpu=True)
         )

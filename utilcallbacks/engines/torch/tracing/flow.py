@@ -1,4 +1,4 @@
-"""What one flow holds: its sources, its compute and its copies, and who asked for them."""
+"""Describes one flow: its data, its compute and its copies, and who asked for them."""
 
 from collections.abc import Sequence
 
@@ -7,17 +7,17 @@ from ....records.thresholds import LIMITS
 from .events import Event, Holder
 from .kinds import FILLS, GATHERS, HEAVY
 
-# A blocking copy's time includes the queue ahead of it, so it is capped at a slow link's pace.
+# A blocking copy's time includes the work queued before it, so it is capped at a slow link's pace.
 _LINK_BYTES_PER_SECOND = 4e9
 # Nearly all that is measured of a light op on a small tensor is the profiler's own work.
 _LIGHT_OP_SECONDS = 5e-6
 _MAX_LENGTHS = 1 << 16  # elements of an integer tensor that can pass for lengths or their mask
 _MAX_RELATED = 16
-_SHOWN = {"_local_scalar_dense": "item", "lift_fresh": "tensor"}
+_DISPLAY_NAMES = {"_local_scalar_dense": "item", "lift_fresh": "tensor"}
 
 
 class Flow:
-    """Events that share CPU data."""
+    """The events of a step that share CPU data, and so have one cause."""
 
     def __init__(self, events: Sequence[Event]) -> None:
         self.events = list(events)
@@ -32,9 +32,9 @@ class Flow:
         self.compute = [event for event in on_cpu if id(event) not in gathering]
         # The downloads and compute that the user's code asked for; failing that, a library's.
         work = {*map(id, self.downloads), *map(id, self.compute)}
-        asked = [event for event in events if id(event) in work and event.forward is None]
-        self.asked = [event for event in asked if event.caller.role == "user"] or [
-            event for event in asked if event.caller.role == "library"
+        requested = [event for event in events if id(event) in work and event.forward is None]
+        self.requested = [event for event in requested if event.caller.role == "user"] or [
+            event for event in requested if event.caller.role == "library"
         ]
 
     @property
@@ -44,7 +44,7 @@ class Flow:
 
     @property
     def needed_on_host(self) -> bool:
-        """Whether it is lengths or sizes that a device op, or torch's own code, reads there."""
+        """Whether it is lengths or sizes that a GPU op, or torch's own code, reads on the host."""
         small = LIMITS.small_change_elements
         if self.elements <= 1 or self.holder("weight", "buffer", "optimizer-state"):
             return False
@@ -53,12 +53,12 @@ class Flow:
         if any(event.kind == "gpu" and event.elements > 1 for event in self.events):
             return True
         first = self.events[0]
-        own = any(event.caller.role == "user" for event in self.downloads)
-        return first.caller.role == "framework" and not own
+        by_user = any(event.caller.role == "user" for event in self.downloads)
+        return first.caller.role == "framework" and not by_user
 
     @property
     def attribute_computed_with(self) -> Holder | None:
-        """A plain attribute that CPU ops work on, as opposed to one that a batch is drawn from."""
+        """The plain attribute that its CPU ops work on, unless a batch is only drawn from it."""
         if not self.compute:
             return None
         return (Flow(self.compute) if self._gathers else self).holder("attribute")
@@ -75,31 +75,28 @@ class Flow:
         return "mixed" if downloads and made else None
 
     def holder(self, *kinds: str) -> Holder | None:
-        """The first holder of its data that is of one of these kinds, preferred in that order."""
+        """Return the first holder of its data that is of one of these kinds, in their order."""
         holders = (operand.holder for operand in self.operands)
         found = [holder for holder in holders if holder and holder.kind in kinds]
         return min(found, key=lambda holder: kinds.index(holder.kind), default=None)
 
-    def work(self, code: WorkCode, cause: str | None, named: Event) -> HostWork:
-        """The whole flow as one piece of work, at the line of `named`."""
-        caller = named.caller
+    def work(self, code: WorkCode, cause: str | None, main: Event) -> HostWork:
+        """Return the whole flow as one piece of work, at the line of `main`."""
+        caller = main.caller
         forward = [event for event in self.events if event.forward is None]
         lines = dict.fromkeys(e.caller.site for e in forward if e.caller.role == "user")
-        again = [e for e in forward if e.op == named.op and e.kind == named.kind]
-        owner = self.asked[0].caller if self.asked else caller
+        repeats = [e for e in forward if e.op == main.op and e.kind == main.kind]
+        owner = self.requested[0].caller if self.requested else caller
         sized = self.compute if self._gathers and self.compute else self.events
         return HostWork(
             code,
             cause,
-            op=_SHOWN.get(named.op, named.op)
-            .strip("_")
-            .removesuffix("_copy")
-            .removesuffix("_forward"),
+            op=_display_name(main.op),
             site=caller.site,
             related=tuple(site for site in lines if site and site != caller.site)[:_MAX_RELATED],
             layer=caller.layer,
             library=owner.library,
-            count=max(1, sum(event.caller.site == caller.site for event in again)),
+            count=max(1, sum(event.caller.site == caller.site for event in repeats)),
             elements=max(event.elements for event in sized),
             down_bytes=sum(map(_bytes, self.downloads)),
             up_bytes=0 if sized is self.compute else sum(map(_bytes, self.uploads)),
@@ -108,12 +105,13 @@ class Flow:
         )
 
     def _assembly(self, on_cpu: list[Event]) -> list[Event]:
-        """The ops that only put host data together: gathers, and padding that data is copied to."""
+        """Return the ops that only put host data together: gathers, and padding to copy into."""
         writes = ("copy_", "index_put_")
         padded = any(e.op in writes and e.kind != "upload" and e.elements > 1 for e in self.events)
         return [e for e in on_cpu if e.op in GATHERS or (padded and e.op in FILLS)]
 
     def _seconds(self, with_copies: bool) -> float:
+        """Estimate its host time, with any NumPy work between a download and the new data."""
         if not with_copies:
             return sum(map(_op_seconds, self.compute))
         total = 0.0
@@ -129,6 +127,11 @@ class Flow:
             elif event.kind == "download" and event.forward is None:
                 left_at = event.clock
         return total
+
+
+def _display_name(op: str) -> str:
+    """Return the name under which the user knows an op."""
+    return _DISPLAY_NAMES.get(op, op).strip("_").removesuffix("_copy").removesuffix("_forward")
 
 
 def _op_seconds(event: Event) -> float:

@@ -8,7 +8,7 @@ import ctypes
 import dis
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import lru_cache, partial
 from itertools import pairwise
 from types import CodeType, FrameType
@@ -17,55 +17,57 @@ from typing import Any
 _HAS_SNAPSHOTS = sys.version_info < (3, 13)
 # Python 3.10 takes a snapshot for each call of a hook, and later ones only if there has been one.
 ALWAYS_SNAPSHOTS = sys.version_info < (3, 11)
-_GIVE_LOCALS = frozenset({"locals", "vars", "f_locals"})
+_LOCALS_GETTERS = frozenset({"locals", "vars", "f_locals"})
 # What follows `locals()` in `"x" in locals()`, `locals().items()` and `f(**locals())`.
 _ONLY_READS = ("CONTAINS_OP", "LOAD_ATTR", "LOAD_METHOD", "DICT_MERGE")
 
 
-def outwards(frame: FrameType | None) -> Iterator[FrameType]:
-    """`frame` and its callers."""
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
 def holds_its_snapshot(code: CodeType) -> bool:
     """Whether the code may keep the dict from `locals()`, which a hook would change under it."""
-    return _HAS_SNAPSHOTS and not _GIVE_LOCALS.isdisjoint(code.co_names) and _keeps_locals(code)
+    return _HAS_SNAPSHOTS and not _LOCALS_GETTERS.isdisjoint(code.co_names) and _keeps_locals(code)
 
 
 @lru_cache(maxsize=256)
 def _keeps_locals(code: CodeType) -> bool:
-    is_given = False
-    for one, following in pairwise(dis.get_instructions(code)):
-        if one.opname == "LOAD_GLOBAL" and one.argval in _GIVE_LOCALS:
-            is_given = "CALL" in following.opname  # unlike `vars(self)`
-        elif (one.opname, one.argval) == ("LOAD_ATTR", "f_locals"):
-            is_given = following.opname.startswith("STORE_")
-        if is_given and "CALL" not in following.opname:
+    """Whether the bytecode gets the dict of its locals, and does more than read it at once."""
+    has_locals = False
+    for instruction, following in pairwise(dis.get_instructions(code)):
+        if instruction.opname == "LOAD_GLOBAL" and instruction.argval in _LOCALS_GETTERS:
+            has_locals = "CALL" in following.opname  # unlike `vars(self)`
+        elif (instruction.opname, instruction.argval) == ("LOAD_ATTR", "f_locals"):
+            has_locals = following.opname.startswith("STORE_")
+        if has_locals and "CALL" not in following.opname:
             if following.opname not in _ONLY_READS:
                 return True
-            is_given = False
+            has_locals = False
     return False
 
 
 def resizes_a_local(code: CodeType) -> bool:
-    """Whether it has a statement `x.resize(...)`, which NumPy refuses once a snapshot holds `x`."""
+    """Whether the code has a statement `x.resize(...)` that a snapshot would break.
+
+    NumPy refuses to resize an array that others refer to. On Python 3.10 every hook event takes a
+    snapshot that refers to `x`, so the hooks have to go as soon as such a function starts.
+    """
     if not ALWAYS_SNAPSHOTS or "resize" not in code.co_names:
         return False
-    is_open = False
-    for one, following in pairwise(dis.get_instructions(code)):
-        if one.starts_line and one.opname == "LOAD_FAST" and following.argval == "resize":
-            is_open = True
-        elif one.opname.startswith(("STORE_", "RETURN_")):
-            is_open = False
-        elif one.opname == "POP_TOP" and is_open:
+    in_resize = False
+    for instruction, following in pairwise(dis.get_instructions(code)):
+        if (
+            instruction.starts_line
+            and instruction.opname == "LOAD_FAST"
+            and following.argval == "resize"
+        ):
+            in_resize = True
+        elif instruction.opname.startswith(("STORE_", "RETURN_")):
+            in_resize = False
+        elif instruction.opname == "POP_TOP" and in_resize:
             return True
     return False
 
 
 def local_values(frame: FrameType, names: Iterable[str]) -> dict[str, Any]:
-    """Those of a function's variables that have one of these names."""
+    """Return those of a function's variables that have one of these names."""
     code = frame.f_code
     if not code.co_flags & inspect.CO_OPTIMIZED or holds_its_snapshot(code):
         return {}
@@ -78,7 +80,10 @@ def local_values(frame: FrameType, names: Iterable[str]) -> dict[str, Any]:
 
 
 def drop_snapshot(frame: FrameType) -> None:
-    """On Python 3.10, never call this from a hook: it would clear the variables themselves."""
+    """Empty the frame's snapshot, so that it keeps no variable alive.
+
+    On Python 3.10, never call this from a hook: it would clear the variables themselves.
+    """
     code = frame.f_code
     if not code.co_flags & inspect.CO_OPTIMIZED or holds_its_snapshot(code):
         return

@@ -1,4 +1,4 @@
-"""What the device's own ops say about speed."""
+"""Collects what the GPU's own ops say about speed: precision, and loops over samples."""
 
 import math
 from collections import defaultdict
@@ -12,8 +12,8 @@ from .kinds import MATMULS
 _MIN_BATCH = 8  # a shorter loop is as likely to be over heads or scales
 
 
-class Hints:
-    """Adds up one step."""
+class SpeedHints:
+    """The speed hints of one step."""
 
     def __init__(self, batch_size: int | None) -> None:
         self.float64_ops = 0

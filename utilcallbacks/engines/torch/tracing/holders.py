@@ -1,4 +1,4 @@
-"""What kept a CPU tensor before the step began: the batch, the model or an optimizer."""
+"""Finds what held a CPU tensor before the step began: the batch, the model or an optimizer."""
 
 import itertools
 import sys
@@ -22,8 +22,8 @@ SEARCH_SECONDS = 0.5
 _Item = tuple[Any, HolderKind, str]  # a value, and the kind and name of its holder
 
 
-class Holders:
-    """The addresses of host data as a step begins. None of the data is kept alive."""
+class HolderIndex:
+    """Maps the addresses of host data to its holders as a step begins. It keeps no data alive."""
 
     def __init__(
         self, batch: Sequence[Any], layers: Mapping[int, Layer], optimizers: Sequence[Any]
@@ -40,7 +40,7 @@ class Holders:
             itertools.chain(
                 ((part, "batch", "") for part in batch),
                 (item for layer in reversed(list(layers.values())) for item in _registered(layer)),
-                (item for layer in layers.values() for item in self._plain(layer)),
+                (item for layer in layers.values() for item in self._attributes(layer)),
                 (
                     (value, "optimizer-state", "optimizer")
                     for optimizer in optimizers
@@ -51,21 +51,22 @@ class Holders:
         )
 
     def adopt(self, module: Any, name: str) -> None:
-        """Know the tensors of a module that the model does not hold."""
+        """Add the tensors of a module that the step calls, but that is outside the model."""
         if id(module) not in self._adopted:
             self._adopted.add(id(module))
             self._add(self._inside(module, "outsider", name))
 
     def loaded(self, tensor: TensorInfo) -> None:
-        """A loader has made it within the step, so it is one more batch."""
+        """Note that a loader made `tensor` within the step, so that it counts as a batch."""
         self._by_memory[tensor.memory] = Holder("batch")
 
     def of(self, tensor: TensorInfo) -> Holder | None:
+        """Return the holder of a CPU tensor, or None if it has none that matters."""
         if tensor.memory not in self._by_memory:
             holder = None if tensor.made_in_step else self._at(tensor.address or 0)
-            # A lone number, such as a scale or a step counter, is at home on the CPU.
-            at_home = holder and holder.kind not in ("batch", "metric-state", "module")
-            self._by_memory[tensor.memory] = None if at_home and tensor.elements <= 1 else holder
+            # A scalar, such as a scale or a step counter, belongs on the CPU.
+            may_stay = holder and holder.kind not in ("batch", "metric-state", "module")
+            self._by_memory[tensor.memory] = None if may_stay and tensor.elements <= 1 else holder
         return self._by_memory[tensor.memory]
 
     def _at(self, address: int) -> Holder | None:
@@ -74,7 +75,7 @@ class Holders:
         return next((holder for span, holder in self._arrays if address in span), None)
 
     def _add(self, items: Iterable[_Item]) -> None:
-        """Data that is known already keeps its holder."""
+        """Index these values, while time remains. Data that is known already keeps its holder."""
         deadline = clock.now() + self._seconds_left
         with private.unobserved():
             for value, kind, name in items:
@@ -90,21 +91,24 @@ class Holders:
                     self._storages.setdefault(address, Holder(kind, name, value.nbytes))
         self._seconds_left = deadline - clock.now()
 
-    def _plain(self, layer: Layer) -> Iterator[_Item]:
-        """What `.to()` does not reach. A list or a dict has one name, as it has one fix."""
+    def _attributes(self, layer: Layer) -> Iterator[_Item]:
+        """Yield the layer's plain attributes, which `.to()` does not reach.
+
+        All of a list or a dict has one name, as it has one fix.
+        """
         attributes = vars(layer.module)
         for name in sorted(attributes, key=lambda name: name.startswith("_")):
             if name in ("_modules", "_parameters", "_buffers"):
                 continue
-            path = layer.below(name)
-            held = attributes[name]
-            yield from self._unregistered(held, path)
-            if _is_helper(held):
-                for inner, value in own_attributes(held).items():
+            path = layer.path_of(name)
+            attribute = attributes[name]
+            yield from self._unregistered(attribute, path)
+            if _is_helper(attribute):
+                for inner, value in own_attributes(attribute).items():
                     yield from self._unregistered(value, f"{path}.{inner}")
 
-    def _unregistered(self, held: Any, path: str) -> Iterator[_Item]:
-        for value in leaves(held, self._seen):
+    def _unregistered(self, attribute: Any, path: str) -> Iterator[_Item]:
+        for value in leaves(attribute, self._seen):
             if is_a(value, torch.nn.Module) and id(value) not in self._layers:
                 yield from self._inside(value, "module", path)
             else:
@@ -117,6 +121,7 @@ class Holders:
 
 
 def _registered(layer: Layer) -> Iterator[_Item]:
+    """Yield the layer's weights, buffers and metric state."""
     module = layer.module
     if layer.keras:
         for variable in module.weights:
@@ -130,7 +135,10 @@ def _registered(layer: Layer) -> Iterator[_Item]:
 
 
 def _is_helper(value: object) -> bool:
-    """An object such as a noise schedule. A data set's tensors belong on the host."""
+    """Whether it is a helper object to search, such as a noise schedule.
+
+    A data set is not: its tensors belong on the host.
+    """
     package = type(value).__module__.partition(".")[0]
     if package in FRAMEWORKS or package == "builtins" or is_data(value):
         return False

@@ -1,8 +1,8 @@
 """Python's profile and trace hooks on one thread, which fill a `Timeline`.
 
-The profile hook hears of each call, also of C functions. The trace hook adds the lines of the
-user's code, as an operator such as `a * b` is no call. A hook that a debugger or a profiler has, or
-takes, is left to it, and the other one then does what it can alone.
+The profile hook sees each call, also of C functions. The trace hook adds the lines of the user's
+code, as an operator such as `a * b` is no call. A hook that a debugger or a profiler has, or takes,
+is left to it, and the other one then does what it can alone.
 """
 
 import builtins
@@ -15,14 +15,16 @@ from types import FrameType
 from typing import Any, Protocol
 
 from ....runtime.interrupts import from_signal_handler
+from ...stacks import outwards
 from . import private
 from .calls import Call, Calls, Function
-from .frames import ALWAYS_SNAPSHOTS, outwards
+from .frames import ALWAYS_SNAPSHOTS
 from .private import set_compile_hook
 from .timeline import Timeline
 
-# What a stretch costs us. A short one is nearly all the hook's time. A longer one has run an op,
-# which takes several times as long to read afterwards. The rest of a long one is the user's own.
+# The estimated cost of tracing a segment. A short one is nearly all the hook's time. A longer one
+# has run an op, which takes several times as long to read afterwards. The rest of a long one is
+# the user's own time.
 _OP_NS = 10_000
 _MAX_OP_NS = 100_000
 _OP_WEIGHT = 5
@@ -30,7 +32,7 @@ _PLAIN_TYPES = frozenset({dict, list, tuple, set, str})
 
 
 class Listener(Protocol):
-    """What the hooks report to."""
+    """What the hooks report to: the step's `TraceSession`."""
 
     budget_ns: float
 
@@ -43,7 +45,10 @@ class Listener(Protocol):
 
 
 class Hooks:
-    """Install and remove it on one thread. `retire` works from any."""
+    """The two hooks of one thread.
+
+    Install and remove them on that thread. Only `retire` works from any other.
+    """
 
     def __init__(self, calls: Calls, listener: Listener) -> None:
         self.timeline = Timeline()
@@ -51,11 +56,11 @@ class Hooks:
         self.spent_ns = 0
         self._calls = calls
         self._listener: Listener | None = listener
-        self._at = perf_counter_ns()
+        self._last_event_ns = perf_counter_ns()
         self._in_users_code = False
         self._profile = self._on_profile_event
         self._trace = self._on_trace_event  # bound once
-        for hook in (self._profile, self._trace, self._hear):
+        for hook in (self._profile, self._trace, self._handle):
             private.never_compile(hook.__code__)
 
     @property
@@ -63,6 +68,7 @@ class Hooks:
         return sys.getprofile() is self._profile or sys.gettrace() is self._trace
 
     def install(self) -> None:
+        """Install whichever of the two hooks nobody else has."""
         if sys.getprofile() is None:
             sys.setprofile(self._profile)
         if sys.gettrace() is None:
@@ -71,7 +77,7 @@ class Hooks:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Hear nothing of the caller's work, and count its time as spent."""
+        """Take the hooks out for our own work, and count its time as spent."""
         if not self.installed:
             yield
             return
@@ -84,7 +90,7 @@ class Hooks:
             self.install()
 
     def retire(self) -> None:
-        """Hear nothing more. The hooks remove themselves at their next event."""
+        """Stop reporting. The hooks remove themselves at their next event."""
         if self._listener is not None:
             self._listener = None
             self.timeline.add(perf_counter_ns(), 0, None, 0, False)
@@ -106,7 +112,7 @@ class Hooks:
         in_library = event in ("c_call", "c_return") and not self._in_users_code
         owner = argument.__self__ if in_library else None
         if owner is not builtins and type(owner) not in _PLAIN_TYPES:  # as a library's `getattr`
-            self._hear(frame, event, argument)
+            self._handle(frame, event, argument)
         # A fresh snapshot, or the write-back would undo what another thread did to a closure. No
         # call or jump may follow it, as Python switches threads at those.
         if ALWAYS_SNAPSHOTS:
@@ -114,7 +120,7 @@ class Hooks:
 
     def _on_trace_event(self, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "line" or sys.getprofile() is not self._profile:
-            self._hear(frame, event, argument)
+            self._handle(frame, event, argument)
         if event == "return":  # or a suspended generator would keep us
             frame.f_trace = None
         next_hook = self._trace if event == "call" and frame.f_trace is self._trace else None
@@ -123,30 +129,37 @@ class Hooks:
         return next_hook
 
     def _wants_lines(self, function: Function) -> bool:
-        """Alone, the trace hook has to follow every frame, or it would not hear of returns."""
+        """Whether the trace hook should follow a frame of `function`.
+
+        Without the profile hook it has to follow every frame, or it would miss the returns.
+        """
         wanted = function.is_users or sys.getprofile() is not self._profile
         return wanted and not function.holds_its_snapshot and sys.gettrace() is self._trace
 
     def _stop_profiling(self, frame: FrameType) -> None:
-        """The profile hook cannot pass over one frame. The trace hook can, and takes over."""
+        """Hand over to the trace hook, which can skip a frame as the profile hook cannot."""
         if sys.getprofile() is self._profile:
             sys.setprofile(None)
             self._trace_running(frame)
 
     def _trace_running(self, frame: FrameType) -> None:
+        """Follow the lines of the frames that began before the trace hook was installed."""
         for outer in outwards(frame):
             if outer.f_trace is None and self._wants_lines(self._calls.function(outer.f_code)):
                 outer.f_trace = self._trace
 
-    def _hear(self, frame: FrameType, event: str, argument: Any) -> None:
-        """An error of ours is handed on, as here it would surface in the user's code."""
+    def _handle(self, frame: FrameType, event: str, argument: Any) -> None:
+        """Handle one event with torch.compile's frame hook turned off.
+
+        An error of ours goes to the listener, as here it would surface in the user's code.
+        """
         compile_hook = set_compile_hook(None)
         listener = self._listener
         try:
             if listener is None:
                 self.remove()
             else:
-                self._follow(listener, frame, event, argument)
+                self._record(listener, frame, event, argument)
         except BaseException as error:
             self.remove()
             if not isinstance(error, Exception) or from_signal_handler(error):
@@ -156,7 +169,8 @@ class Hooks:
         finally:
             set_compile_hook(compile_hook)
 
-    def _follow(self, listener: Listener, frame: FrameType, event: str, argument: Any) -> None:
+    def _record(self, listener: Listener, frame: FrameType, event: str, argument: Any) -> None:
+        """Add the event to the timeline, tell the listener, and charge its cost to the budget."""
         now = perf_counter_ns()
         call: Call | None
         running: Any = frame
@@ -187,11 +201,11 @@ class Hooks:
                 listener.on_obstacle(self)
             if function.holds_its_snapshot:
                 self._stop_profiling(frame)
-        elapsed = now - self._at
+        elapsed = now - self._last_event_ns
         if elapsed > _OP_NS:
             elapsed = _OP_WEIGHT * min(elapsed, _MAX_OP_NS)
             listener.after_op()
-        self._at = perf_counter_ns()
-        self.spent_ns += elapsed + self._at - now
+        self._last_event_ns = perf_counter_ns()
+        self.spent_ns += elapsed + self._last_event_ns - now
         if self.spent_ns > listener.budget_ns:
             listener.on_budget_spent(self)

@@ -1,4 +1,4 @@
-"""What each op is: compute, a copy or a view, and whether it makes the host wait."""
+"""Classifies ops by name: compute, a copy or a view, and whether the host waits for them."""
 
 import re
 from collections.abc import Sequence
@@ -71,6 +71,7 @@ HEAVY = re.compile(r"linalg|svd|fft|conv|mm$|matmul|linear|dist|sort|unique|hist
 # CUDA ops that spend most of their time on the CPU.
 HYBRID = frozenset({"linalg_eig", "linalg_eigvals", "_linalg_eigvals"})
 
+# Ops that read a value back from the GPU.
 _VALUE_WAITS = (
     READS
     | HYBRID
@@ -85,6 +86,7 @@ _VALUE_WAITS = (
         "linalg_matrix_exp",
     }
 )
+# Ops whose output shape depends on the data.
 _SHAPE_WAITS = frozenset(
     {
         "nonzero",
@@ -99,7 +101,8 @@ _SHAPE_WAITS = frozenset(
         "_to_sparse",
     }
 )
-_WAITS_AT_TIMES = INDEXES | {
+# Ops that wait only with some arguments.
+_CONDITIONAL_WAITS = INDEXES | {
     "repeat_interleave",
     "histc",
     "normal",
@@ -111,7 +114,7 @@ STAGED_BYTES = 2 << 20  # a larger upload from pageable memory waits even with `
 
 
 def kind_of(op: str, view: bool, inputs: Sequence[Operand], outputs: Sequence[Operand]) -> Kind:
-    """Transfers are found by comparing devices."""
+    """Return what an op does. Transfers are found by comparing devices."""
     if op == "lift_fresh":
         return "upload" if outputs[0].on_gpu else "fresh"
     if op == "_to_copy" or op in _COPIES_INTO:
@@ -146,12 +149,12 @@ def computes(op: str, view: bool) -> bool:
 
 
 def may_wait(op: str) -> bool:
-    """Whether `wait_of` needs asking about an op whose tensors are all on the device."""
-    return op in _VALUE_WAITS or op in _SHAPE_WAITS or op in _WAITS_AT_TIMES
+    """Whether an op whose tensors are all on the GPU may wait, which `wait_of` then decides."""
+    return op in _VALUE_WAITS or op in _SHAPE_WAITS or op in _CONDITIONAL_WAITS
 
 
 def wait_of(op: Op, kind: Kind, staged: bool) -> Wait | None:
-    """Why this call made the host wait for the device, if it did.
+    """Return why this call made the host wait for the GPU, or None if it did not.
 
     `staged` says that it sent more than `STAGED_BYTES` of pageable memory.
     """
@@ -178,6 +181,7 @@ def wait_of(op: Op, kind: Kind, staged: bool) -> Wait | None:
 
 
 def _index_wait(op: Op) -> Wait | None:
+    """Return why indexing a GPU tensor made the host wait, or None if it did not."""
     values = op.arguments.get("values")
     if any(not tensor.on_gpu and tensor is not values for tensor in op.inputs):
         return "upload"

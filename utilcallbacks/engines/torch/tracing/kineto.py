@@ -1,4 +1,4 @@
-"""Keeps Kineto, the library beneath torch's profiler, from leaving marks on the process."""
+"""Keeps Kineto, the library beneath torch's profiler, from leaving any trace on the process."""
 
 import contextlib
 import ctypes
@@ -22,7 +22,10 @@ def serves_a_daemon() -> bool:
 
 @contextlib.contextmanager
 def silenced() -> Iterator[None]:
-    """Kineto announces each start and stop on stderr. It reads this setting at its first start."""
+    """Keep Kineto from announcing each start and stop on stderr.
+
+    It reads this setting at its first start.
+    """
     if _LOG_LEVEL in os.environ:
         yield
         return
@@ -35,7 +38,10 @@ def silenced() -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_cpp_warnings() -> Iterator[None]:
-    """Under the profiler, torch logs a warning when memory from before its start is freed."""
+    """Turn off the warnings of torch's C++ logger.
+
+    Under the profiler, torch logs one when memory from before its start is freed.
+    """
     if not hasattr(_library(), "FLAGS_caffe2_log_level"):
         yield
         return
@@ -62,5 +68,5 @@ def stop_polling_thread() -> None:
 
 @functools.cache
 def _library() -> Any:
-    """torch's extension module, through which the loader finds the libraries that it links."""
+    """Load torch's extension module, through which the loader finds the libraries it links."""
     return ctypes.CDLL(torch._C.__file__)

@@ -1,4 +1,4 @@
-"""The names of a model's layers, in the form that `Stray.layer` has."""
+"""Names a model's layers, in the form that `Stray.layer` has."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from ... import keras_model
 
 
 class Layer(NamedTuple):
-    """A module that its model knows of."""
+    """A module that belongs to a model, with its path there."""
 
     path: str  # empty for a lone model itself
     module: Any
@@ -18,24 +18,24 @@ class Layer(NamedTuple):
     def name(self) -> str:
         return self.path or type(self.module).__name__
 
-    def below(self, name: str) -> str:
-        """The path of one of its attributes."""
+    def path_of(self, name: str) -> str:
+        """Return the path of one of its attributes."""
         separator = keras_model.SEPARATOR if self.keras else "."
         return f"{self.path}{separator}{name}" if self.path else name
 
 
 def layers_of(models: Sequence[Any]) -> dict[int, Layer]:
-    """By the module's `id`. Each layer comes before those inside it."""
+    """Return the models' layers by the module's `id`. Each comes before those inside it."""
     found: dict[int, Layer] = {}
     for model in models:
-        root = Layer(type(model).__name__ if len(models) > 1 else "", model, False)
+        root = Layer(type(model).__name__ if len(models) > 1 else "", model, keras=False)
         layers = _keras_layers(model) if _is_keras(model) else _modules(root)
         found.update((id(layer.module), layer) for layer in layers)
     return found
 
 
 def modules_in(outer: Any) -> Iterator[Any]:
-    """A module and those inside it. One that is being built or copied may have no `_modules`."""
+    """Yield a module and those inside it. One being built or copied may have no `_modules`."""
     waiting = [outer]
     seen = set()
     while waiting:
@@ -49,16 +49,16 @@ def modules_in(outer: Any) -> Iterator[Any]:
 def _modules(root: Layer) -> Iterator[Layer]:
     for name, module in root.module.named_modules():
         name = ".".join(part for part in name.split(".") if part != "_orig_mod")
-        yield Layer(root.below(name) if name else root.path, module, False)
+        yield Layer(root.path_of(name) if name else root.path, module, keras=False)
 
 
 def _keras_layers(model: Any) -> Iterator[Layer]:
-    """With the torch modules that a `TorchModuleWrapper` holds, under the wrapper's name."""
+    """Yield a Keras model's layers, and the torch modules in each `TorchModuleWrapper`."""
     for parts, layer in keras_model.layers(model):
         path = keras_model.SEPARATOR.join(parts)
-        yield Layer(path, layer, True)
+        yield Layer(path, layer, keras=True)
         if type(layer).__name__ == "TorchModuleWrapper":
-            yield from _modules(Layer(path, layer.module, False))
+            yield from _modules(Layer(path, layer.module, keras=False))
 
 
 def _is_keras(model: Any) -> bool:

@@ -1,4 +1,4 @@
-"""One look at one step: runs the profiler and the hooks, and takes them out of anything's way."""
+"""Runs the profiler and the hooks for one step, and removes them when they are in the way."""
 
 import os
 import sys
@@ -13,19 +13,20 @@ import torch
 from ....runtime.interrupts import from_signal_handler
 from ....runtime.patches import Patches
 from ....runtime.sites import Sources
+from ...stacks import outwards
 from . import private, profiler
 from .c_calls import CCalls
 from .calls import Calls, Function
 from .events import Op
-from .frames import ALWAYS_SNAPSHOTS, drop_snapshot, outwards
+from .frames import ALWAYS_SNAPSHOTS, drop_snapshot
 from .hooks import Hooks
-from .ops import OpReader
+from .op_reader import OpReader
 from .profiler import Profiler, Recording
 from .timeline import Timeline
 
-WATCH_SECONDS = 3.0  # that a look may cost, by the hooks' estimate, before it ends early
+WATCH_SECONDS = 3.0  # that the hooks may cost, by their own estimate, before tracing ends
 READ_SECONDS = 2.0  # for reading the profiler's events, those of backward too
-_HANDOVER_SECONDS = 2.0  # that another thread waits for the training thread to end the look
+_HANDOVER_SECONDS = 2.0  # that another thread waits for the training thread to end the session
 _READINGS_AT_EACH_RATE = 8  # of the allocator, before they become half as frequent
 
 TOO_LONG = "ops late in a step, as tracing has a limit of time"
@@ -37,7 +38,10 @@ IN_THE_WAY = "ops after a fork or a swap of tensors during backward"
 
 
 class Look:
-    """A process has one at a time. All but `abandon` is called on the thread that `start`s it."""
+    """The tracing of one step. It ends early rather than disturb the user's code.
+
+    A process has one at a time. Every method but `abandon` is called on the thread that starts it.
+    """
 
     _current: ClassVar["Look | None"] = None
     _claiming: ClassVar[threading.Lock] = threading.Lock()
@@ -48,7 +52,7 @@ class Look:
         self.thread = threading.current_thread()
         self.unseen: str | None = None  # why it ended before the step did
         self.error: Exception | None = None
-        self.budget_ns = WATCH_SECONDS * 1e9
+        self.budget_ns = WATCH_SECONDS * 1e9  # negative once it has been abandoned
         self._calls = calls
         self._on_peak = on_peak
         self._c_calls = CCalls(sources, has_profiler)
@@ -65,25 +69,28 @@ class Look:
 
     @property
     def ops(self) -> list[Op]:
-        """In the order in which they began."""
+        """The ops that were seen, in the order in which they began."""
         return sorted([*self._reader.ops, *self._c_calls.ops], key=lambda op: op.start)
 
     @property
     def timelines(self) -> dict[int, Timeline]:
-        """By thread."""
+        """The timeline of each thread that has hooks, by the thread's id."""
         others = (hooks for _, hooks in self._backward_hooks)
         return {hooks.thread: hooks.timeline for hooks in (*others, self._hooks)}
 
     @classmethod
     def is_under_way(cls) -> bool:
-        """Whether the process has one. One that was abandoned, and has no hooks left, ends here."""
-        look = cls._current
-        if look and look.budget_ns < 0 and look._can_stop_here():
-            look.stop()
+        """Whether the process has a session.
+
+        One that was abandoned, and has no hooks left to stop it, is stopped here.
+        """
+        session = cls._current
+        if session and session.budget_ns < 0 and session._can_stop_here():
+            session.stop()
         return cls._current is not None
 
     def claim(self) -> bool:
-        """Become the process's look, unless another thread has been quicker."""
+        """Become the process's session, unless another thread has been quicker."""
         with Look._claiming:
             if Look._current is not None:
                 return False
@@ -91,10 +98,13 @@ class Look:
             return True
 
     def start(self, devices: Sequence[Any]) -> None:
-        """`devices` are those whose backward passes may run Python code of the user's."""
+        """Start the profiler and the hooks.
+
+        `devices` are those whose backward threads get hooks too, as they may run the user's code.
+        """
         if self._profiler:
             for module, name in profiler.entry_points():
-                self._patches.wrap(module, name, self._around_their_profiler)
+                self._patches.wrap(module, name, self._around_user_profiler)
             # It refuses a tensor that the profiler has a weak reference to.
             self._patches.wrap(torch._C, "_swap_tensor_impl", self._around_with_pause)
             if hasattr(os, "fork"):  # the child would record for all its life
@@ -105,7 +115,7 @@ class Look:
         self._hooks.install()
 
     def stop(self) -> None:
-        """Undo all that is still in place. What was seen stays."""
+        """Undo all that is still in place, and keep what was seen."""
         if self._stopped.is_set():
             return
         try:
@@ -121,7 +131,10 @@ class Look:
                 self._release()
 
     def finish(self, failed: bool) -> None:
-        """The step is over. After an error the device is left alone, as it may be unusable."""
+        """Stop at the end of the step, and clean up the backward threads and the frames.
+
+        After an error the device is left alone, as it may be unusable.
+        """
         self.stop()
         if not failed and not private.is_capturing():
             for device, hooks in self._backward_hooks:
@@ -131,7 +144,7 @@ class Look:
                 drop_snapshot(frame)
 
     def abandon(self, unseen: str | None = None) -> None:
-        """From any thread: have the training thread stop at its next chance."""
+        """Have the training thread stop at its next chance. It may be called on any thread."""
         self.unseen = self.unseen or unseen
         self.budget_ns = -1
 
@@ -140,12 +153,13 @@ class Look:
             self.unseen = COMPILED
             self.abandon()
         elif function.starts_backward:
-            self._on_peak()  # every activation is alive at the turn
+            self._on_peak()  # every activation is alive when backward starts
 
     def on_builtin(self, hooks: Hooks, frame: FrameType, builtin: Any) -> None:
-        self._c_calls.hear(hooks.timeline, frame, builtin)
+        self._c_calls.on_call(hooks.timeline, frame, builtin)
 
     def after_op(self) -> None:
+        """Read the allocator after an op, ever more rarely as the step goes on."""
         self._ops_run += 1
         if self._ops_run >= self._next_reading:
             self._next_reading = self._ops_run + 2 ** (self._readings // _READINGS_AT_EACH_RATE)
@@ -161,7 +175,7 @@ class Look:
             self.stop()
 
     def on_obstacle(self, hooks: Hooks) -> None:
-        """The hooks have to go at once, also in backward."""
+        """Remove the hooks at once, also in backward, as they would break a NumPy `resize`."""
         self.abandon(RESIZED)
         self.on_budget_spent(hooks)
         hooks.remove()
@@ -170,56 +184,59 @@ class Look:
         self.error = self.error or error
 
     def _follow_backward(self, device: Any) -> None:
-        """Called on the device's backward thread. The CPU's is the training thread itself."""
+        """Install hooks on the calling backward thread. The CPU's is the training thread itself."""
         if threading.get_ident() not in self.timelines and self._profiler:
-            self._profiler.mark(f"thread {threading.get_ident()}")
+            self._profiler.add_marker(f"thread {threading.get_ident()}")
             hooks = Hooks(self._calls, self)
             self._backward_hooks.append((device, hooks))
             hooks.install()
 
-    def _around_their_profiler(
-        self, start: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
-        self._contain(self._make_way, DISPLACED)
+    def _around_user_profiler(self, start: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Stop this session's profiler before the user's starts."""
+        self._guarded(self._stop_early, DISPLACED)
         if not self._stopped.is_set() and self._profiler:
             self._profiler.displaced = True
         return start(*args, **kwargs)
 
     def _around_with_pause(self, function: Callable[..., Any], /, *args: Any) -> Any:
-        """Run `function` with no profiler, and with nothing that the profiler had kept."""
+        """Run `function` with the profiler stopped, and with nothing that it had kept alive."""
         if not self._can_stop_here():
             if profiler.is_enabled():
-                self._contain(self._make_way, IN_THE_WAY)
+                self._guarded(self._stop_early, IN_THE_WAY)
             return function(*args)
-        self._contain(self._stop_profiler)
+        self._guarded(self._stop_profiler)
         try:
             return function(*args)
         finally:
-            self._contain(self._resume)
+            self._guarded(self._resume)
 
     def _resume(self) -> None:
         if os.getpid() == self._pid and not self._stopped.is_set() and not self.error:
             self._profiler = Profiler()
             self._profiler.start()
 
-    def _make_way(self, unseen: str) -> None:
+    def _stop_early(self, unseen: str) -> None:
+        """End the session as far as the calling thread can, before the user's call goes on."""
         self.abandon(unseen)
         if self._can_stop_here():
             self.stop()
         elif not (private.in_backward() and profiler.is_enabled()):
             self._stopped.wait(_HANDOVER_SECONDS)
         elif self._profiler and not self._profiler.displaced:
-            self._read(self._profiler.stop_in_backward)
+            self._stop_and_read(self._profiler.stop_in_backward)
 
     def _can_stop_here(self) -> bool:
         return threading.get_ident() == self.thread.ident and not private.in_backward()
 
     def _stop_profiler(self) -> None:
         if self._profiler:
-            self._read(self._profiler.stop)
+            self._stop_and_read(self._profiler.stop)
 
-    def _read(self, stop: Callable[[], Recording | None]) -> None:
-        """The hooks are off meanwhile, as all that they would hear is ours."""
+    def _stop_and_read(self, stop: Callable[[], Recording | None]) -> None:
+        """Stop the profiler with `stop`, and read its events.
+
+        The hooks are paused meanwhile, as they would see only our own code.
+        """
         with self._hooks.paused():
             if recording := stop():
                 self._reader.read(recording)
@@ -228,12 +245,12 @@ class Look:
             self.abandon(TOO_LONG)
 
     def _drop_ops_after(self, time: int) -> None:
-        """The hooks were lost then, so a later op has no line."""
+        """Leave out the ops after `time`, when the hooks were lost, as those have no line."""
         self._reader.until = time
         self.unseen = self.unseen or HOOKS_LOST
 
-    def _contain(self, function: Callable[..., None], *args: Any) -> None:
-        """For work of ours within a call of the user's."""
+    def _guarded(self, function: Callable[..., None], *args: Any) -> None:
+        """Run our own `function` within a call of the user's, keeping any error for later."""
         try:
             function(*args)
         except Exception as error:
@@ -249,10 +266,11 @@ class Look:
 
     @classmethod
     def _forget_in_child(cls) -> None:
+        """Remove the hooks and the patches in a forked child."""
         cls._claiming = threading.Lock()
-        if look := cls._current:
-            look._hooks.remove()
-            look._release()
+        if session := cls._current:
+            session._hooks.remove()
+            session._release()
 
 
 if hasattr(os, "register_at_fork"):

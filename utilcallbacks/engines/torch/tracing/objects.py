@@ -1,4 +1,4 @@
-"""Looks into the user's objects for tensors and arrays, for a bounded time and running no code."""
+"""Searches the user's objects for tensors and arrays, in bounded time and running no user code."""
 
 import sys
 from collections import deque
@@ -16,7 +16,7 @@ _PLAIN = frozenset({int, float, bool, str, bytes, type(None)})
 
 
 def is_a(value: object, *classes: Any) -> bool:
-    """`isinstance` would ask a proxy for its `__class__`."""
+    """Like `isinstance`, but without asking a proxy for its `__class__`."""
     return issubclass(type(value), classes)
 
 
@@ -26,6 +26,7 @@ def is_array(value: object) -> bool:
 
 
 def is_data(value: object) -> bool:
+    """Whether it is a tensor or a NumPy array."""
     return is_a(value, torch.Tensor) or is_array(value)
 
 
@@ -38,7 +39,7 @@ def is_plain_on_host(value: object) -> bool:
 
 
 def leaves(value: Any, seen: set[int], depth: int = 3) -> Iterator[Any]:
-    """The objects in nested containers, less those in the containers that have been `seen`."""
+    """Yield the objects in nested containers, skipping the containers that have been `seen`."""
     if type(value) in _PLAIN or id(value) in seen:
         return
     items = first_items(value, _MAX_ITEMS)
@@ -52,7 +53,7 @@ def leaves(value: Any, seen: set[int], depth: int = 3) -> Iterator[Any]:
 
 
 def batch_parts(batch: object) -> list[Any]:
-    """The tensors and arrays of a batch, which may be a dataclass or a library's own type.
+    """Return the tensors and arrays of a batch, which may be a dataclass or a library's type.
 
     The nearest come first. The search ends early in a batch that refers to something large.
     """
@@ -73,7 +74,7 @@ def batch_parts(batch: object) -> list[Any]:
 
 
 def _fields_of(value: object) -> list[Any]:
-    """A model, a function or a module that a batch refers to is no part of it."""
+    """Return an object's attributes, unless it is a model, a function or a module."""
     if callable(value) and not hasattr(type(value), "__getitem__"):
         return []
     if is_a(value, type(sys), torch.nn.Module):

@@ -38,9 +38,10 @@ set_compile_hook: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_fr
 
 @functools.lru_cache(maxsize=4096)
 def schema_of(name: str, arguments: int | None = None) -> Schema | None:
-    """The op that the profiler calls `name`. None if that is no op, as for an autograd node.
+    """Look up the op that the profiler calls `name`. Return None if it is no op.
 
-    The profiler does not name the overload, so it is told by the number of `arguments`.
+    An autograd node, for one, is not. The profiler does not name the overload, so the number of
+    `arguments` picks it.
     """
     namespace, _, short = name.partition("::")
     if not (namespace.isidentifier() and short.isidentifier()):
@@ -93,7 +94,7 @@ def lacks_kernel(op: Schema, device_type: str) -> bool:
 
 
 def never_compile(code: CodeType) -> None:
-    """torch.compile would take a hook for one more function that the compiled code calls."""
+    """Hide a hook's code from torch.compile, which would take it for a function to compile."""
     from torch._dynamo.eval_frame import skip_code
 
     skip_code(code)
@@ -101,13 +102,13 @@ def never_compile(code: CodeType) -> None:
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """Keeps our reads of a tensor from the user's modes and Tensor subclasses."""
+    """Hide our reads of a tensor from the user's modes and Tensor subclasses."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         yield
 
 
 def address_of(tensor: Any) -> int | None:
-    """Where its storage begins. None if it has no plain memory, as a sparse tensor has none."""
+    """Return where a tensor's storage begins, or None if it has no plain memory (as if sparse)."""
     try:
         return int(torch._C._data_address(tensor)) or None
     except RuntimeError:  # and its subclass NotImplementedError
@@ -135,19 +136,22 @@ def in_backward() -> bool:
 
 
 def starts_backward(code: CodeType) -> bool:
+    """Whether `code` is the function through which torch starts a backward pass."""
     return code.co_name == "_engine_run_backward"
 
 
 def starts_compiling(code: CodeType) -> bool:
+    """Whether `code` is the function in which torch.compile compiles a frame."""
     return code.co_name == "_compile" and code.co_filename.endswith("convert_frame.py")
 
 
 def prints_tensor(code: CodeType) -> bool:
+    """Whether `code` is the function that turns a tensor into text."""
     return code.co_name == "_str" and code.co_filename.endswith("_tensor_str.py")
 
 
 def synchronizes(builtin: Any) -> bool:
-    """Whether a C function waits for the device. No op stands for that."""
+    """Whether a C function waits for the device. The profiler lists no op for that."""
     if builtin.__name__ == "synchronize":
         return issubclass(type(builtin.__self__), _STREAMS_AND_EVENTS)
     return builtin.__name__ in SYNCHRONIZERS

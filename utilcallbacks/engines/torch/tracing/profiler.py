@@ -1,7 +1,7 @@
 """Runs torch's profiler for the CPU side of ops. It is told of each op, and changes none.
 
-There is one profiler in a process, and stopping one that is not running crashes it. So whatever
-starts the user's has to end ours first: see `Look`.
+A process has one profiler, and stopping one that is not running crashes it. So whatever starts the
+user's has to end ours first: see `TraceSession`.
 """
 
 import contextlib
@@ -15,8 +15,8 @@ from torch._C import _autograd, _profiler
 
 from . import kineto
 
-MARK = "utilcallbacks mark "
-_MARKS = 5  # the shortest gives the time
+MARKER_PREFIX = "utilcallbacks mark "
+_TIME_MARKERS = 5  # for each reading of the time, of which the shortest is used
 _ACTIVITIES = {_profiler.ProfilerActivity.CPU}
 # Not `record_function`'s scope: one that is open when the profiler stops would write to freed
 # memory as it closes, if another has started by then.
@@ -24,10 +24,10 @@ _SCOPES = {_profiler.RecordScope.FUNCTION, _profiler.RecordScope.BACKWARD_FUNCTI
 
 
 class Recording(NamedTuple):
-    """The profiler's tree of events, with what puts them on `perf_counter_ns`'s clock."""
+    """The profiler's tree of events, with markers that put them on `perf_counter_ns`'s clock."""
 
     roots: list[Any]
-    marks: dict[str, int]  # the time at which each of our marks was open, by its name
+    markers: dict[str, int]  # the time at which each marker was open, by its name
 
 
 class Profiler:
@@ -35,7 +35,7 @@ class Profiler:
 
     def __init__(self) -> None:
         self.displaced = False  # another profiler has been started over this one
-        self._marks: dict[str, int] = {}
+        self._markers: dict[str, int] = {}
         self._running = False
         self._lost_its_callback = False  # it is still in place, but the profiler has forgotten it
         self._undo = contextlib.ExitStack()
@@ -45,10 +45,13 @@ class Profiler:
         self._running = True
         _prepare()
         _autograd._enable_profiler(_config(), _ACTIVITIES, _SCOPES)
-        self._mark_time("start")
+        self._add_time_markers("start")
 
     def stop(self) -> Recording | None:
-        """Call on the thread that started it, outside backward. None if its events are lost."""
+        """Stop the profiler and return its events, or None if they are lost.
+
+        Call it on the thread that started the profiler, outside backward.
+        """
         with self._undo:
             running = self._running and is_enabled()
             self._running = False
@@ -56,38 +59,42 @@ class Profiler:
                 return None
             if not self.displaced:
                 return self._disable()
-            theirs_is_open = OtherProfilers().are_open(but_ours=True)
+            other_is_open = OtherProfilers().are_open(ignore_ours=True)
             _prepare()  # what follows needs a session to close, and so will their stop
             if is_enabled():
                 _autograd._disable_profiler()
             if self._lost_its_callback:  # or each later profile would have its events twice
                 _autograd._clear_callbacks()
-            if theirs_is_open:
+            if other_is_open:
                 _prepare()
             return None
 
     def stop_in_backward(self) -> Recording:
-        """Backward runs on a copy of the thread's profiler state, so `stop` must still follow."""
-        self.displaced = self._lost_its_callback = True
+        """Stop the profiler from within backward, and return its events.
+
+        Backward runs on a copy of the thread's profiler state, so `stop` must still follow.
+        """
+        self.displaced = True
+        self._lost_its_callback = True
         return self._disable()
 
-    def mark(self, name: str) -> None:
-        """Put an event of our own among those of the calling thread."""
-        with _profiler._RecordFunctionFast(MARK + name):
+    def add_marker(self, name: str) -> None:
+        """Add a marker of our own to the calling thread's events, and note its time."""
+        with _profiler._RecordFunctionFast(MARKER_PREFIX + name):
             now = perf_counter_ns()
-        self._marks[name] = now
+        self._markers[name] = now
 
-    def _mark_time(self, name: str) -> None:
-        for number in range(_MARKS):
-            self.mark(f"{name} {number}")
+    def _add_time_markers(self, name: str) -> None:
+        for number in range(_TIME_MARKERS):
+            self.add_marker(f"{name} {number}")
 
     def _disable(self) -> Recording:
         try:
-            self._mark_time("stop")
+            self._add_time_markers("stop")
         finally:
             result = _autograd._disable_profiler()
             kineto.stop_polling_thread()
-        return Recording(result.experimental_event_tree(), self._marks)
+        return Recording(result.experimental_event_tree(), self._markers)
 
 
 class OtherProfilers:
@@ -96,12 +103,15 @@ class OtherProfilers:
     def __init__(self) -> None:
         self._known: weakref.ref[Any] | None = None
 
-    def are_open(self, but_ours: bool = False) -> bool:
-        """One that is still warming up shows nowhere but in its own object."""
+    def are_open(self, ignore_ours: bool = False) -> bool:
+        """Whether any profiler is open.
+
+        One that is still warming up shows nowhere but in its own object.
+        """
         module = torch.autograd.profiler
         if module._is_profiler_enabled or kineto.serves_a_daemon():
             return True
-        if is_enabled() and not but_ours:
+        if is_enabled() and not ignore_ours:
             return True
         if "ProfilerStep" not in module.KinetoStepTracker._step_dict:  # none was ever made
             return False
@@ -117,7 +127,7 @@ def is_enabled() -> bool:
 
 
 def entry_points() -> list[tuple[Any, str]]:
-    """The functions through which the user starts a profiler, as a module and a name."""
+    """Return the functions through which the user starts a profiler, as a module and a name."""
     from torch.autograd import profiler_legacy
 
     return [
@@ -138,6 +148,7 @@ def _prepare() -> None:
 
 
 def _config() -> Any:
+    """Return the profiler's settings. Its constructor takes no keyword arguments."""
     inputs = True
     allocations = True
     stacks = False

@@ -1,9 +1,11 @@
-"""Traces one torch step at a time, and asks for the few more that tell a habit from a one-off."""
+"""Traces one torch step at a time, and asks for follow-up steps to see whether work recurs."""
 
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
+
+from typing_extensions import override
 
 from ....records.base import Mode
 from ....records.ops import HostWork, Trace
@@ -14,43 +16,46 @@ from ..private import compiled_graphs
 from . import early, private
 from .callers import Callers
 from .calls import Calls, current_caller
+from .event_builder import MAX_EVENTS, EventBuilder
 from .fallbacks import Fallbacks
-from .follow_ups import FollowUps, Repeats
-from .hints import Hints
-from .holders import Holders
+from .hints import SpeedHints
+from .holders import HolderIndex
 from .layers import layers_of
+from .locator import OpLocator
 from .look import COMPILED, TOO_LONG, Look
 from .objects import batch_parts, is_array
-from .places import Places
 from .profiler import OtherProfilers
-from .recorder import MOST_EVENTS, Recorder
+from .recurrence import FollowUpPlanner, RepeatedUploads
 from .work import Classified, classify, merge
 
 _MODES: tuple[Mode, ...] = ("train", "validation")
-_MAX_OPTIMIZER_WAITS = 16  # follow-ups in a fit that wait for an optimizer to step
+_MAX_OPTIMIZER_WAITS = 16  # follow-ups in a run that wait for an optimizer to step
 _TRIVIAL_SHARE = 0.02  # of the step: a library's CPU work below this cannot reach a warning
-REST_SECONDS = 300.0  # after a look that ran out of time, before any but a follow-up
+_COOLDOWN_SECONDS = 300.0  # after a trace that ran out of time, only follow-ups are traced
 
 _FUSED = "ops that torch.compile fused"
-_TOO_MANY = f"CPU ops and copies after the first {MOST_EVENTS:,} of a step"
+_TOO_MANY = f"CPU ops and copies after the first {MAX_EVENTS:,} of a step"
 _TOO_LARGE = "some of the CPU data that the model keeps, as tracing has a limit of time"
-_THEIR_PROFILER = "most ops while your own profiler ran, as torch allows one at a time"
+_USER_PROFILER = "most ops while your own profiler ran, as torch allows one at a time"
 
 
 class _Step(NamedTuple):
-    """The step that is being traced."""
+    """The state of the step that is being traced."""
 
     mode: Mode
-    look: Look
+    session: Look
     calls: Calls
-    holders: Holders
-    hints: Hints
+    holders: HolderIndex
+    hints: SpeedHints
     has_profiler: bool
     graphs: int  # how many had been compiled when it began
 
 
 class TorchTracer(Tracer):
-    """Sees forward, backward and the optimizer. `devices` gives those that the model trains on."""
+    """Traces the forward pass, the backward pass and the optimizer of single steps.
+
+    `devices` returns the devices that the model trains on.
+    """
 
     needs_gpu_memory = True
     follows_schedule = True
@@ -68,22 +73,23 @@ class TorchTracer(Tracer):
         self._sources = sources
         self._devices = devices
         self._callers = Callers(sources)
-        heard = [work for model in models for work in early.take(model)]
-        self._fallbacks = Fallbacks(partial(current_caller, models, sources), heard)
+        early_fallbacks = [work for model in models for work in early.take(model)]
+        self._fallbacks = Fallbacks(partial(current_caller, models, sources), early_fallbacks)
         self._other_profilers = OtherProfilers()
-        self._follow_ups = {mode: FollowUps() for mode in _MODES}
-        self._repeats = {mode: Repeats() for mode in _MODES}
-        self._following: set[Mode] = set()
-        self._stepped: set[int] = set()
+        self._follow_ups = {mode: FollowUpPlanner() for mode in _MODES}
+        self._repeated_uploads = {mode: RepeatedUploads() for mode in _MODES}
+        self._follow_up_modes: set[Mode] = set()  # modes whose next traced step is a follow-up
+        self._stepped: set[int] = set()  # by `id`, the optimizers that a traced step has run
         self._optimizer_waits = 0
         self._step: _Step | None = None
         self._has_compiled = False  # in a traced step
         self._has_validated = False
-        self._rests_until = 0.0
+        self._cooldown_until = 0.0
 
+    @override
     def begin(self, mode: Mode, batch: object) -> bool:
-        rests = clock.now() < self._rests_until and mode not in self._following
-        if self._has_compiled or rests:
+        cooling_down = clock.now() < self._cooldown_until and mode not in self._follow_up_modes
+        if self._has_compiled or cooling_down:
             self.wanted.discard(mode)
             return False
         self.wanted.add(mode)
@@ -92,32 +98,35 @@ class TorchTracer(Tracer):
         if mode == "validation" and self._may_compile_for_validation():
             return False
         step = self._new_step(mode, batch)
-        if not step.look.claim():
+        if not step.session.claim():
             return False
         self.wanted.discard(mode)
         self._step = step
-        step.look.start(self._devices() if mode == "train" else ())
+        step.session.start(self._devices() if mode == "train" else ())
         return True
 
+    @override
     def end(self, failed: bool = False) -> Trace | None:
         step = self._stop(failed)
         if step is None:
             return None
-        follow_up = step.mode in self._following
-        self._following.discard(step.mode)
-        # Whatever the cause was, it may have been the look, and would then come with each.
-        self._has_compiled |= step.look.unseen == COMPILED or compiled_graphs() > step.graphs
+        follow_up = step.mode in self._follow_up_modes
+        self._follow_up_modes.discard(step.mode)
+        # Whatever the cause was, it may have been the tracing, and would then come with each trace.
+        self._has_compiled |= step.session.unseen == COMPILED or compiled_graphs() > step.graphs
         if failed:
             return None
-        if step.look.error is not None:
-            raise step.look.error
-        if step.look.unseen == TOO_LONG:
-            self._rests_until = clock.now() + REST_SECONDS
+        if step.session.error is not None:
+            raise step.session.error
+        if step.session.unseen == TOO_LONG:
+            self._cooldown_until = clock.now() + _COOLDOWN_SECONDS
         return self._trace(step, follow_up)
 
+    @override
     def announced(self) -> list[Trace]:
         return self._fallbacks.take()
 
+    @override
     def close(self) -> None:
         try:
             self._stop(failed=True)
@@ -126,7 +135,10 @@ class TorchTracer(Tracer):
             self.wanted.clear()
 
     def _may_compile_for_validation(self) -> bool:
-        """A compiled model compiles again in its first validation step, which would end tracing."""
+        """Whether this is a compiled model's first validation step.
+
+        The model compiles again in that step, which would end tracing for the whole run.
+        """
         is_first = not self._has_validated
         self._has_validated = True
         return is_first and compiled_graphs() > 0
@@ -134,61 +146,80 @@ class TorchTracer(Tracer):
     def _new_step(self, mode: Mode, batch: object) -> _Step:
         parts = batch_parts(batch)
         layers = layers_of(self._models)
-        holders = Holders(parts, layers, self._optimizers)
+        holders = HolderIndex(parts, layers, self._optimizers)
         calls = Calls(self._sources, layers, holders)
         has_profiler = not self._other_profilers.are_open()
-        look = Look(self._sources, calls, self.on_peak, has_profiler)
-        hints = Hints(_batch_size(parts))
-        return _Step(mode, look, calls, holders, hints, has_profiler, compiled_graphs())
+        session = Look(self._sources, calls, self.on_peak, has_profiler)
+        return _Step(
+            mode=mode,
+            session=session,
+            calls=calls,
+            holders=holders,
+            hints=SpeedHints(_batch_size(parts)),
+            has_profiler=has_profiler,
+            graphs=compiled_graphs(),
+        )
 
     def _stop(self, failed: bool) -> _Step | None:
+        """End the current step's session, and return the step if its results can be read."""
         step, self._step = self._step, None
-        if step is not None and step.look.thread is not threading.current_thread():
-            step.look.abandon()
+        if step is not None and step.session.thread is not threading.current_thread():
+            step.session.abandon()
             return None
         if step is not None:
-            step.look.finish(failed)
+            step.session.finish(failed)
         return step
 
     def _trace(self, step: _Step, follow_up: bool) -> Trace:
+        """Turn what a step's session saw into a `Trace`, and ask for a follow-up if needed."""
         mode = step.mode
-        look = step.look
+        session = step.session
         hints = step.hints
-        places = Places(look.timelines, threading.get_ident(), self._callers)
-        anomaly_from = step.calls.anomaly_from
-        recorder = Recorder(places, step.holders, hints, self._fallbacks.ops, anomaly_from)
-        recorder.record(look.ops)
-        launches, syncs = places.positions()
+        locator = OpLocator(session.timelines, threading.get_ident(), self._callers)
+        builder = EventBuilder(
+            locator=locator,
+            holders=step.holders,
+            hints=hints,
+            fallback_ops=self._fallbacks.ops,
+            anomaly_from=step.calls.anomaly_from,
+        )
+        builder.record(session.ops)
+        launches, syncs = locator.positions()
         self.launches |= launches
         self.syncs |= syncs
-        found = classify(recorder.events)
+        classified = classify(builder.events)
         if not step.has_profiler:
-            found = _certain_without_profiler(found)
-        work = merge([*found.work, *self._repeats[mode].among(found.uploads, follow_up)])
-        if self._needs_follow_up(step, work, found, recorder.seconds, follow_up):
-            self._following.add(mode)
+            classified = _certain_without_profiler(classified)
+        work = merge(
+            [*classified.work, *self._repeated_uploads[mode].among(classified.uploads, follow_up)]
+        )
+        if self._needs_follow_up(
+            step, work, classified, seconds=builder.seconds, follow_up=follow_up
+        ):
+            self._follow_up_modes.add(mode)
             self.wanted.add(mode)
         return Trace(
             mode,
-            gpu_ops=recorder.gpu_ops - recorder.disguised_ops if step.has_profiler else 0,
-            cpu_ops=found.cpu_ops + recorder.disguised_ops if step.has_profiler else 0,
+            gpu_ops=builder.gpu_ops - builder.hidden_cpu_ops if step.has_profiler else 0,
+            cpu_ops=classified.cpu_ops + builder.hidden_cpu_ops if step.has_profiler else 0,
             work=tuple(work),
             follow_up=follow_up,
-            unseen=self._unseen(step, recorder),
+            unseen=self._unseen(step, builder),
             float64_ops=hints.float64_ops,
             float32_matmul_flops=hints.float32_matmul_flops,
             per_sample_loop=hints.per_sample_loop,
             anomaly=hints.anomaly,
         )
 
-    def _unseen(self, step: _Step, recorder: Recorder) -> str | None:
+    def _unseen(self, step: _Step, builder: EventBuilder) -> str | None:
+        """Return what the step's trace misses and why, as a clause for the log."""
         if self._has_compiled:
             return COMPILED
         if not step.has_profiler:
-            return _THEIR_PROFILER
-        if step.look.unseen:
-            return step.look.unseen
-        if len(recorder.events) >= MOST_EVENTS:
+            return _USER_PROFILER
+        if step.session.unseen:
+            return step.session.unseen
+        if len(builder.events) >= MAX_EVENTS:
             return _TOO_MANY
         if step.holders.out_of_time:
             return _TOO_LARGE
@@ -196,42 +227,62 @@ class TorchTracer(Tracer):
         return _FUSED if any("torchinductor" in file for file in files) else None
 
     def _needs_follow_up(
-        self, step: _Step, work: list[HostWork], found: Classified, seconds: float, follow_up: bool
+        self,
+        step: _Step,
+        work: list[HostWork],
+        classified: Classified,
+        *,
+        seconds: float,
+        follow_up: bool,
     ) -> bool:
+        """Whether the next step should be traced too, to see if this step's work recurs."""
         trivial = _TRIVIAL_SHARE * seconds
         keys: list[object] = [
             piece.key
             for piece in work
             if not piece.library or piece.seconds is None or piece.seconds >= trivial
         ]
-        keys += [("upload", *up.work.key) for up in found.uploads if not up.work.library]
-        whole = step.has_profiler and step.look.unseen is None
+        keys += [
+            ("upload", *upload.work.key) for upload in classified.uploads if not upload.work.library
+        ]
+        complete = step.has_profiler and step.session.unseen is None
         updated = bool(step.calls.stepped)
         unsettled = self._follow_ups[step.mode].after(keys, follow_up, updated)
-        return (whole and self._awaits_optimizer(step)) or unsettled
+        return (complete and self._awaits_optimizer(step)) or unsettled
 
     def _awaits_optimizer(self, step: _Step) -> bool:
-        """Alternating optimizers, and accumulation by hand, leave some work to other steps."""
+        """Whether some optimizer has not yet stepped in a traced step.
+
+        Alternating optimizers, and gradient accumulation by hand, leave some work to other steps.
+        """
         self._stepped |= step.calls.stepped
         inner = (getattr(optimizer, "optimizer", optimizer) for optimizer in self._optimizers)
-        seen = all(id(one) in self._stepped for one in inner if hasattr(one, "param_groups"))
+        seen = all(
+            id(optimizer) in self._stepped
+            for optimizer in inner
+            if hasattr(optimizer, "param_groups")
+        )
         if step.mode != "train" or seen or self._optimizer_waits >= _MAX_OPTIMIZER_WAITS:
             return False
         self._optimizer_waits += 1
         return True
 
 
-def _certain_without_profiler(found: Classified) -> Classified:
-    """What follows a download is not seen, unless the same line computes on the copy."""
+def _certain_without_profiler(classified: Classified) -> Classified:
+    """Keep only the work that is certain when the profiler was not running.
+
+    What follows a download is then not seen, unless the same line computes on the copy.
+    """
     work = [
         piece
-        for piece in found.work
+        for piece in classified.work
         if (piece.code == "cpu-op" and piece.from_gpu) or piece.cause == "explicit"
     ]
-    return Classified(work, [], 0)
+    return Classified(work, uploads=[], cpu_ops=0)
 
 
 def _batch_size(parts: Sequence[Any]) -> int | None:
+    """Return the first dimension of the batch's first dense tensor or array."""
     with private.unobserved():
         dense = (part for part in parts if is_array(part) or not part.is_nested)
         return next((part.shape[0] for part in dense if part.ndim), None)

@@ -1,4 +1,4 @@
-"""The variables that a line of source names, and their values."""
+"""Finds the variables that a line of source code names, and their values."""
 
 import functools
 import re
@@ -23,10 +23,10 @@ class Variable(NamedTuple):
 
 
 def on_line(frame: FrameType, text: str) -> Iterator[Variable]:
-    """The variables in `text`, which `frame` is running."""
-    own = local_values(frame, (name for name, *_ in _names(text)))
+    """Yield the variables in `text`, the line that `frame` is running."""
+    locals_ = local_values(frame, (name for name, *_ in _names(text)))
     shared = frame.f_code.co_freevars
-    for variable in resolve(text, own, frame.f_globals):
+    for variable in resolve(text, locals_, frame.f_globals):
         if frame.f_code.co_name == "<module>":  # a script's globals are its working variables
             yield variable._replace(lasting=False)
         else:
@@ -34,20 +34,25 @@ def on_line(frame: FrameType, text: str) -> Iterator[Variable]:
             yield variable._replace(lasting=variable.lasting or root in shared)
 
 
-def resolve(text: str, own: Mapping[str, Any], globals_: Mapping[str, Any]) -> Iterator[Variable]:
-    """Attributes are read from `__dict__`, so none of the user's code runs."""
+def resolve(
+    text: str, locals_: Mapping[str, Any], globals_: Mapping[str, Any]
+) -> Iterator[Variable]:
+    """Yield the variables in `text`, looked up in these locals and globals.
+
+    Attributes are read from `__dict__`, so none of the user's code runs.
+    """
     for root, *attributes in _names(text):
-        if root not in own and root not in globals_:
+        if root not in locals_ and root not in globals_:
             continue
         name = root
-        value = own[root] if root in own else globals_[root]
+        value = locals_[root] if root in locals_ else globals_[root]
         while attributes and attributes[0] in own_attributes(value):
             inner = own_attributes(value)[attributes[0]]
             if type(inner) is FunctionType and not is_a(value, ModuleType):  # acts as a method
                 break
             name = f"{name}.{attributes.pop(0)}"
             value = inner
-        lasting = root not in own or name.startswith("self.")
+        lasting = root not in locals_ or name.startswith("self.")
         yield Variable(name, value, lasting, tuple(attributes))
 
 

@@ -1,4 +1,4 @@
-"""Say what each flow of a step is: CPU work, a transfer, a wait, or nothing."""
+"""Classifies each flow of a step as CPU work, a transfer, a wait, or nothing of note."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -10,7 +10,7 @@ from ....records.ops import HostWork
 from ....records.thresholds import LIMITS
 from .events import Event
 from .flow import Flow
-from .flows import flows
+from .grouping import group_into_flows
 from .kinds import FILLS, HEAVY, HYBRID
 
 _REGISTERED = ("weight", "buffer", "optimizer-state")
@@ -20,11 +20,11 @@ _FEW_NUMBERS = 4  # with no copy, this is arithmetic on settings, such as mixup'
 
 
 class Upload(NamedTuple):
-    """An upload that is a fault only if it sends the same data in each step."""
+    """An upload that is worth reporting only if it sends the same data in each step."""
 
     work: HostWork
-    mark: int
-    lasting: bool  # the whole of something that outlives the step
+    fingerprint: int
+    lasting: bool  # it sends the whole of something that outlives the step
 
 
 class Classified(NamedTuple):
@@ -36,28 +36,33 @@ class Classified(NamedTuple):
 
 
 def classify(events: Sequence[Event]) -> Classified:
-    """Name the step's host work. What is on the CPU by design gives nothing."""
+    """Return the step's host work. What is on the CPU by design is left out."""
     work: list[HostWork] = []
     uploads: list[Upload] = []
     cpu_ops = 0
     offloads = any(event.caller.role == "offload" and event.kind == "upload" for event in events)
-    for flow in map(Flow, flows(events)):
+    for flow in map(Flow, group_into_flows(events)):
         if flow.needed_on_host:
             continue
-        if found := _offload(flow) or _tensor(flow) or _op(flow) or _transfer(flow):
+        if (
+            found := _as_offload(flow)
+            or _as_cpu_tensor(flow)
+            or _as_cpu_op(flow)
+            or _as_transfer(flow)
+        ):
             work.append(found)
             on_purpose = found.cause == "offload" or (offloads and found.cause in _REGISTERED)
             trivial = found.library and found.elements <= LIMITS.small_change_elements
             cpu_ops += 0 if on_purpose or trivial else len(flow.compute)
-        elif upload := _upload(flow):
+        elif upload := _as_upload(flow):
             uploads.append(upload)
         else:
-            work += filter(None, (_wait(event, flow) for event in flow.events))
+            work += filter(None, (_as_wait(event, flow) for event in flow.events))
     return Classified(merge(work), uploads, cpu_ops)
 
 
 def merge(work: Iterable[HostWork]) -> list[HostWork]:
-    """One piece for each key, and for each line that many layers run with their own attribute."""
+    """Merge work that has the same key, or the same line in layers that each have an attribute."""
 
     def line(piece: HostWork) -> object:
         if piece.site is None or piece.cause in _REGISTERED:
@@ -69,6 +74,7 @@ def merge(work: Iterable[HostWork]) -> list[HostWork]:
 
 
 def _merged(work: Iterable[HostWork], key: Callable[[HostWork], object]) -> list[HostWork]:
+    """Merge the pieces that have the same `key`. The user's own piece hides a library's."""
     merged: dict[object, HostWork] = {}
     for piece in sorted(work, key=lambda piece: piece.library is not None):
         first = merged.setdefault(key(piece), piece)
@@ -89,7 +95,8 @@ def _merged(work: Iterable[HostWork], key: Callable[[HostWork], object]) -> list
     return list(merged.values())
 
 
-def _offload(flow: Flow) -> HostWork | None:
+def _as_offload(flow: Flow) -> HostWork | None:
+    """Return the flow as work if torch offloads its data on purpose."""
     copies = [event for event in flow.copies if event.caller.role == "offload"]
     if not copies or flow.elements <= LIMITS.small_change_elements:
         return None
@@ -97,23 +104,27 @@ def _offload(flow: Flow) -> HostWork | None:
     return replace(flow.work("cpu-op", "offload", copies[0]), site=None, related=(), layer=None)
 
 
-def _tensor(flow: Flow) -> HostWork | None:
-    """Work that follows from where a tensor or a module is kept."""
+def _as_cpu_tensor(flow: Flow) -> HostWork | None:
+    """Return the flow as work if it follows from where a tensor or a module is kept."""
     if not flow.compute and not flow.copies:
         return None
     holder = flow.holder(*_REGISTERED)
-    asked = flow.asked or [event for event in flow.events if event.caller.site] or flow.events
+    requested = (
+        flow.requested or [event for event in flow.events if event.caller.site] or flow.events
+    )
     if holder is None:
         holder = flow.holder("metric-state", *_MODULES) or flow.attribute_computed_with
-        asked = flow.asked or [event for event in flow.uploads if event.caller.role == "user"]
-        if holder is None or not asked:
+        requested = flow.requested or [
+            event for event in flow.uploads if event.caller.role == "user"
+        ]
+        if holder is None or not requested:
             return None
     cause = "unregistered" if holder.kind in (*_MODULES, "attribute") else holder.kind
-    named = _named(flow, asked)
-    work = flow.work("cpu-tensor", cause, named)
+    main = _main_event(flow, requested)
+    work = flow.work("cpu-tensor", cause, main)
     return replace(
         work,
-        op=work.op if named.kind == "cpu" else None,
+        op=work.op if main.kind == "cpu" else None,
         layer=holder.name,
         holder=holder.name,
         library=None if holder.kind in _REGISTERED else work.library,
@@ -121,51 +132,59 @@ def _tensor(flow: Flow) -> HostWork | None:
     )
 
 
-def _op(flow: Flow) -> HostWork | None:
-    if not flow.compute or not flow.asked or (flow.elements <= _FEW_NUMBERS and not flow.copies):
+def _as_cpu_op(flow: Flow) -> HostWork | None:
+    """Return the flow as work if it computes on the CPU."""
+    if (
+        not flow.compute
+        or not flow.requested
+        or (flow.elements <= _FEW_NUMBERS and not flow.copies)
+    ):
         return None
-    named = _named(flow, flow.asked)
+    main = _main_event(flow, flow.requested)
     cause = "cpu-inputs"
     if any(event.caller.pinned for event in flow.compute):
         cause = "pinned"
-    elif flow.downloads and (stuck := next((e for e in flow.compute if e.no_kernel), None)):
+    elif flow.downloads and (unsupported := next((e for e in flow.compute if e.no_kernel), None)):
         cause = "no-gpu-kernel"
-        named = stuck
-    work = flow.work("cpu-op", cause, named)
+        main = unsupported
+    work = flow.work("cpu-op", cause, main)
     return replace(work, detail=flow.origin) if cause == "cpu-inputs" else work
 
 
-def _transfer(flow: Flow) -> HostWork | None:
-    if flow.elements <= 1 or not flow.downloads or not flow.asked:
+def _as_transfer(flow: Flow) -> HostWork | None:
+    """Return the flow as work if it is a download or a round trip."""
+    if flow.elements <= 1 or not flow.downloads or not flow.requested:
         return None
     if not flow.uploads:
-        return flow.work("host-transfer", "download", flow.asked[0])
-    return replace(flow.work("host-transfer", "round-trip", flow.asked[0]), detail=flow.origin)
+        return flow.work("host-transfer", "download", flow.requested[0])
+    return replace(flow.work("host-transfer", "round-trip", flow.requested[0]), detail=flow.origin)
 
 
-def _upload(flow: Flow) -> Upload | None:
+def _as_upload(flow: Flow) -> Upload | None:
+    """Return the flow's upload if its data may be the same in each step."""
     first = next((e for e in flow.uploads if e.caller.role in ("user", "library")), None)
     if first is None or first.content is None or flow.elements <= 1 or flow.is_batch:
         return None
     content = first.content
     holder = flow.holder("attribute")
-    own = all(event.caller.role == "user" for event in flow.events)
+    by_user = all(event.caller.role == "user" for event in flow.events)
     shown = content.name or (first.caller.site and _NUMPY_CALL.search(first.caller.site.text))
-    if not holder and not (own and (shown or not first.caller.through_keras)):
+    if not holder and not (by_user and (shown or not first.caller.through_keras)):
         return None
-    if content.mark is None:
+    if content.fingerprint is None:
         return None
     sent = Flow([event for event in flow.events if event.forward is None])
     work = sent.work("host-transfer", "repeated-upload", first)
     if holder:
         whole = all(o.bytes >= holder.bytes for o in flow.operands if o.holder == holder)
-        return Upload(replace(work, holder=holder.name), content.mark, whole)
+        return Upload(replace(work, holder=holder.name), content.fingerprint, whole)
     # A local variable's name means nothing beyond its function, so the line stays the key.
-    named = replace(work, holder=content.name) if content.lasting else work
-    return Upload(replace(named, detail=content.name), content.mark, content.lasting)
+    keyed = replace(work, holder=content.name) if content.lasting else work
+    return Upload(replace(keyed, detail=content.name), content.fingerprint, content.lasting)
 
 
-def _wait(event: Event, flow: Flow) -> HostWork | None:
+def _as_wait(event: Event, flow: Flow) -> HostWork | None:
+    """Return the event as work if it makes the host wait in a way that its caller can avoid."""
     caller = event.caller
     if caller.role not in ("user", "library") or event.wait in (None, "kernel"):
         return None
@@ -181,16 +200,16 @@ def _wait(event: Event, flow: Flow) -> HostWork | None:
     return replace(work, from_gpu=cause is not None, seconds=None)
 
 
-def _named(flow: Flow, asked: Sequence[Event]) -> Event:
-    """The op to name. It must be the same in each step, so times play no part."""
+def _main_event(flow: Flow, requested: Sequence[Event]) -> Event:
+    """Pick the op to name the work after. It must be the same in each step, so times are unused."""
     compute = [event for event in flow.compute if event.forward is None]
-    role = asked[0].caller.role
+    role = requested[0].caller.role
     compute = [event for event in compute if event.caller.role == role] or compute
     if not compute:
-        return asked[0]
-    if asked[0].caller.site:  # an op whose own line is not known is named where the flow begins
+        return requested[0]
+    if requested[0].caller.site:  # an op whose own line is not known is named where the flow begins
         placed = [event for event in compute if event.caller.site]
-        compute = placed or [event._replace(caller=asked[0].caller) for event in compute]
+        compute = placed or [event._replace(caller=requested[0].caller) for event in compute]
     if not flow.downloads and not flow.holder("attribute", *_MODULES, *_REGISTERED):
         # Data that starts on the CPU is fixed where it starts.
         compute = [event for event in compute if event.caller.site == compute[0].caller.site]

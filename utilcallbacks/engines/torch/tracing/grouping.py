@@ -1,11 +1,11 @@
-"""Group a step's events into flows: the ops that share CPU data, and so have one cause."""
+"""Groups a step's events into flows: the ops that share CPU data, and so have one cause."""
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
 from .events import Event, Operand
 
-_MAX_WAITING = 64  # downloads that an upload may yet answer
+_MAX_WAITING = 64  # downloads that may yet turn out to be round trips
 
 
 class _Groups:
@@ -23,8 +23,8 @@ class _Groups:
         self._parents[self.root(second)] = self.root(first)
 
 
-def flows(events: Sequence[Event]) -> list[list[Event]]:
-    """Each event is in one flow, in the order of the step."""
+def group_into_flows(events: Sequence[Event]) -> list[list[Event]]:
+    """Return the flows. Each event is in exactly one, in the order of the step."""
     groups = _Groups(len(events))
     _join_by_memory(events, groups)
     _join_round_trips(events, groups)
@@ -36,52 +36,59 @@ def flows(events: Sequence[Event]) -> list[list[Event]]:
 
 
 def _join_by_memory(events: Sequence[Event], groups: _Groups) -> None:
+    """Join the events that use the same CPU memory, and each backward op with its forward op."""
     first_use: dict[int, int] = {}
     for index, event in enumerate(events):
         if event.forward is not None:
             groups.join(event.forward, index)
-        shared = [o for o in event.inputs if o.memory in first_use or _ties_its_uses(o)]
+        shared = [o for o in event.inputs if o.memory in first_use or _links_its_uses(o)]
         for operand in (*shared, *event.outputs):
             in_batch = operand.holder is not None and operand.holder.kind == "batch"
             if not operand.on_gpu and operand.elements and not in_batch:
                 groups.join(first_use.setdefault(operand.memory, index), index)
 
 
-def _ties_its_uses(operand: Operand) -> bool:
+def _links_its_uses(operand: Operand) -> bool:
+    """Whether ops that share this input belong together.
+
+    One constant number may serve ops that have nothing else in common.
+    """
     # One constant number may serve ops that have nothing else in common.
     return operand.elements > 1 or operand.holder is not None
 
 
 def _join_round_trips(events: Sequence[Event], groups: _Groups) -> None:
-    """NumPy's work is hidden, so a download is matched with the new host data that follows it."""
+    """Join each download with the new host data that follows it, as NumPy's work is not seen."""
     uploaded = {
         groups.root(index)
         for index, event in enumerate(events)
         if event.kind == "upload" and event.forward is None
     }
     waiting: deque[int] = deque(maxlen=_MAX_WAITING)
-    answered: int | None = None
+    last_result: int | None = None
     for index, event in enumerate(events):
         goes_up = groups.root(index) in uploaded
         if event.kind == "download" and event.elements > 1 and not goes_up:
             waiting.append(index)
         elif _is_new_data(event) and (event.elements > 1 or goes_up):
-            near = [download for download in waiting if _answers(event, events[download])]
+            near = [download for download in waiting if _is_result_of(event, events[download])]
             for download in near:
                 waiting.remove(download)
-            if not near and answered is not None and _in_a_row(events[answered], event):
-                near = [answered]  # a second result of the same work
+            if not near and last_result is not None and _in_a_row(events[last_result], event):
+                near = [last_result]  # a second result of the same work
             for other in near:
                 groups.join(other, index)
-                answered = index
+                last_result = index
 
 
 def _is_new_data(event: Event) -> bool:
+    """Whether the event makes a tensor from a list or an array that the step computed."""
     lasting = event.content is not None and event.content.lasting
     return event.op == "lift_fresh" and not lasting and not event.outputs[0].holder
 
 
-def _answers(new: Event, download: Event) -> bool:
+def _is_result_of(new: Event, download: Event) -> bool:
+    """Whether the new data is likely to be the result of work on this download."""
     if new.elements <= 1:
         return _in_a_row(download, new)
     alike = new.elements == download.elements and new.caller.layer == download.caller.layer
@@ -89,7 +96,7 @@ def _answers(new: Event, download: Event) -> bool:
 
 
 def _join_by_line(events: Sequence[Event], groups: _Groups) -> None:
-    """One line is one cause however often it runs, and so are downloads in a row."""
+    """Join the events of one line, however often it runs, and downloads in a row."""
     by_line: dict[tuple[str, int], int] = {}
     previous: int | None = None
     for index, event in enumerate(events):
@@ -105,6 +112,7 @@ def _join_by_line(events: Sequence[Event], groups: _Groups) -> None:
 
 
 def _in_a_row(first: Event, second: Event) -> bool:
+    """Whether two events are in the same function, with no GPU op between them."""
     return first.gpu_ops == second.gpu_ops and _same_function(first, second)
 
 

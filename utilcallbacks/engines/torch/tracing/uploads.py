@@ -1,7 +1,7 @@
-"""What an upload sends: a fingerprint of the data, and the variable that holds it.
+"""Identifies what an upload sends: a fingerprint of the data, and the variable that holds it.
 
-The profiler tells of an upload only after the step, when the data is gone. So a `Note` is taken
-whenever Python is about to call a function that may upload.
+The profiler reports an upload only after the step, when the data is gone. So an `UploadNote` is
+taken whenever Python is about to call a function that may upload.
 """
 
 import ctypes
@@ -32,60 +32,60 @@ _PURE_PACKAGES = ("numpy", "torch", "keras", "math", "builtins")
 _IMPURE = re.compile(r"rand|empty|load|fromfile")
 
 
-class Data(NamedTuple):
+class HostData(NamedTuple):
     """Host data that a variable on the line holds."""
 
     name: str
     lasting: bool
     elements: int
-    mark: int | None
+    fingerprint: int | None
 
 
-class Note(NamedTuple):
-    """What a call was given, as far as Python shows it."""
+class UploadNote(NamedTuple):
+    """What a call that may upload was given, as far as Python shows it."""
 
-    mark: int | None = None  # of the tensor that is moved
+    fingerprint: int | None = None  # of the tensor that is moved
     staged: bool = False  # that tensor is large, and not pinned
-    data: tuple[Data, ...] = ()
-    inputs: int | None = None  # a mark of all that the line computes from; None if some is unknown
+    data: tuple[HostData, ...] = ()
+    inputs: int | None = None  # a fingerprint of all the line's inputs; None if any is unknown
 
 
-def note(moved: Any, variables: Iterable[Variable], text: str) -> Note:
+def note(moved: Any, variables: Iterable[Variable], text: str) -> UploadNote:
     """Describe a call on the line `text`. `moved` is the CPU tensor that it is a method of."""
-    data: list[Data] = []
-    marks: list[int | None] = []
+    data: list[HostData] = []
+    fingerprints: list[int | None] = []
     with private.unobserved():
         for variable in variables:
             if variable.rest[:1] in _SHAPES and is_data(variable.value):
-                marks.append(_mark_of_shape(variable.value))
+                fingerprints.append(_fingerprint_shape(variable.value))
                 continue
-            marks.append(_mark_of(variable))
+            fingerprints.append(_fingerprint_variable(variable))
             if (elements := _elements(variable.value)) is not None:
-                data.append(Data(variable.name, variable.lasting, elements, marks[-1]))
-        whole = text.count("(") == text.count(")") and not _IMPURE.search(text)
-        inputs = hash(tuple(marks)) if whole and None not in marks else None
+                data.append(HostData(variable.name, variable.lasting, elements, fingerprints[-1]))
+        is_pure = text.count("(") == text.count(")") and not _IMPURE.search(text)
+        inputs = hash(tuple(fingerprints)) if is_pure and None not in fingerprints else None
         if moved is None:
-            return Note(data=tuple(data), inputs=inputs)
+            return UploadNote(data=tuple(data), inputs=inputs)
         staged = moved.nbytes > STAGED_BYTES and not moved.is_pinned()
-        return Note(_fingerprint(moved), staged, tuple(data), inputs)
+        return UploadNote(_fingerprint_tensor(moved), staged, tuple(data), inputs)
 
 
-def content_of(source: TensorInfo, seen: Note, text: str) -> Content:
-    """Describe `source`, which the line `text` uploaded."""
+def content_of(source: TensorInfo, noted: UploadNote, text: str) -> Content:
+    """Describe `source`, which the line `text` uploaded, from the note taken there."""
     # By size, as Keras copies an array first.
-    if named := next((data for data in seen.data if data.elements == source.elements), None):
-        return Content(seen.mark or named.mark, named.name, named.lasting)
-    if seen.mark is not None:
-        return Content(seen.mark)
+    if named := next((data for data in noted.data if data.elements == source.elements), None):
+        return Content(noted.fingerprint or named.fingerprint, named.name, named.lasting)
+    if noted.fingerprint is not None:
+        return Content(noted.fingerprint)
     if _LITERAL.search(text):
         return Content(0, lasting=True)
     # Data that has no name is the same if the line makes it with NumPy from the same values.
     from_numpy = not source.made_in_step or "np." in text
-    return Content(hash((seen.inputs, source.shape)) if seen.inputs and from_numpy else None)
+    return Content(hash((noted.inputs, source.shape)) if noted.inputs and from_numpy else None)
 
 
 def _elements(value: Any) -> int | None:
-    """None for what is not host data."""
+    """Return the size of host data, or None for anything else."""
     if is_array(value):
         return int(_plain_array(value).size)
     if type(value) in (list, tuple):
@@ -99,8 +99,11 @@ def _shape(value: Any) -> tuple[int, ...]:
     return () if is_a(value, int, float) else (-1,)
 
 
-def _mark_of(variable: Variable) -> int | None:
-    """Equal for equal values. None for what may give anything, such as a function of the user's."""
+def _fingerprint_variable(variable: Variable) -> int | None:
+    """Return a number that is equal for equal values.
+
+    Return None for what may give anything, such as a function of the user's.
+    """
     value = variable.value
     if is_array(value):
         array = _plain_array(value)
@@ -110,9 +113,9 @@ def _mark_of(variable: Variable) -> int | None:
         chunks = (array.flat[at : at + _CHUNKS].tobytes() for at in range(0, array.size, step))
         return hash((array.shape, *chunks))
     if is_plain_on_host(value):
-        return _fingerprint(value)
+        return _fingerprint_tensor(value)
     if type(value) in (list, tuple):
-        return _mark_of_numbers(value)
+        return _fingerprint_numbers(value)
     if type(value) in (int, float, bool, str, torch.device, torch.dtype):
         return hash(value)
     if is_a(value, torch.Tensor) or variable.rest[:1] in (("device",), ("dtype",)):
@@ -120,29 +123,36 @@ def _mark_of(variable: Variable) -> int | None:
     return 0 if _package_of(value) in _PURE_PACKAGES else None
 
 
-def _mark_of_shape(value: Any) -> int:
+def _fingerprint_shape(value: Any) -> int:
     if is_array(value):
         return hash(_plain_array(value).shape)
     return hash(tuple(value.shape)) if is_plain_on_host(value) else 0
 
 
 def _owns_its_memory(array: Any) -> bool:
-    """A mapped file or shared memory may be closed beneath an array, and a read would crash."""
+    """Whether an array is safe to read.
+
+    A mapped file or shared memory may be closed beneath an array, and a read would then crash.
+    """
     while is_array(array.base):
         array = array.base
     return bool(array.flags.owndata) or is_a(array.base, torch.Tensor)
 
 
-def _mark_of_numbers(value: Any, room: int = _CHUNKS * _CHUNKS) -> int | None:
+def _fingerprint_numbers(value: Any, room: int = _CHUNKS * _CHUNKS) -> int | None:
+    """Fingerprint nested lists of numbers, from a sample of about `room` of them."""
     if type(value) in (list, tuple):
         items = value[:: max(len(value) // room, 1)]
-        marks = [_mark_of_numbers(item, max(room // len(items), 1)) for item in items]
-        return None if None in marks else hash(tuple(marks))
+        fingerprints = [_fingerprint_numbers(item, max(room // len(items), 1)) for item in items]
+        return None if None in fingerprints else hash(tuple(fingerprints))
     return hash(value) if is_a(value, int, float) else None
 
 
 def _package_of(value: Any) -> str | None:
-    """Of a module, a function or a class. An instance, which has state, has none."""
+    """Return the package of a module, a function or a class.
+
+    An instance has none, as it has state.
+    """
     numpy = sys.modules.get("numpy")
     if numpy and is_a(value, numpy.ufunc, type(numpy.concatenate)):
         return "numpy"
@@ -157,8 +167,11 @@ def _plain_array(value: Any) -> Any:
     return sys.modules["numpy"].asarray(value)  # a view, without a subclass's methods
 
 
-def _fingerprint(tensor: Any) -> int | None:
-    """Read as bytes: an op on the tensor would be one more for the user's profiler and modes."""
+def _fingerprint_tensor(tensor: Any) -> int | None:
+    """Fingerprint a CPU tensor from a sample of its bytes.
+
+    The memory is read directly: an op would be one more for the user's profiler and modes.
+    """
     storage = private.address_of(tensor)
     if storage is None or not tensor.numel():
         return None

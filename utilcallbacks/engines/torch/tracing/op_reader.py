@@ -15,11 +15,11 @@ from torch._C._profiler import RecordScope, _EventType, _TensorMetadata
 from ....runtime import clock
 from . import kinds, private
 from .events import Node, Op, Schema, TensorInfo
-from .profiler import MARK, Recording
+from .profiler import MARKER_PREFIX, Recording
 
 
 class _Context(NamedTuple):
-    """What the events around an op say of it."""
+    """What the enclosing events say about an op."""
 
     depth: int = 0  # of backward passes
     backward_of: Node | None = None
@@ -27,50 +27,53 @@ class _Context(NamedTuple):
 
 
 class OpReader:
-    """Reads the recordings of one step, which `thread` ran."""
+    """Reads the recordings of one step, which `thread` ran. It stops after `seconds` in all."""
 
     def __init__(self, thread: int, seconds: float) -> None:
-        """It stops when reading has taken `seconds` in all."""
         self.ops: list[Op] = []
         self.out_of_time = False
         self.until = math.inf  # ops that begin later are left out
         self._thread = thread
         self._threads: dict[int, int] = {}  # Python's ids, by the profiler's
-        self._numbers = itertools.count(1)
-        self._allocated: dict[int, int] = {}  # the memory that is live at each address
-        self._older: dict[int, int] = {}  # the same, of what torch did not allocate in the step
-        self._origin = (0, 0)
+        self._memory_ids = itertools.count(1)
+        self._allocated: dict[int, int] = {}  # the id of the memory that is live at each address
+        self._preexisting: dict[
+            int, int
+        ] = {}  # the same, of what torch did not allocate in the step
+        self._origin = (0, 0)  # one moment on the profiler's clock, and on ours
         self._scale = 1.0
         self._seconds_left = seconds
         self._deadline = math.inf
 
     def read(self, recording: Recording) -> None:
-        """Add its ops to `ops`. Nothing of it is kept."""
+        """Add the recording's ops to `ops`. Nothing else of it is kept."""
         self._deadline = clock.now() + self._seconds_left
-        self._read_marks(recording)
+        self._read_markers(recording)
         roots = (root for root in recording.roots if self._time(root.start_time_ns) < self.until)
         self._read_all(roots, _Context())
         self._seconds_left = self._deadline - clock.now()
 
-    def _read_marks(self, recording: Recording) -> None:
+    def _read_markers(self, recording: Recording) -> None:
+        """Use our markers to identify the threads, and to align the profiler's clock with ours."""
         times: dict[str, list[tuple[int, int, int]]] = {"start": [], "stop": []}
-        for event in _marks(recording.roots):
-            name = event.name.removeprefix(MARK)
+        for event in _markers(recording.roots):
+            name = event.name.removeprefix(MARKER_PREFIX)
             kind, _, number = name.partition(" ")
             if kind != "stop":
                 self._threads[event.start_tid] = int(number) if kind == "thread" else self._thread
-            if kind in times and name in recording.marks:
+            if kind in times and name in recording.markers:
                 middle = (event.start_time_ns + event.end_time_ns) // 2
-                times[kind].append((event.duration_time_ns, middle, recording.marks[name]))
-        _, their_start, our_start = min(times["start"])
-        self._origin = (their_start, our_start)
+                times[kind].append((event.duration_time_ns, middle, recording.markers[name]))
+        _, profiler_start, our_start = min(times["start"])
+        self._origin = (profiler_start, our_start)
         self._scale = 1.0
-        if times["stop"]:  # theirs is the wall clock, which may have been set meanwhile
-            _, their_stop, our_stop = min(times["stop"])
-            self._scale = (our_stop - our_start) / (their_stop - their_start)
+        if times["stop"]:  # the profiler's is the wall clock, which may have been set meanwhile
+            _, profiler_stop, our_stop = min(times["stop"])
+            self._scale = (our_stop - our_start) / (profiler_stop - profiler_start)
 
-    def _time(self, theirs: int) -> int:
-        return self._origin[1] + round((theirs - self._origin[0]) * self._scale)
+    def _time(self, profiler_ns: int) -> int:
+        """Convert a time of the profiler's to `perf_counter_ns`'s clock."""
+        return self._origin[1] + round((profiler_ns - self._origin[0]) * self._scale)
 
     def _read_all(self, events: Iterable[Any], context: _Context) -> None:
         for event in events:
@@ -89,15 +92,15 @@ class OpReader:
         schema = private.schema_of(name, len(values))
         if schema is None:
             self._read_group(event, fields, context)
-        elif _passes_on(schema, event, values):
+        elif _delegates(schema, event, values):
             called_as = context.called_as or schema.name
             self._read_all(event.children, context._replace(called_as=called_as))
-        elif schema.computes and (context.depth or self._is_ours(event)):
+        elif schema.computes and (context.depth or self._on_training_thread(event)):
             op = self._op(schema, event, fields, context)
             self.ops += filter(None, [self._with_tensors(op, event, values)])
 
     def _read_group(self, event: Any, fields: Any, context: _Context) -> None:
-        """An event that is no op: an autograd node, a custom function or a compiled region."""
+        """Read an event that is no op: an autograd node, a custom function or a compiled region."""
         if fields.scope == RecordScope.BACKWARD_FUNCTION:
             context = _Context(context.depth + 1, (context.depth, fields.sequence_number))
         elif event.name.startswith("autograd::engine::"):  # it adds up the node's results
@@ -112,7 +115,8 @@ class OpReader:
             self.ops.append(self._op(Schema(event.name, computes=False), event, fields, context))
         self._read_all(event.children, context)
 
-    def _is_ours(self, event: Any) -> bool:
+    def _on_training_thread(self, event: Any) -> bool:
+        """Whether the event ran on the training thread."""
         return self._threads.get(event.start_tid) == self._thread
 
     def _op(self, schema: Schema, event: Any, fields: Any, context: _Context) -> Op:
@@ -128,7 +132,7 @@ class OpReader:
         )
 
     def _with_tensors(self, op: Op, event: Any, values: list[Any]) -> Op | None:
-        """None for an op on tensors that have no data."""
+        """Add an op's inputs and outputs. Return None if it works on tensors that have no data."""
         schema = op.schema
         arguments = dict(zip(schema.parameters, map(self._value, values), strict=True))
         inputs = [] if kinds.reads_only_shape(schema.name) else list(_tensors(arguments.values()))
@@ -157,6 +161,7 @@ class OpReader:
     def _outputs(
         self, schema: Schema, arguments: dict[str, Any], inputs: list[TensorInfo], inside: list[Any]
     ) -> list[TensorInfo]:
+        """Infer an op's outputs from its schema and from the events inside it."""
         sizes = self._allocations(inside)
         if schema.name == "lift_fresh":
             return [self._lifted(tensor) for tensor in inputs]
@@ -177,12 +182,19 @@ class OpReader:
         outputs = []
         for address, size in sizes.items():
             dtype = seen[address].dtype if address in seen else like
-            shape = (max(size // dtype.itemsize, 1),)
-            outputs.append(TensorInfo("cpu", dtype, shape, address, self._allocated[address], True))
+            output = TensorInfo(
+                device="cpu",
+                dtype=dtype,
+                shape=(max(size // dtype.itemsize, 1),),
+                address=address,
+                memory=self._allocated[address],
+                made_in_step=True,
+            )
+            outputs.append(output)
         return outputs
 
     def _indices(self, inputs: list[TensorInfo], inside: list[Any]) -> list[TensorInfo]:
-        """The CPU indices of an indexing op. The profiler lists no optional tensors as inputs."""
+        """Return an indexing op's CPU indices. The profiler lists no optional tensor inputs."""
         used = list(_tensors_of(inside))
         # A device that falls back to the CPU shows its own memory as CPU tensors too.
         other = {tensor.storage_data_ptr for tensor in used if tensor.device.type != "cpu"}
@@ -194,7 +206,7 @@ class OpReader:
         ]
 
     def _allocations(self, inside: list[Any]) -> dict[int, int]:
-        """The size of each piece of CPU memory that these events leave allocated, by address."""
+        """Return the size of each block of CPU memory that these events leave allocated."""
         sizes: dict[int, int] = {}
         for fields in (e.extra_fields for e in inside if e.tag == _EventType.Allocation):
             self._follow_memory(fields)
@@ -211,15 +223,18 @@ class OpReader:
             self._allocated.pop(allocation.ptr, None)
 
     def _allocate(self, address: int) -> None:
-        self._allocated[address] = next(self._numbers)
-        self._older.pop(address, None)
+        self._allocated[address] = next(self._memory_ids)
+        self._preexisting.pop(address, None)
 
     def _lifted(self, tensor: TensorInfo) -> TensorInfo:
-        """NumPy reports no allocations, so each tensor made from an array counts as new data."""
+        """Give a tensor that was made from a NumPy array a new memory id.
+
+        NumPy reports no allocations, so each such tensor counts as new data.
+        """
         if tensor.on_gpu or tensor.made_in_step or tensor.address is None:
             return tensor
-        self._older[tensor.address] = next(self._numbers)
-        return tensor._replace(memory=self._older[tensor.address])
+        self._preexisting[tensor.address] = next(self._memory_ids)
+        return tensor._replace(memory=self._preexisting[tensor.address])
 
     def _value(self, value: Any) -> Any:
         if isinstance(value, _TensorMetadata):
@@ -233,15 +248,15 @@ class OpReader:
         if device != "cpu":
             return TensorInfo(*info)
         if address is None:
-            return TensorInfo(*info, next(self._numbers))
+            return TensorInfo(*info, next(self._memory_ids))
         if address in self._allocated:
             return TensorInfo(*info, self._allocated[address], made_in_step=True)
-        if address not in self._older:
-            self._older[address] = next(self._numbers)
-        return TensorInfo(*info, self._older[address])
+        if address not in self._preexisting:
+            self._preexisting[address] = next(self._memory_ids)
+        return TensorInfo(*info, self._preexisting[address])
 
 
-def _passes_on(schema: Schema, event: Any, values: list[Any]) -> bool:
+def _delegates(schema: Schema, event: Any, values: list[Any]) -> bool:
     """Whether the op leaves its work to those inside it."""
     if schema.composite:
         return schema.name != "ctc_loss"  # which fetches its lengths from wherever they are
@@ -256,14 +271,14 @@ def _devices(values: list[Any]) -> list[str | None]:
     return [value.device.type if isinstance(value, _TensorMetadata) else None for value in values]
 
 
-def _marks(events: Iterable[Any]) -> Iterator[Any]:
-    """Ours that lie at the top of the tree, or in the autograd node that ran them."""
+def _markers(events: Iterable[Any]) -> Iterator[Any]:
+    """Yield our markers, which are at the top of the tree or in the autograd node that ran them."""
     for event in events:
         name = event.name
-        if name.startswith(MARK):
+        if name.startswith(MARKER_PREFIX):
             yield event
         elif name.startswith("autograd::engine::"):
-            yield from (child for child in event.children if child.name.startswith(MARK))
+            yield from (child for child in event.children if child.name.startswith(MARKER_PREFIX))
 
 
 def _descendants(event: Any) -> Iterator[Any]:
@@ -273,7 +288,7 @@ def _descendants(event: Any) -> Iterator[Any]:
 
 
 def _tensors_of(events: Iterable[Any]) -> Iterator[Any]:
-    """The profiler's descriptions of these events' inputs."""
+    """Yield the profiler's descriptions of these events' input tensors."""
     for event in events:
         for value in event.extra_fields.inputs if event.tag == _EventType.TorchOp else ():
             items = value if isinstance(value, list) else [value]
