@@ -1,28 +1,23 @@
 """Every use of JAX's private API. Each function gives None or nothing if a version lacks it."""
 
 import contextlib
-import importlib
 from collections.abc import Callable
 from typing import Any
 
 import jax.monitoring
 
 from ...runtime.forks import undo_in_child
+from ..optional import optional_module
 from ..stacks import Frame
-
-
-def _module(name: str) -> Any:
-    try:
-        return importlib.import_module(f"jax._src.{name}")
-    except ImportError:
-        return None
 
 
 def listen(listener: Callable[..., None]) -> Callable[[], None]:
     """Call `listener` for each timed event. Return a function that stops this."""
     add = getattr(jax.monitoring, "register_event_time_span_listener", None)
     remove = getattr(jax.monitoring, "unregister_event_time_span_listener", None) or getattr(
-        _module("monitoring"), "_unregister_event_time_span_listener_by_callback", None
+        optional_module("jax._src.monitoring"),
+        "_unregister_event_time_span_listener_by_callback",
+        None,
     )
     if add is None or remove is None:
         return lambda: None
@@ -40,11 +35,11 @@ def listen(listener: Callable[..., None]) -> Callable[[], None]:
 def callback_primitives() -> list[Any]:
     """Return the primitives that call back into Python, wherever this version keeps them."""
     by_module = {
-        "callback": ("pure_callback_p", "io_callback_p"),
-        "debugging": ("debug_callback_p", "debug_print_p"),
+        "jax._src.callback": ("pure_callback_p", "io_callback_p"),
+        "jax._src.debugging": ("debug_callback_p", "debug_print_p"),
     }
     found = (
-        getattr(_module(module), name, None)
+        getattr(optional_module(module), name, None)
         for module, names in by_module.items()
         for name in names
     )

@@ -1,26 +1,19 @@
 """Every use of TensorFlow's private API. Each gives None or nothing if a version lacks it."""
 
-import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ..optional import optional_module
 
-def _module(name: str) -> Any:
-    try:
-        return importlib.import_module(f"tensorflow.python.{name}")
-    except ImportError:
-        return None
-
-
-_context = _module("eager.context")
-_kernels = _module("framework.kernels")
-_op_callbacks = _module("framework.op_callbacks")
-_summaries = _module("ops.summary_ops_v2")
-_tensors = getattr(_module("framework.ops"), "_EagerTensorBase", None)
+_context = optional_module("tensorflow.python.eager.context")
+_kernels = optional_module("tensorflow.python.framework.kernels")
+_op_callbacks = optional_module("tensorflow.python.framework.op_callbacks")
+_summaries = optional_module("tensorflow.python.ops.summary_ops_v2")
+_tensors = getattr(optional_module("tensorflow.python.framework.ops"), "_EagerTensorBase", None)
 _to_numpy = getattr(_tensors, "_numpy", None)
 _readers: list[Callable[[Any], None]] = []
-script_ops = _module("ops.script_ops")
-constant_op = _module("framework.constant_op")
+script_ops = optional_module("tensorflow.python.ops.script_ops")
+constant_op = optional_module("tensorflow.python.framework.constant_op")
 
 # The functions of `script_ops` behind each public name.
 PYTHON_OPS = {"_internal_py_func": "py_function", "py_func_common": "numpy_function"}

@@ -3,6 +3,8 @@
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
+from ....analysis.ignoring import is_ignored_at
+from ....records.base import Site
 from .events import Event, Operand
 
 _MAX_WAITING = 64  # downloads that may yet turn out to be round trips
@@ -105,10 +107,15 @@ def _join_by_line(events: Sequence[Event], groups: _Groups) -> None:
             continue
         if event.kind in ("download", "cpu"):
             groups.join(by_line.setdefault((site.file, site.line), index), index)
-        if event.kind == "download" and not site.ignored:
+        if event.kind == "download" and not _is_ignored(site):
             if previous is not None and _in_a_row(events[previous], event):
                 groups.join(previous, index)
             previous = index
+
+
+def _is_ignored(site: Site) -> bool:
+    """Whether the line's ignore comment covers a finding that a download could lead to."""
+    return any(is_ignored_at(code, site) for code in ("host-transfer", "cpu-op", "cpu-tensor"))
 
 
 def _in_a_row(first: Event, second: Event) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from ....runtime.backoff import Backoff
 from ....runtime.interrupts import from_signal_handler
 from ....runtime.patches import Patches
 from ....runtime.sites import Sources
@@ -63,7 +64,8 @@ class Look:
         self._patches = Patches()
         self._pid = os.getpid()
         self._ops_run = 0
-        self._next_reading = 0
+        self._next_reading: float = 0
+        self._reading_gap = Backoff(first=1, factor=2)  # in ops
         self._readings = 0
         self._stopped = threading.Event()
 
@@ -162,8 +164,10 @@ class Look:
         """Read the allocator after an op, ever more rarely as the step goes on."""
         self._ops_run += 1
         if self._ops_run >= self._next_reading:
-            self._next_reading = self._ops_run + 2 ** (self._readings // _READINGS_AT_EACH_RATE)
+            self._next_reading = self._ops_run + self._reading_gap.gap
             self._readings += 1
+            if self._readings % _READINGS_AT_EACH_RATE == 0:
+                self._reading_gap.advance()
             self._on_peak()
 
     def on_budget_spent(self, hooks: Hooks) -> None:

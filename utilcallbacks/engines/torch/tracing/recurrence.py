@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from ....records.ops import HostWork
+from ....runtime.backoff import Backoff
 from .work import Upload
 
 _MAX_WAIT_STEPS = 3  # steps to wait for work to come again: enough for "every third step"
@@ -16,6 +17,8 @@ class FollowUpPlanner:
     def __init__(self) -> None:
         self._recurring: set[object] = set()  # the work that is known to recur
         self._sightings: Counter[object] = Counter()
+        # The sighting at which each piece of work is next followed up: the 1st, 2nd, 4th and so on.
+        self._due: dict[object, Backoff] = defaultdict(lambda: Backoff(first=1, factor=2))
         self._steps_left: dict[object, int] = {}
         self._with_update: dict[object, bool] = {}
         self._burst = 0  # follow-ups in a row
@@ -37,7 +40,8 @@ class FollowUpPlanner:
                 continue
             # Occasional work may become steady, so it is followed up again, ever more rarely.
             self._sightings[key] += 1
-            if self._sightings[key].bit_count() == 1:
+            if self._sightings[key] >= self._due[key].gap:
+                self._due[key].advance()
                 self._steps_left[key] = _MAX_WAIT_STEPS
                 self._with_update[key] = updated
         return bool(self._steps_left) and self._burst < _MAX_FOLLOW_UPS
