@@ -1,9 +1,21 @@
 """What the machine has and what the installed framework can reach: why a GPU is not used."""
 
+from enum import IntEnum
+
 import msgspec
 
 from .base import Entry, Part
 from .masking import mask_text
+
+
+class DriverError(IntEnum):
+    """The values of `Machine.nvml_error` that have a known cause. It may hold others too."""
+
+    NO_PERMISSION = 4
+    DRIVER_NOT_LOADED = 9
+    LIBRARY_NOT_FOUND = 12
+    GPU_IS_LOST = 15
+    VERSION_MISMATCH = 18
 
 
 class Gpu(Part, frozen=True):

@@ -1,7 +1,7 @@
 """Reads the user's objects without running their code.
 
 `getattr`, `len`, `bool` and slicing may each call a method of the user's, and one that counts,
-caches or draws random numbers would then change the fit.
+caches or draws random numbers would then change the run.
 """
 
 from itertools import islice
@@ -25,7 +25,7 @@ def stored(owner: object, name: str, default: Any = None) -> Any:
 
 
 def own_attributes(owner: object) -> dict[str, Any]:
-    """Its `__dict__`, or an empty dict if it has none."""
+    """An object's `__dict__`, or an empty dict if it has none."""
     try:
         attributes = object.__getattribute__(owner, "__dict__")
     except AttributeError:
@@ -39,7 +39,10 @@ def has(owner: object, name: str) -> bool:
 
 
 def first_items(container: Any, count: int) -> list[Any] | None:
-    """Of a list, tuple, set or dict's values, past a subclass's methods. None for other types."""
+    """The first `count` items of a list, tuple or set, or values of a dict; None for other types.
+
+    A subclass's own methods are bypassed.
+    """
     if issubclass(type(container), dict):
         return list(islice(dict.values(container), count))
     for kind in _SEQUENCES:

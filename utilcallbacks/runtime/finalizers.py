@@ -2,11 +2,14 @@
 
 What a `__del__`, a weak reference's callback or a garbage collector's callback raises is printed
 and dropped. A signal's handler runs in the next Python code, so a Ctrl-C during a collection would
-be raised in our callback, and be lost. A `try` does not help, since handlers run as a function is
-entered, before its first line. A generator that is suspended in a `try` has no such moment.
+be raised in our callback, and be lost. Plain code cannot prevent that, so it takes three steps:
 
-The error that it catches is raised again through `Py_AddPendingCall`, which Python serves where it
-serves signals: in the main thread's next code.
+1. Our function is called from a generator that is suspended inside a `try`. A `try` in an ordinary
+   function would not do, since handlers run as a function is entered, before its first line.
+2. The generator keeps the error that it catches, and `Py_AddPendingCall` has it raised again where
+   Python serves signals: in the main thread's next Python code.
+3. That has to be the user's code and not ours. So the generator only yields the request for the
+   pending call, and builtins alone resume the generator and then make the request.
 """
 
 import ctypes
@@ -21,12 +24,12 @@ from typing import Any, TypeVar
 from .interrupts import from_signal_handler, suppress
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-# Each step calls the function, and gives a builtin to call once the generator has stopped again.
+# Each step calls the function, and yields a builtin to call once the generator is suspended again.
 _Steps = Generator[Callable[[], object], None, None]
 
 
 class Shield:
-    """`call` is a builtin that calls `function`, and ignores its one argument.
+    """Turns `function` into `call`, a callback that loses no interrupt and ignores its argument.
 
     `function` has to guard itself: of its errors, only a signal handler's is passed on.
     """
@@ -36,18 +39,18 @@ class Shield:
         self.call = _as_builtin(self._steps)
 
     def close(self) -> None:
-        """On Python 3.10 a generator that is freed within its `try` runs signal handlers."""
+        """End the generator. On Python 3.10, freeing it within its `try` runs signal handlers."""
         with suppress(ValueError):  # it is running, on another thread
             self._steps.close()
 
 
 def when_dropped(value: object, function: Callable[[], object]) -> object:
-    """Call `function` as a `Shield` does when `value` is freed, if the result is still alive."""
+    """Call `function`, shielded, when `value` is freed. Keep the result alive until then."""
     return weakref.ref(value, _as_builtin(_call_once(function)))
 
 
 def delays_interrupts(function: _Function) -> _Function:
-    """Mark clean-up that a held interrupt must not skip. It has to end with `raise_held`."""
+    """Decorate clean-up that a held interrupt must not skip. It has to end with `raise_held`."""
     _DELAYING.add(function.__code__)
     return function
 
@@ -63,18 +66,21 @@ def raise_held() -> None:
 
 
 def _as_builtin(steps: _Steps) -> Callable[[object], object]:
-    """A pending call that Python code made would be served before that code had returned."""
+    """`lambda _: next(steps)()`, made of builtins so that it runs no Python code of its own.
+
+    The argument lands in the default of `next`.
+    """
     next(steps)  # into its `try`
     return partial(next, map(methodcaller("__call__"), steps))
 
 
 def _call_each_time(function: Callable[[], object]) -> _Steps:
-    afterwards: Callable[[], object] = _NOTHING
+    afterwards: Callable[[], object] = _DO_NOTHING
     while True:
         try:
-            while True:
+            while True:  # handlers also run at a loop's jump, so that has to be inside the `try`
                 yield afterwards
-                afterwards = _NOTHING
+                afterwards = _DO_NOTHING
                 function()
         except GeneratorExit:
             return
@@ -84,7 +90,7 @@ def _call_each_time(function: Callable[[], object]) -> _Steps:
 
 
 def _call_once(function: Callable[[], object]) -> _Steps:
-    afterwards: Callable[[], object] = _NOTHING
+    afterwards: Callable[[], object] = _DO_NOTHING
     try:
         yield afterwards
         function()
@@ -96,8 +102,12 @@ def _call_once(function: Callable[[], object]) -> _Steps:
     yield afterwards
 
 
-class _Held:
-    """The pending call is `PyObject_IsTrue(this)`, a C function with the signature it needs."""
+class _HeldError:
+    """Keeps the caught error, and raises it when its truth is tested.
+
+    A pending call has to be a C function, and a ctypes callback would discard the error.
+    `PyObject_IsTrue` has the right signature, calls `__bool__`, and passes its error on.
+    """
 
     error: BaseException | None = None
 
@@ -108,9 +118,9 @@ class _Held:
         return False
 
 
-_HELD = _Held()
+_HELD = _HeldError()
 _DELAYING: set[CodeType] = set()
-_NOTHING = int  # a builtin with no effect
+_DO_NOTHING = int  # any builtin without an effect; a lambda would run signal handlers
 _RAISE_SOON = partial(
     ctypes.pythonapi["Py_AddPendingCall"],
     ctypes.pythonapi["PyObject_IsTrue"],

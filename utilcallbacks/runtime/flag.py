@@ -1,4 +1,4 @@
-"""Wakes or stops a background thread."""
+"""A flag with which one thread wakes or stops another."""
 
 import contextlib
 import threading
@@ -28,7 +28,7 @@ class Flag:
         self._gate.acquire(blocking=False)
 
     def wait(self, seconds: float | None = None) -> bool:
-        """Whether it was set in time."""
+        """Block until the flag is set or `seconds` have passed. Returns whether it is set."""
         if not self._is_set:
             self._gate.acquire(timeout=-1 if seconds is None else max(seconds, 0))
         return self._is_set

@@ -1,6 +1,6 @@
 """Takes the monitor out of a forked child, such as a loader's worker.
 
-No fit ends there, so what the child inherits would otherwise stay for its whole life.
+The run never ends there, so the patches that the child inherits would otherwise stay for good.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""Hears of the garbage collector's full collections."""
+"""Reports the start and the end of the garbage collector's full collections."""
 
 import gc
 import sys
@@ -14,12 +14,16 @@ _FULL = 2  # the oldest generation
 
 
 class FullCollections:
-    """Calls its listeners on the thread that collects. `on_stop` gets the frame that caused it.
+    """Calls `on_start` and `on_stop` around each full collection, on the thread that collects.
 
-    The collector calls `callback(phase, info)`, and a Python function there would lose interrupts.
-    So one builtin stores `info`, and another reads the property that `phase` names.
+    `on_stop` gets the frame that caused the collection.
+
+    The collector calls `callback(phase, info)`. A Python function there would lose interrupts (see
+    `finalizers`), and a `Shield` passes no arguments on. So two builtins are registered: the first
+    stores `info`, and the second is `getattr(self, phase, info)`, which runs one of the properties.
     """
 
+    # Named after the collector's two phases. Reading one calls its shield.
     start = property(methodcaller("_call_started", None))
     stop = property(methodcaller("_call_stopped", None))
 
@@ -28,8 +32,10 @@ class FullCollections:
     ) -> None:
         self._on_start = on_start
         self._on_stop = on_stop
-        self._shields = Shield(self._started), Shield(self._stopped)
-        self._call_started, self._call_stopped = (shield.call for shield in self._shields)
+        self._start_shield = Shield(self._started)
+        self._stop_shield = Shield(self._stopped)
+        self._call_started = self._start_shield.call
+        self._call_stopped = self._stop_shield.call
         self._info: dict[str, dict[str, int]] = {}
         self._callbacks: list[Any] = [self._info.__setitem__, partial(getattr, self)]
 
@@ -40,8 +46,8 @@ class FullCollections:
         for callback in reversed(self._callbacks):
             if callback in gc.callbacks:
                 gc.callbacks.remove(callback)
-        for shield in self._shields:
-            shield.close()
+        self._start_shield.close()
+        self._stop_shield.close()
 
     def _started(self) -> None:
         if self._info["start"]["generation"] == _FULL:

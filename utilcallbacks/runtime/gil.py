@@ -19,7 +19,10 @@ def _is_quick() -> bool:
 
 
 class _SwitchInterval:
-    """It is short while anyone is in a hurry."""
+    """Keeps Python's switch interval short while any thread is in a hurry.
+
+    The interval is one setting for the whole process, so the threads share this under a lock.
+    """
 
     def __init__(self) -> None:
         self._hurried: set[object] = set()
@@ -29,6 +32,7 @@ class _SwitchInterval:
             os.register_at_fork(after_in_child=self._after_fork)
 
     def hurry(self, who: object) -> None:
+        """Shorten the interval until `relax` is called with the same `who`."""
         with self._lock:
             if not self._hurried and not _is_quick():  # the user may have put back ours
                 self._usual = sys.getswitchinterval()
@@ -37,7 +41,7 @@ class _SwitchInterval:
                 sys.setswitchinterval(_QUICK_SWITCH_S + _ROUNDING_S)
 
     def relax(self, who: object) -> None:
-        """Any thread may call it, whether or not `who` is in a hurry."""
+        """End the hurry of `who`, if it has one. Any thread may call it."""
         if who in self._hurried:
             with self._lock:
                 if self._hurried == {who}:

@@ -1,4 +1,4 @@
-"""From a frame's `f_lasti` to its place in the source.
+"""Turns a frame's bytecode offset, `f_lasti`, into its place in the source.
 
 Python can only scan a function's table from its start, which takes long in generated code such as
 a `torch.fx` graph's. So a long function's tables are unpacked once.
@@ -17,7 +17,7 @@ _MAX_SCANNED = 2048  # bytes of bytecode
 
 
 def position(code: CodeType, offset: int) -> Position:
-    """Name the call at a frame's `f_lasti`. Offsets shift as Python specializes; columns do not."""
+    """Identify the call at an offset. Offsets shift as Python specializes code; columns do not."""
     if sys.version_info >= (3, 11):
         index = max(offset, 0) // 2
         if offset > _MAX_SCANNED:
@@ -27,7 +27,7 @@ def position(code: CodeType, offset: int) -> Position:
 
 
 def line_at(code: CodeType, offset: int) -> int:
-    """A frame's `f_lineno`, from its `f_lasti`. That too would scan the table."""
+    """The line number at an offset. Reading a frame's `f_lineno` would scan the table."""
     if offset > _MAX_SCANNED:
         return _shared(_Tables(code)).line(offset) or code.co_firstlineno
     lines = (line for start, end, line in code.co_lines() if start <= offset < end)
@@ -35,7 +35,10 @@ def line_at(code: CodeType, offset: int) -> int:
 
 
 class _Tables:
-    """Equal for one code object, whose own hash would take as long as a scan."""
+    """A code object's position and line tables, unpacked at their first use.
+
+    It is a cache key by the code's identity, since the code's own hash takes as long as a scan.
+    """
 
     def __init__(self, code: CodeType) -> None:
         self._code = code
@@ -62,5 +65,5 @@ class _Tables:
 
 @functools.lru_cache(maxsize=32)
 def _shared(tables: _Tables) -> _Tables:
-    """The first that was made for its code, which has the tables unpacked."""
+    """The cached `_Tables` of the same code, which may be unpacked already."""
     return tables

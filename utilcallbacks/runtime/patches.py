@@ -1,4 +1,4 @@
-"""Replace an attribute for a while, in a way that is always undone."""
+"""Changes to other people's objects that are always undone, also in a forked child."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,14 +11,74 @@ from .forks import undo_in_child
 _ABSENT: Any = object()
 
 
+class Patches:
+    """A set of changes that are undone together, the latest first. It can then be used again.
+
+    A forked child, such as a loader's worker, undoes them all by itself.
+    """
+
+    def __init__(self) -> None:
+        self._changes: list[Wrapper | _Cleanup | Patches] = []
+
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        """Run `around(original, *args, **kwargs)` for a callable of an instance or a module."""
+        self.replace(owner, name, partial(around, getattr(owner, name)))
+
+    def replace(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
+        """Run `function` in place of a callable of an instance or a module."""
+        wrapper = Wrapper(function)
+        wrapper.install(owner, name)
+        self._changes.append(wrapper)
+
+    def assign(self, owner: Any, name: str, value: object) -> None:
+        """Set an attribute that `owner` has to `value` itself, where a `Wrapper` will not do.
+
+        That is so for a class's method, which has to bind, and for a closure's cell. If someone
+        else sets the attribute afterwards, theirs stays, and it may go on calling `value`.
+        """
+        before = _own_value(owner, name)
+
+        def restore() -> None:
+            if _own_value(owner, name) is value:
+                setattr(owner, name, before)
+
+        self.on_undo(restore)
+        setattr(owner, name, value)
+
+    def on_undo(self, callback: Callable[[], object]) -> None:
+        """Have `callback` take back a change of another kind, such as a hook.
+
+        It must be safe to call twice, as after an interrupt. It must take no lock: in a forked
+        child, the thread that held it is gone.
+        """
+        self._changes.append(_Cleanup(callback))
+
+    def include(self, others: "Patches") -> None:
+        """Undo `others` with these. They may also be undone sooner by themselves."""
+        self._changes.append(others)
+
+    def is_under(self, value: object) -> bool:
+        """Whether `value` is one of this set's wrappers, or wraps one."""
+        while value is not None and not any(value is change for change in self._changes):
+            value = stored(value, "__wrapped__")
+        return value is not None
+
+    def undo(self) -> None:
+        """Take every change back. After an interrupt, another call finishes the work."""
+        while self._changes:
+            self._changes[-1].undo()  # it stays listed until then, in case of an interrupt
+            del self._changes[-1:]
+
+
 class Wrapper(partial[Any]):
     """Stands in for a callable. As a `partial`, it adds no Python frame to a call.
 
     A copy or a pickle of its owner gets the original, so that nothing of ours is saved with a
-    model. Wrappers of one attribute may be undone in any order, and all are in a forked child.
+    model. Wrappers of one attribute may be undone in any order.
     """
 
-    def take_place(self, owner: Any, name: str) -> None:
+    def install(self, owner: Any, name: str) -> None:
+        """Take the place of `owner.<name>`."""
         self.__wrapped__ = getattr(owner, name)
         self._owner = owner
         self._name = name
@@ -27,21 +87,14 @@ class Wrapper(partial[Any]):
         if function := function_behind(self.__wrapped__):  # the class's own would show otherwise
             self.__doc__ = function.__doc__
             self.__module__ = function.__module__
-        self._forget = undo_in_child(self.undo)
+        self._cancel_in_child = undo_in_child(self.undo)
         vars(owner)[name] = self  # past `__setattr__`, which frameworks use for tracking
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__wrapped__, name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        if self._before is _ABSENT and hasattr(type(self._owner), self._name):
-            return getattr, (self._owner, self._name)  # a method, which is then the copy's own
-        return next, (iter([self.__wrapped__]),)
 
     def undo(self) -> None:
         """Put the original back. Under someone else's wrapper, stay and pass calls through."""
         self._undone = True
-        self._forget()
+        self._cancel_in_child()
+        # This is the only way to change which function a `partial` calls.
         self.__setstate__((self.__wrapped__, (), {}, vars(self)))
         attributes = vars(self._owner)
         top = attributes.get(self._name)
@@ -52,6 +105,15 @@ class Wrapper(partial[Any]):
             else:
                 attributes[self._name] = top
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copy and pickle as the original, by builtins alone, so that loading does not need us."""
+        if self._before is _ABSENT and hasattr(type(self._owner), self._name):
+            return getattr, (self._owner, self._name)  # a method, which is then the copy's own
+        return next, (iter([self.__wrapped__]),)
+
 
 def function_behind(value: object) -> FunctionType | None:
     """The Python function of a method or a wrapper. Any other callable is asked nothing."""
@@ -60,33 +122,18 @@ def function_behind(value: object) -> FunctionType | None:
     return value if isinstance(value, FunctionType) else None
 
 
-class Patches:
-    """A set of wrappers that are undone together. An owner is an instance or a module."""
+class _Cleanup:
+    """A callback that runs when it is undone, and in each child that is forked before that."""
 
-    def __init__(self) -> None:
-        self._wrappers: list[Wrapper | Patches] = []
-
-    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        """`around(original, *args, **kwargs)` runs in its place."""
-        self.replace(owner, name, partial(around, getattr(owner, name)))
-
-    def replace(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
-        """`function` runs in its place, and the original does not."""
-        wrapper = Wrapper(function)
-        wrapper.take_place(owner, name)
-        self._wrappers.append(wrapper)
-
-    def include(self, others: "Patches") -> None:
-        """Undo these too, which may also be undone sooner by themselves."""
-        self._wrappers.append(others)
-
-    def is_under(self, value: object) -> bool:
-        """Whether `value` is one of these wrappers, or wraps one."""
-        while value is not None and not any(value is wrapper for wrapper in self._wrappers):
-            value = stored(value, "__wrapped__")
-        return value is not None
+    def __init__(self, callback: Callable[[], object]) -> None:
+        self._callback = callback
+        self._cancel_in_child = undo_in_child(self.undo)
 
     def undo(self) -> None:
-        while self._wrappers:
-            self._wrappers[-1].undo()  # it stays listed until then, in case of an interrupt
-            del self._wrappers[-1:]
+        self._callback()
+        self._cancel_in_child()
+
+
+def _own_value(owner: Any, name: str) -> Any:
+    """An attribute as it is stored. `getattr` on a class would unwrap a descriptor."""
+    return vars(owner)[name] if isinstance(owner, type) else getattr(owner, name)

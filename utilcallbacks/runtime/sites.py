@@ -1,15 +1,16 @@
-"""Whose code a frame runs, and the user's line with its text."""
+"""Finds the user's own line of code among a stack's frames, and describes it as a `Site`."""
 
-import ast
 import linecache
 import os
 import re
 import sys
 import sysconfig
 from types import FrameType
+from typing import NamedTuple
 
 from ..records.base import Site
 from ..records.masking import mask_code
+from .ignore_comments import find_comments, ignored_by_line
 from .offsets import Position, line_at, position
 from .patches import function_behind
 
@@ -31,25 +32,38 @@ FRAMEWORKS = frozenset(
         "jaxlib",
     }
 )
+# Packages of ready-made models, whose code is not the user's although it defines the model.
+_MODEL_LIBRARIES = frozenset({"transformers", "torchvision", "timm", "keras_hub", "diffusers"})
+# What `Sources.library` gives for code that is in no package.
 STDLIB = "python"
 GENERATED = "generated"
 
 _INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]([^/\\.]+)")
 _GENERATED = re.compile(r"torchinductor|__autograph_generated|[/\\]triton[/\\]|[/\\]\.triton")
 _TYPED_IN = ("<string>", "<stdin>", "<ipython-input", "<python-input", "<console>")
-_IGNORE = re.compile(r"#\s*utilcallbacks:\s*ignore(?:\[([^\]]*)\])?")
-_LONGEST_TEXT = 200
+_MAX_TEXT_LENGTH = 200
+
+
+class _Ignores(NamedTuple):
+    """What the ignore comments of one file say."""
+
+    lines: list[str]  # the text that they were found in
+    comments: tuple[Site, ...]
+    by_line: dict[int, tuple[str, ...]]
 
 
 class Sources:
-    """Tells the user's files from libraries'. The package that defines `models` is the user's."""
+    """Tells the user's files from libraries'. The package that defines `models` is the user's.
+
+    Any thread may use it. Its only state is caches, whose entries any thread would compute alike.
+    """
 
     def __init__(self, *models: object) -> None:
-        self._own = {type(model).__module__.partition(".")[0] for model in models} - FRAMEWORKS
-        self._own -= {"transformers", "torchvision", "timm", "keras_hub", "diffusers"}
+        packages = {type(model).__module__.partition(".")[0] for model in models}
+        self._own = packages - FRAMEWORKS - _MODEL_LIBRARIES
         self._libraries: dict[str, str | None] = {}
         self._sites: dict[tuple[str, int], Site] = {}
-        self._ignored: dict[str, tuple[list[str], dict[int, tuple[str, ...]]]] = {}
+        self._ignores: dict[str, _Ignores] = {}
 
     def library(self, filename: str) -> str | None:
         """The package that a file belongs to, or None for the user's own."""
@@ -67,11 +81,9 @@ class Sources:
     def site(self, filename: str, line: int, function: str = "") -> Site:
         """A line, with its masked text and the codes that a comment on its statement ignores."""
         if (filename, line) not in self._sites:
-            text = mask_code(linecache.getline(filename, line).strip())[:_LONGEST_TEXT]
-            site = Site(
-                _shown_name(filename), line, function, text, self._ignored_at(filename, line)
-            )
-            self._sites[filename, line] = site
+            text = mask_code(linecache.getline(filename, line).strip())[:_MAX_TEXT_LENGTH]
+            ignored = self._ignores_of(filename).by_line.get(line, ())
+            self._sites[filename, line] = Site(_shown_name(filename), line, function, text, ignored)
         return self._sites[filename, line]
 
     def site_of(self, frame: FrameType | None) -> Site | None:
@@ -90,15 +102,25 @@ class Sources:
             return None
         return self.site(code.co_filename, code.co_firstlineno, code.co_name)
 
-    def _ignored_at(self, filename: str, line: int) -> tuple[str, ...]:
-        """A file is searched once, unless `linecache` has read it again."""
+    def ignore_comments(self) -> list[Site]:
+        """The ignore comments in the files that have been read so far, each at its own line."""
+        files = self._ignores.copy()  # another thread may add one
+        return [comment for ignores in files.values() for comment in ignores.comments]
+
+    def _ignores_of(self, filename: str) -> _Ignores:
+        """A file's ignore comments. It is searched once, unless `linecache` has read it again."""
         lines = linecache.getlines(filename)
-        if filename not in self._ignored or self._ignored[filename][0] is not lines:
-            self._ignored[filename] = lines, _ignored_by_line(lines)
-        return self._ignored[filename][1].get(line, ())
+        if filename not in self._ignores or self._ignores[filename].lines is not lines:
+            comments = find_comments(lines)
+            sites = tuple(
+                Site(_shown_name(filename), line, ignored=codes) for line, codes in comments.items()
+            )
+            self._ignores[filename] = _Ignores(lines, sites, ignored_by_line(lines, comments))
+        return self._ignores[filename]
 
 
 def _package(filename: str) -> str | None:
+    """The library that a file belongs to; None if it is in none."""
     if filename.startswith("<"):
         return None if filename.startswith(_TYPED_IN) else GENERATED
     if installed := _INSTALLED.findall(filename):
@@ -113,6 +135,7 @@ def _package(filename: str) -> str | None:
 
 
 def _shown_name(filename: str) -> str:
+    """A file's absolute path, or a notebook cell's name as tracebacks show it."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     cells = getattr(getattr(shell, "compile", None), "_filename_map", {})
     if filename in cells:
@@ -120,31 +143,3 @@ def _shown_name(filename: str) -> str:
     if cell := re.match(r"<ipython-input-(\d+)-", filename):
         return f"Cell In[{cell[1]}]"
     return filename if filename.startswith("<") else os.path.abspath(filename)
-
-
-def _ignored_by_line(lines: list[str]) -> dict[int, tuple[str, ...]]:
-    """A comment holds for all the lines of its statement."""
-    own = {
-        number: tuple(code.strip() for code in (found[1] or "*").split(","))
-        for number, found in enumerate(map(_IGNORE.search, lines), 1)
-        if found
-    }
-    by_line = dict(own)
-    for first, last in _statements("".join(lines)) if own else ():
-        span = range(first, last + 1)
-        if codes := tuple(code for number in span for code in own.get(number, ())):
-            by_line.update(dict.fromkeys(span, codes))
-    return by_line
-
-
-def _statements(source: str) -> list[tuple[int, int]]:
-    """The first and last line of each statement that has no body."""
-    try:
-        tree = ast.parse(source)
-    except (SyntaxError, ValueError):  # a cell with magics, or a file edited since
-        return []
-    return [
-        (node.lineno, node.end_lineno or node.lineno)
-        for node in ast.walk(tree)
-        if isinstance(node, ast.stmt) and not hasattr(node, "body") and not hasattr(node, "cases")
-    ]

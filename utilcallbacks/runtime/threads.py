@@ -19,7 +19,7 @@ _MAX_FRAMES = 1000
 
 
 def other_threads() -> set[int]:
-    """Those that are running Python code, whoever started them."""
+    """The ids of the other threads that run Python code, whoever started them."""
     tops = starmap(sys._current_frames, [()])
     threads: set[int] = _uninterrupted(partial(set, chain.from_iterable(tops)))
     return threads - {threading.get_ident()}
@@ -40,14 +40,21 @@ def is_in(thread: int, frame: FrameType | None) -> bool:
 
 
 def _outwards(thread: int) -> Iterator[FrameType]:
-    """It reads nothing until it is iterated, so the thread cannot move between two frames."""
+    """A thread's frames, innermost first: a loop over `f_back`, made of builtins.
+
+    It reads nothing until it is iterated, so the thread cannot move between two frames.
+    """
     top = map(operator.methodcaller("get", thread), starmap(sys._current_frames, [()]))
     frames: Any = accumulate(chain(top, repeat("f_back")), getattr)
     return takewhile(bool, frames)
 
 
 def _uninterrupted(read: Callable[[], Any]) -> Any:
-    if sys.version_info >= (3, 12) or not gc.isenabled():  # they collect between bytecodes only
+    """Call the builtin `read` with the garbage collector off.
+
+    `map` makes the three calls with no bytecode between them, so no other thread sees it off.
+    """
+    if sys.version_info >= (3, 12) or not gc.isenabled():  # 3.12 collects between bytecodes only
         return read()
     call = operator.methodcaller("__call__")
     try:

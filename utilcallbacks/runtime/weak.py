@@ -7,7 +7,10 @@ _Value = TypeVar("_Value")
 
 
 class WeakKeys(Generic[_Value]):
-    """Unlike `WeakKeyDictionary` it runs no Python code as a key dies, so it loses no interrupt."""
+    """A dictionary whose entries go when their keys are freed.
+
+    Unlike `WeakKeyDictionary` it runs no Python code at that moment, so it loses no interrupt.
+    """
 
     def __init__(self) -> None:
         self._values: dict[weakref.ref[object], _Value] = {}

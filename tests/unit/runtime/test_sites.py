@@ -6,8 +6,9 @@ import threading
 
 from utilcallbacks.collectors.stack_places import Stacks
 from utilcallbacks.engines.base import Tracer
-from utilcallbacks.runtime import sites
-from utilcallbacks.runtime.sites import Sources, line_at, position
+from utilcallbacks.runtime import ignore_comments
+from utilcallbacks.runtime.offsets import line_at, position
+from utilcallbacks.runtime.sites import Sources
 
 
 def test_an_offset_gives_the_frames_line():
@@ -45,8 +46,10 @@ class Counting:
     """A code object that counts the entries read from its tables."""
 
     def __init__(self, code):
-        self.code, self.read = code, 0
-        self.co_filename, self.co_firstlineno = code.co_filename, code.co_firstlineno
+        self.code = code
+        self.read = 0
+        self.co_filename = code.co_filename
+        self.co_firstlineno = code.co_firstlineno
 
     def co_lines(self):
         return map(self.count, self.code.co_lines())
@@ -65,7 +68,8 @@ def test_a_long_functions_tables_are_read_once():
             frame = sys._getframe(1)
             calls.append((frame.f_lasti, frame.f_lineno))
 
-        calls, code = [], compile("note()\n" * length, "graph.py", "exec")
+        calls = []
+        code = compile("note()\n" * length, "graph.py", "exec")
         exec(code, {"note": note})
         counting = Counting(code)
         assert [line_at(counting, offset) for offset, _ in calls] == [line for _, line in calls]
@@ -80,11 +84,24 @@ def test_a_long_functions_tables_are_read_once():
 def test_a_file_is_searched_for_ignore_comments_once(tmp_path, monkeypatch):
     file = tmp_path / "long.py"
     file.write_text("f(x)\n" * 50 + "f(\n  x,  # utilcallbacks: ignore[cpu-op, host-sync]\n)\n")
-    parsed, statements = [], sites._statements
-    monkeypatch.setattr(sites, "_statements", lambda text: parsed.append(1) or statements(text))
+    parsed = []
+    parse = ignore_comments._simple_statements
+    monkeypatch.setattr(
+        ignore_comments, "_simple_statements", lambda text: parsed.append(1) or parse(text)
+    )
     sources = Sources()
     ignored = [sources.site(str(file), line).ignored for line in range(1, 53)]
     assert (ignored, len(parsed)) == ([()] * 50 + [("cpu-op", "host-sync")] * 2, 1)
     file.write_text("\n" * 52 + "f(x)  # utilcallbacks: ignore\n")
     linecache.checkcache(str(file))
     assert sources.site(str(file), 53).ignored == ("*",)
+
+
+def test_ignore_comments_are_listed_at_their_own_lines_once_their_file_is_read(tmp_path):
+    file = tmp_path / "model.py"
+    file.write_text("f(\n  x,  # utilcallbacks: ignore[typo]\n)\ng()  # utilcallbacks: ignore\n")
+    sources = Sources()
+    assert sources.ignore_comments() == []
+    sources.site(str(file), 1)
+    listed = [(site.file, site.line, site.ignored) for site in sources.ignore_comments()]
+    assert listed == [(str(file), 2, ("typo",)), (str(file), 4, ("*",))]
