@@ -3,20 +3,22 @@
 import pytest
 from msgspec.structs import replace
 
+from tests.unit.rules.builder import ON_CPU, run_of, training
 from utilcallbacks.records.environment import Build, Gpu, Machine
-from utilcallbacks.rules.not_used import explain
+from utilcallbacks.rules.diagnose import diagnose
 
 A100 = Gpu("NVIDIA A100", (8, 0))
 SOUND = Machine("Linux", cards=(A100,), driver="580.65.06", driver_cuda=(13, 0))
 BARE = Machine("Linux", nvml_error=12, nvidia_on_bus=0)
 BOXED = replace(BARE, container=True)
 DENIED = replace(BOXED, nvidia_on_bus=1, nvidia_module=True)
+VOID = replace(DENIED, variables={"NVIDIA_VISIBLE_DEVICES": "void"})
 DRIVERLESS = replace(BARE, nvidia_on_bus=1)
 HIDDEN = replace(
     SOUND, cards=(replace(A100, visible=False),), variables={"CUDA_VISIBLE_DEVICES": "1"}
 )
 OLD_DRIVER = replace(SOUND, driver="470.82.01", driver_cuda=(11, 4))
-OLD_CARD = replace(SOUND, cards=(Gpu("Tesla K80", (3, 7)),))
+OLD_GPU = replace(SOUND, cards=(Gpu("Tesla K80", (3, 7)),))
 WINDOWS = replace(SOUND, system="Windows")
 AMD = replace(BARE, other_gpu="AMD", other_nodes=True)
 MAC = Machine("Darwin", nvml_error=12, nvidia_on_bus=0, other_gpu="Apple")
@@ -35,6 +37,14 @@ JAX = replace(JAX_CPU, target="cuda", cuda=(12, 0))
 JAX_OFF = replace(JAX, hidden_by="JAX_PLATFORMS=cpu", pinned_by='jax_platforms="cpu"')
 
 
+def explain(machine, build):
+    """The one finding of a run on the CPU. `machine` is None if the driver never answered."""
+    entries = [machine, build] if machine else [build]
+    adapter = build.trainer or "loop"
+    (finding,) = diagnose(run_of(entries, placement=ON_CPU, adapter=adapter, engine=build.engine))
+    return finding
+
+
 def text(finding):
     return f"{finding.message} {finding.advice}"
 
@@ -44,7 +54,7 @@ def text(finding):
     [
         (SOUND, TORCH_CPU, "cpu-only-build", ["A100", "CUDA build"], ["driver", "toolkit"]),
         (SOUND, JAX_CPU, "cpu-only-build", ["jax[cuda13]"], ["driver"]),
-        (OLD_CARD, JAX_CPU, "cpu-only-build", ["jax[cuda12]"], []),
+        (OLD_GPU, JAX_CPU, "cpu-only-build", ["jax[cuda12]"], []),
         (WINDOWS, JAX_CPU, "cpu-only-build", ["WSL2"], ["pip"]),
         (SOUND, TF_CPU, "cpu-only-build", ["tensorflow[and-cuda]"], ["WSL"]),
         (WINDOWS, TF_CPU, "tf-native-windows", ["WSL2", "backend"], ["CUDA", "cuDNN", "install"]),
@@ -53,7 +63,7 @@ def text(finding):
         (SOUND, SEEING, "not-selected", ["accelerator"], ["move", ".to("]),
         (DENIED, TORCH, "no-container-access", ["--gpus all"], ["driver", "install"]),
         (BOXED, TORCH, "no-container-access", ["If its host has one"], ["driver", "install"]),
-        (OLD_CARD, TF, "unsupported-card", ["K80", "3.7", "6.0"], ["driver", "CPU-only"]),
+        (OLD_GPU, TF, "unsupported-card", ["K80", "3.7", "6.0"], ["driver", "CPU-only"]),
         (HIDDEN, TORCH, "hidden-by-env", ["CUDA_VISIBLE_DEVICES='1'", "set it to 0"], ["install"]),
         (SOUND, JAX_OFF, "hidden-by-env", ["JAX_PLATFORMS=cpu"], ["install"]),
         (DRIVERLESS, TORCH, "driver-broken", ["not installed"], ["no GPU"]),
@@ -64,6 +74,8 @@ def text(finding):
         (MAC, TF_CPU, "cpu-only-build", ["Metal"], ["cuda"]),
         (SOUND, replace(TORCH, error="Error 802\nmore"), None, ["Error 802"], ["more"]),
         (None, TORCH, None, ["did not answer"], []),
+        (replace(DRIVERLESS, wsl=True), TORCH, "driver-broken", ["wsl --shutdown"], ["Reboot"]),
+        (VOID, TORCH, "no-container-access", ["without NVIDIA_VISIBLE_DEVICES='void'"], []),
     ],
 )
 def test_a_cause_has_its_evidence_and_its_own_fix(machine, build, cause, says, never):
@@ -97,7 +109,7 @@ def test_a_machine_with_no_gpu_gets_one_calm_line(machine, build):
         (HIDDEN, TF_PLAIN, "hidden-by-env"),
         (OLD_DRIVER, TORCH_CPU, "cpu-only-build"),
         (OLD_DRIVER, TF_PLAIN, "driver-too-old"),
-        (replace(OLD_CARD, driver_cuda=(11, 4)), TF_PLAIN, "unsupported-card"),
+        (replace(OLD_GPU, driver_cuda=(11, 4)), TF_PLAIN, "unsupported-card"),
         (DENIED, TF_PLAIN, "no-container-access"),
         (replace(DENIED, nvml_error=9), TORCH, "no-container-access"),  # a stub in the image
         (replace(DENIED, nvml_error=9, nvidia_module=False), TORCH, "driver-broken"),
@@ -127,7 +139,7 @@ def test_a_cpu_build_comes_first_and_tells_of_the_next_obstacle(machine, second)
     assert second in finding.advice
 
 
-def test_a_container_that_may_list_cards_but_not_compute():
+def test_a_container_that_may_list_gpus_but_not_compute():
     machine = replace(SOUND, container=True, variables={"NVIDIA_DRIVER_CAPABILITIES": "utility"})
     assert explain(machine, TORCH).cause == "no-container-access"
 
@@ -148,13 +160,13 @@ def test_a_framework_that_sees_a_gpu_is_believed(machine):
         ([(3, 5), (8, 0)], ("sm_80",), "not-selected"),
     ],
 )
-def test_a_card_that_would_raise_is_not_recommended(capabilities, kernels, cause):
+def test_a_gpu_that_would_raise_is_not_recommended(capabilities, kernels, cause):
     machine = replace(SOUND, cards=tuple(Gpu("Card", each) for each in capabilities))
     assert explain(machine, replace(SEEING, kernels=kernels)).cause == cause
 
 
 def test_a_guess_at_the_mask_does_not_overrule_the_framework():
-    machine = replace(SOUND, cards=(*OLD_CARD.cards, *HIDDEN.cards))
+    machine = replace(SOUND, cards=(*OLD_GPU.cards, *HIDDEN.cards))
     assert explain(machine, SEEING).cause == "not-selected"
     assert explain(machine, TF).cause == "unsupported-card"
 
@@ -175,3 +187,7 @@ def test_how_to_select_depends_on_who_chose(build, variables, says):
     finding = explain(replace(SOUND, variables=variables), build)
     assert finding.cause == "not-selected"
     assert says in text(finding)
+
+
+def test_a_model_that_was_moved_to_the_gpu_after_the_start_has_no_finding():
+    assert diagnose(run_of(SOUND, SEEING, training())) == []

@@ -1,0 +1,182 @@
+"""`cpu-op`: an op of the step runs on the CPU."""
+
+import pytest
+
+from tests.unit.rules.builder import (
+    JAX,
+    MIB,
+    ON_CPU,
+    TENSORFLOW,
+    case,
+    info,
+    line,
+    run_of,
+    sample,
+    table,
+    traced,
+    training,
+    warning,
+    work,
+)
+from utilcallbacks.records.ops import Trace
+from utilcallbacks.rules.diagnose import diagnose
+
+SVD = "cpu-op/cpu-inputs"
+
+
+def costing(share, name=SVD, **fields):
+    """A run in which the GPU waits for this op for `share` of the time."""
+    op = work(name, op="svd", seconds=share / 10, **fields)
+    return run_of(traced(op), training(idle_s=10 * share))
+
+
+def unmeasured(name=SVD, **fields):
+    """A run that is too short to have costs."""
+    return run_of(traced(work(name, **{"op": "svd"} | fields)))
+
+
+def occasional(seconds):
+    """A run in which one traced step of two has the op."""
+    op = work(SVD, op="svd", seconds=seconds)
+    steps = [Trace("train", 9, work=(op,)), Trace("train", 9, follow_up=True)]
+    return run_of(steps, training(idle_s=50 * seconds))
+
+
+@table(
+    case("no work on the CPU", run_of(traced(), training())),
+    case("costly", costing(0.3), warning(SVD, 0.3, line=7)),
+    case("large and cheap", costing(0.001), warning(SVD, 0.001, line=7)),
+    case("over 1,024 elements", unmeasured(elements=1025), warning(SVD, line=7)),
+    case("1,024 elements", unmeasured(elements=1024), info(SVD, line=7)),
+    case("small, under 1%", costing(0.009, elements=1024), info(SVD, 0.009, line=7)),
+    case("small, 1%", costing(0.01, elements=1024), warning(SVD, 0.01, line=7)),
+    case("small, from the GPU", costing(0, elements=4, from_gpu=True), warning(SVD, 0, line=7)),
+    case("size unknown", unmeasured("cpu-op/pinned", elements=0), warning("cpu-op/pinned", line=7)),
+    case("occasional and cheap", occasional(0.018)),
+    case(
+        "occasional and costly", occasional(0.1), info(SVD, 0.5, line=7, says="an occasional step")
+    ),
+    case("a library's, under 10%", costing(0.09, library="transformers")),
+    case(
+        "a library's, 10%",
+        costing(0.1, library="transformers"),
+        warning(SVD, 0.1, line=7, says="Inside transformers", advises="version of transformers"),
+    ),
+    case(
+        "offloading",
+        costing(0.5, "cpu-op/offload"),
+        info("cpu-op/offload", 0.5, line=7, says="on purpose", advice=None),
+    ),
+)
+def test_severity(run, expected):
+    assert diagnose(run) == expected
+
+
+@pytest.mark.parametrize(
+    ("cause", "fields", "says", "advises", "never"),
+    [
+        ("cpu-inputs", {"down_bytes": 8}, "8 B copied down", "Drop .cpu()", "Create"),
+        ("cpu-inputs", {"up_bytes": 8}, "8 B copied up", "input's device", ".cpu()"),
+        ("cpu-inputs", {"count": 12}, "12 times in every step", "input's device", ".cpu()"),
+        ("cpu-inputs", {"detail": "batch"}, "svd runs", "loader", "Create"),
+        ("cpu-inputs", {"detail": "written", "down_bytes": 8}, "svd runs", "written to", ".cpu()"),
+        ("cpu-inputs", {"detail": "mixed"}, "svd runs", "Drop .cpu(), and create", "buffer"),
+        ("no-gpu-kernel", {}, "no kernel for this GPU", "equivalent op", "to the GPU"),
+        ("no-gpu-kernel", {"detail": "int16"}, "kernel for int16", "from int16", "to the GPU"),
+        ("pinned", {}, "pinned to the CPU", "device scope", ".cpu()"),
+        ("hybrid-kernel", {}, "takes GPU tensors", "eigh", "to the GPU"),
+        ("host-callback", {"op": "py_function"}, "the GPU waits", "TensorFlow ops", "jax"),
+        ("host-callback", {"op": "pure_callback"}, "into Python", "jax.numpy", "TensorFlow"),
+        ("host-callback", {"op": "io_callback"}, "into Python", "I/O outside", "Rewrite"),
+        ("host-callback", {"op": "debug_print"}, "into Python", "debugging", "Rewrite"),
+    ],
+)
+def test_the_advice_fits_the_cause(cause, fields, says, advises, never):
+    name = f"cpu-op/{cause}"
+    expected = warning(name, line=7, says=says, advises=advises, never=never)
+    assert diagnose(unmeasured(name, **fields)) == [expected]
+
+
+def test_an_unknown_cause_gets_no_advice():
+    assert diagnose(unmeasured("cpu-op")) == [warning("cpu-op", line=7, advice=None)]
+
+
+def test_a_finding_has_its_line_layer_bytes_and_cost():
+    (found,) = diagnose(costing(0.3, layer="head", down_bytes=2 * MIB, up_bytes=2 * MIB))
+    assert (found.file, found.line, found.source) == ("/src/train.py", 7, "line 7")
+    assert (found.layer, found.op, found.cost) == ("head", "svd", 0.3)
+    assert found.message == "svd runs on the CPU in every step, with 2.0 MiB copied down and back."
+
+
+CALLBACK = work("cpu-op/host-callback", op="py_function", site=line(9))
+
+
+def graph(*works):
+    return Trace("train", 9, work=works, static=True)
+
+
+@table(
+    case(
+        "hidden behind queued kernels",
+        run_of(traced(work(SVD, seconds=0.03)), training()),
+        warning(SVD, 0, line=7),
+    ),
+    case(
+        "samples find more than the trace timed",
+        run_of(traced(work(SVD, seconds=0.01)), training(sample("code", 4, line(7)))),
+        warning(SVD, 0.4, line=7),
+    ),
+    case(
+        "its copy keeps the host from running ahead",
+        run_of(
+            traced(work(SVD, seconds=0.01, from_gpu=True)),
+            training(sample("sync", 2, line(7)), idle_s=3.5),
+        ),
+        warning(SVD, 0.3, line=7),
+    ),
+    case(
+        "in a graph it is the idle time, less 1 ms a step",
+        run_of(graph(CALLBACK), training(idle_s=3.1), **TENSORFLOW),
+        warning("cpu-op/host-callback", 0.3, line=9),
+    ),
+    case(
+        "two ops of a graph share that",
+        run_of(graph(work("cpu-op/pinned"), CALLBACK), training(idle_s=3.1), **TENSORFLOW),
+        warning("cpu-op/pinned", 0.15, line=7),
+        warning("cpu-op/host-callback", 0.15, line=9),
+    ),
+    case(
+        "a graph with no utilization reading has no cost",
+        run_of(graph(CALLBACK), training(measured_s=0), **TENSORFLOW),
+        warning("cpu-op/host-callback", line=9),
+    ),
+)
+def test_cost(run, expected):
+    assert diagnose(run) == expected
+
+
+@table(
+    case(
+        "only in validation",
+        run_of(traced(work(SVD), mode="validation")),
+        warning(SVD, line=7, says="in every validation step"),
+    ),
+    case(
+        "in two steps of three",
+        run_of(traced(work(SVD)), Trace("train", 9)),
+        warning(SVD, line=7, says="in many steps"),
+    ),
+    case("seen once so far", run_of(Trace("train", 9, work=(work(SVD),)), ended=False)),
+    case(
+        "in the only traced step",
+        run_of(Trace("train", 9, work=(work(SVD),))),
+        warning(SVD, line=7),
+    ),
+    case(
+        "without a GPU only callbacks matter",
+        run_of(graph(work(SVD), CALLBACK), training(), placement=ON_CPU, **JAX),
+        info("cpu-op/host-callback", line=9, says="on a GPU it would stall"),
+    ),
+)
+def test_when_it_runs(run, expected):
+    assert diagnose(run) == expected

@@ -1,0 +1,82 @@
+"""`memory-growth`: memory in use rises from step to step."""
+
+from tests.unit.rules.builder import MIB, ON_CPU, case, gpu, run_of, table, training, warning
+from utilcallbacks.records.events import Epoch
+from utilcallbacks.records.placement import ValidationMemory
+from utilcallbacks.rules.diagnose import diagnose
+
+GROWTH = "memory-growth"
+
+
+def epochs(*levels_by_epoch, **options):
+    """A run on a GPU of 10 GiB. Each list is an epoch's memory in use after each step, in MiB."""
+    entries = []
+    step = 0
+    for number, levels in enumerate(levels_by_epoch):
+        points = tuple((step + n, int(mib * MIB)) for n, mib in enumerate(levels, 1))
+        entries += [training(after_steps=points), Epoch(number, 10 * (number + 1), {})]
+        step += len(levels)
+    return run_of(gpu(), entries, **options)
+
+
+def rising(by, steps=10, start=100):
+    return [start + by * step for step in range(1, steps + 1)]
+
+
+@table(
+    case("level", epochs([100] * 10)),
+    case(
+        "10 MiB a step",
+        epochs(rising(10)),
+        warning(
+            GROWTH,
+            says=["10.0 MiB a step", "reached 200.0 MiB", "full in about 1,004 steps"],
+            advises="Detach",
+            never="freed",
+        ),
+    ),
+    case("six readings", epochs(rising(10, steps=6)), warning(GROWTH)),
+    case("five readings", epochs(rising(10, steps=5))),
+    case("over 2 MiB in all", epochs(rising(0.25)), warning(GROWTH)),
+    case("a list of losses", epochs(rising(0.2))),
+    case(
+        "over two million steps from full",
+        run_of(gpu(), training(after_steps=tuple((1000 * n, n * MIB) for n in range(1, 10)))),
+    ),
+    case("one jump", epochs([100] * 5 + [900] * 5)),
+    case("it levels off", epochs(rising(10, steps=5) + [150] * 5)),
+    case("batches of varying length", epochs([100, 400, 120, 200, 500, 150, 300, 600, 200, 400])),
+    case(
+        "freed after each epoch",
+        epochs(rising(10), rising(10)),
+        warning(GROWTH, says="freed at the end of each epoch"),
+    ),
+    case("a cache that fills in the first epoch", epochs(rising(10), [200] * 10)),
+    case(
+        "once an epoch",
+        epochs(*[[mib] * 10 for mib in (100, 200, 300, 400)]),
+        warning(GROWTH, says="10.0 MiB a step"),
+    ),
+    case("over three epochs only", epochs(*[[mib] * 10 for mib in (100, 200, 300)])),
+    case("through a few short epochs", epochs([10, 20, 30], [40, 50, 60]), warning(GROWTH)),
+    case(
+        "the GPU's size is unknown",
+        run_of(training(after_steps=tuple((n, n * MIB) for n in range(10)))),
+        warning(GROWTH, never="full"),
+    ),
+    case("on the CPU", epochs(rising(10), placement=ON_CPU)),
+)
+def test_growth_in_training(run, expected):
+    assert diagnose(run) == expected
+
+
+def validating(mib):
+    return run_of(gpu(), ValidationMemory(tuple((step, step * mib * MIB) for step in range(11))))
+
+
+@table(
+    case("over 1% of the GPU", validating(11), warning(GROWTH, says="11.0 MiB a validation step")),
+    case("a metric's predictions", validating(10)),
+)
+def test_growth_in_validation(run, expected):
+    assert diagnose(run) == expected
