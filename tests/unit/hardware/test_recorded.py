@@ -17,7 +17,9 @@ START = 1000.0
 
 
 def epoch_util(load, history, phase):
-    series, end, due = Utilization(), load["seconds"], -0.3 + phase
+    series = Utilization()
+    end = load["seconds"]
+    due = -0.3 + phase
     for at, pct in load["polled"]:
         if due <= at <= end:
             series.add_poll(START + at, pct)

@@ -104,7 +104,8 @@ def test_a_handover_takes_its_file_with_it(tmp_path, monkeypatch):
 
 @each_handler
 def test_just_before_a_cached_key_is_freed(handler, error):
-    cache, freed_from_the_end = WeakKeys(), [Thing(), Arrives()]
+    cache = WeakKeys()
+    freed_from_the_end = [Thing(), Arrives()]
     value = weakref.ref(cache.setdefault(freed_from_the_end[0], Thing()))
     assert cache.get(freed_from_the_end[0], None) is value() is not None
     with handled_by(handler), pytest.raises(error):

@@ -3,9 +3,9 @@
 import copy
 import inspect
 import logging
+import os
 import pickle
 import threading
-import time
 import types
 
 import pytest
@@ -117,13 +117,17 @@ def test_an_interrupted_undo_is_finished_by_the_next(patches):
 
 
 def test_a_fork_waits_for_a_line_that_another_thread_writes(monkeypatch):
-    lock, writing = threading.Lock(), threading.Event()
+    lock = threading.Lock()
+    writing = threading.Event()
+    forking = threading.Event()
+    # The latest handler runs first, so this one comes before the console's, which waits.
+    os.register_at_fork(before=forking.set)
 
     class Slow(logging.Handler):
         def emit(self, record):
             with lock:  # as tqdm's is held, which nothing frees in a child
                 writing.set()
-                time.sleep(0.2)
+                forking.wait()
 
     monkeypatch.setattr(LOGGER, "handlers", [Slow()])
     thread = threading.Thread(target=Console().say, args=("a line",))

@@ -11,26 +11,29 @@ from utilcallbacks.runtime.threads import frames_of, is_in, other_threads
 
 def test_collections_in_the_middle_of_a_read_do_not_crash(tmp_path):
     script = """
-        import gc, sys, threading, time
+        import gc, itertools, sys, threading
         from utilcallbacks.runtime.threads import frames_of
 
         gc.callbacks.append(lambda *_: sum(number for number in range(2000)))
         gc.set_threshold(20)
         sys.setswitchinterval(1e-5)
-        main, end, depths = threading.get_ident(), time.monotonic() + 1.5, set()
+        main = threading.get_ident()
+        depths = set()
 
         def descend(depth):
             return [descend(depth - 1) if depth else [[], []]]
 
         def watch():
-            while time.monotonic() < end:
+            for reads in itertools.count():
                 depths.add(len(frames_of(main, "f_code", "f_lasti")))
+                if reads >= 5000 and len(depths) > 10:
+                    break
 
         watcher = threading.Thread(target=watch)
         watcher.start()
         while watcher.is_alive():
             descend(40)
-        assert gc.isenabled() and len(depths) > 1
+        assert gc.isenabled() and len(depths) > 10
     """
     ran = run_script(tmp_path, script, timeout=60)
     assert ran.returncode == 0, ran.stderr

@@ -16,7 +16,7 @@ MIB = 1 << 20
 
 
 @pytest.fixture(autouse=True)
-def card():
+def gpu():
     nvml.reset()
     pynvml.nvmlInit()
     yield pynvml.nvmlDeviceGetHandleByIndex(0)
@@ -32,80 +32,80 @@ def history(handle):
     return pynvml.nvmlDeviceGetSamples(handle, pynvml.NVML_GPU_UTILIZATION_SAMPLES, 0)[1]
 
 
-def test_in_mig_mode_the_frameworks_uuid_names_a_slice(card):
+def test_in_mig_mode_the_frameworks_uuid_names_a_slice(gpu):
     nvml.put("mig", 2)
     with pytest.raises(pynvml.NVMLError_NotFound):
         pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{nvml.uuid(0)}")
     ours = pynvml.nvmlDeviceGetHandleByUUID(f"MIG-{nvml.uuid(0)}")
     assert pynvml.nvmlDeviceIsMigDeviceHandle(ours)
-    assert not pynvml.nvmlDeviceIsMigDeviceHandle(card)
-    assert pynvml.nvmlDeviceGetMigMode(card) == [1, 1]
+    assert not pynvml.nvmlDeviceIsMigDeviceHandle(gpu)
+    assert pynvml.nvmlDeviceGetMigMode(gpu) == [1, 1]
     parent = pynvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(ours)
-    assert pynvml.nvmlDeviceGetUUID(parent) == pynvml.nvmlDeviceGetUUID(card)
-    assert pynvml.nvmlDeviceGetMaxMigDeviceCount(card) == 7
+    assert pynvml.nvmlDeviceGetUUID(parent) == pynvml.nvmlDeviceGetUUID(gpu)
+    assert pynvml.nvmlDeviceGetMaxMigDeviceCount(gpu) == 7
     with pytest.raises(pynvml.NVMLError_NotFound):
-        pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, 2)
+        pynvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu, 2)
 
 
-def test_a_slice_has_memory_and_no_utilization(card):
+def test_a_slice_has_memory_and_no_utilization(gpu):
     nvml.put("mig", 2)
     nvml.put("used", 700 * MIB)
     nvml.put("slice.1.total", 2048 * MIB)
-    first, second = (pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, i) for i in range(2))
+    first, second = (pynvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu, i) for i in range(2))
     assert (memory(first).used, memory(first).total) == (700 * MIB, 4096 * MIB)
     assert (memory(second).used, memory(second).total) == (0, 2048 * MIB)
     with pytest.raises(pynvml.NVMLError_NoPermission):
-        memory(card)
-    for handle in (card, first):
+        memory(gpu)
+    for handle in (gpu, first):
         for query in (pynvml.nvmlDeviceGetUtilizationRates, history):
             with pytest.raises(pynvml.NVMLError_NotSupported):
                 query(handle)
 
 
-def test_a_card_with_unified_memory(card):
+def test_a_gpu_with_unified_memory(gpu):
     for key, value in {"name": "NVIDIA Thor", "unified": 1, "zero": 1, "gpu": 90}.items():
         nvml.put(key, value)
-    assert pynvml.nvmlDeviceGetName(card) == nvml.name(0) == "NVIDIA Thor"
-    assert pynvml.nvmlDeviceGetUtilizationRates(card).gpu == 0
+    assert pynvml.nvmlDeviceGetName(gpu) == nvml.name(0) == "NVIDIA Thor"
+    assert pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu == 0
     with pytest.raises(pynvml.NVMLError_NotSupported):
-        memory(card)
+        memory(gpu)
 
 
-def test_history_faults(card):
+def test_history_faults(gpu):
     nvml.put("skew", -3600 * 10**6)
-    assert history(card)[-1].timeStamp / 1e6 == pytest.approx(time.time() - 3600, abs=30)
+    assert history(gpu)[-1].timeStamp / 1e6 == pytest.approx(time.time() - 3600, abs=30)
     nvml.put("sparse", 1)
     with pytest.raises(pynvml.NVMLError_NotFound):
-        history(card)
+        history(gpu)
     nvml.put("gpu", 40)
-    assert {sample.sampleValue.uiVal for sample in history(card)} == {40}
+    assert {sample.sampleValue.uiVal for sample in history(gpu)} == {40}
 
 
-def test_two_processes_share_a_card(card):
+def test_two_processes_share_a_gpu(gpu):
     for key, value in {"gpu": 100, "used": 700 * MIB, "foreign": 300 * MIB}.items():
         nvml.put(key, value)
     nvml.put_processes(0, [nvml.Process(), nvml.Process(pid=7, util=57)])
-    shares = {p.pid: p.smUtil for p in pynvml.nvmlDeviceGetProcessUtilization(card, 0)}
+    shares = {p.pid: p.smUtil for p in pynvml.nvmlDeviceGetProcessUtilization(gpu, 0)}
     assert shares == {os.getpid(): 43, 7: 57}
-    held = [p.usedGpuMemory for p in pynvml.nvmlDeviceGetComputeRunningProcesses(card)]
+    held = [p.usedGpuMemory for p in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)]
     assert held == [700 * MIB, 300 * MIB]
-    assert memory(card).used == 1000 * MIB
+    assert memory(gpu).used == 1000 * MIB
 
 
 @pytest.mark.parametrize(("key", "value"), [("wddm", 1), ("procmem", nvml.NOT_AVAILABLE)])
-def test_a_process_without_a_memory_figure(card, key, value):
+def test_a_process_without_a_memory_reading(gpu, key, value):
     nvml.put("nproc", 1)
     nvml.put(key, value)
-    assert pynvml.nvmlDeviceGetComputeRunningProcesses(card)[0].usedGpuMemory is None
+    assert pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)[0].usedGpuMemory is None
 
 
-def test_reset_restores_the_defaults_and_keeps_the_reference(card):
+def test_reset_restores_the_defaults_and_keeps_the_reference(gpu):
     references = nvml.get("refcount")
     for key, value in {"count": 4, "name": "Other", "fail.nvmlDeviceGetCount_v2": 15}.items():
         nvml.put(key, value)
     nvml.reset()
     assert nvml.get("refcount") == references
-    assert (pynvml.nvmlDeviceGetCount(), pynvml.nvmlDeviceGetName(card)) == (1, "Simulated GPU")
+    assert (pynvml.nvmlDeviceGetCount(), pynvml.nvmlDeviceGetName(gpu)) == (1, "Simulated GPU")
 
 
 def _follow_and_reset():
@@ -119,13 +119,13 @@ def _follow_and_reset():
     nvml.put("foreign", 50 * MIB)
     nvml.reset()
     pynvml.nvmlInit()
-    card = pynvml.nvmlDeviceGetHandleByIndex(2)
-    listed = len(pynvml.nvmlDeviceGetComputeRunningProcesses(card))
-    print(pynvml.nvmlDeviceGetName(card), memory(card).used // MIB, listed, flush=True)
+    gpu = pynvml.nvmlDeviceGetHandleByIndex(2)
+    listed = len(pynvml.nvmlDeviceGetComputeRunningProcesses(gpu))
+    print(pynvml.nvmlDeviceGetName(gpu), memory(gpu).used // MIB, listed, flush=True)
     os._exit(0)  # the driver's thread must not call the gauges while Python shuts down
 
 
-def test_reset_keeps_the_followed_card_and_the_environment():
+def test_reset_keeps_the_followed_gpu_and_the_environment():
     """In a process of its own, since following has no undo."""
     script = "from tests.unit.tools.test_nvml import _follow_and_reset; _follow_and_reset()"
     printed = subprocess.check_output(
