@@ -1,4 +1,4 @@
-"""Inside a script under `utilcallbacks run`: gives each fit a monitor, unless it has its own."""
+"""Gives each fit of a script under `utilcallbacks run` a monitor, unless it has its own."""
 
 import copy
 import functools
@@ -11,43 +11,50 @@ from ..outputs.console import Console
 from ..records.masking import mask_text
 from ..runtime.interrupts import from_signal_handler
 
-_CALLBACKS_AT = 5  # in Keras's fit(x, y, batch_size, epochs, verbose, callbacks)
+_CALLBACKS_POSITION = 5  # in Keras's fit(x, y, batch_size, epochs, verbose, callbacks)
 
 
 def attach(framework: Any) -> None:
-    """`framework` is Keras or one of Lightning's namespaces, just imported."""
-    keras = "keras" in framework.__name__
-    owner = getattr(framework, "Model" if keras else "Trainer", None)
-    if owner is not None:  # else it is some other module of that name
-        owner.fit = (_keras_fit if keras else _lightning_fit)(owner.fit, framework)
+    """Wrap the `fit` of a module that has just been imported: Keras, or a Lightning namespace."""
+    is_keras = "keras" in framework.__name__
+    owner = getattr(framework, "Model" if is_keras else "Trainer", None)
+    if owner is None:  # it is some other module of that name
+        return
+    wrap = _wrap_keras_fit if is_keras else _wrap_lightning_fit
+    owner.fit = wrap(owner.fit, framework)
 
 
-def _lightning_fit(fit: Callable[..., Any], lightning: Any) -> Callable[..., Any]:
-    """Lightning itself drops our monitor if `configure_callbacks` returns one."""
+def _wrap_lightning_fit(fit: Callable[..., Any], lightning: Any) -> Callable[..., Any]:
+    """Wrap `Trainer.fit` to put a monitor before the checkpoint callbacks, for that fit only.
+
+    Lightning itself drops this monitor if `configure_callbacks` returns one.
+    """
 
     @functools.wraps(fit)
     def monitored_fit(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         callbacks = trainer.callbacks
         monitor = None if _has_monitor(callbacks) else _new_monitor("lightning")
         if monitor is not None:
-            saves = (isinstance(c, lightning.callbacks.Checkpoint) for c in callbacks)
-            at = next((index for index, does in enumerate(saves) if does), len(callbacks))
+            saves = [isinstance(callback, lightning.callbacks.Checkpoint) for callback in callbacks]
+            at = saves.index(True) if any(saves) else len(callbacks)
             trainer.callbacks = [*callbacks[:at], monitor, *callbacks[at:]]
         try:
             return fit(trainer, *args, **kwargs)
         finally:
             if monitor is not None:
-                trainer.callbacks = [c for c in trainer.callbacks if c is not monitor]
+                trainer.callbacks = [other for other in trainer.callbacks if other is not monitor]
 
     return monitored_fit
 
 
-def _keras_fit(fit: Callable[..., Any], keras: Any) -> Callable[..., Any]:
+def _wrap_keras_fit(fit: Callable[..., Any], keras: Any) -> Callable[..., Any]:
+    """Wrap `Model.fit` to add a monitor to its `callbacks`."""
+
     @functools.wraps(fit)
     def monitored_fit(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if len(args) > _CALLBACKS_AT:
-            callbacks = _with_monitor(args[_CALLBACKS_AT], model, keras)
-            args = (*args[:_CALLBACKS_AT], callbacks, *args[_CALLBACKS_AT + 1 :])
+        if len(args) > _CALLBACKS_POSITION:
+            callbacks = _with_monitor(args[_CALLBACKS_POSITION], model, keras)
+            args = (*args[:_CALLBACKS_POSITION], callbacks, *args[_CALLBACKS_POSITION + 1 :])
         else:
             kwargs["callbacks"] = _with_monitor(kwargs.get("callbacks"), model, keras)
         return fit(model, *args, **kwargs)
@@ -56,13 +63,13 @@ def _keras_fit(fit: Callable[..., Any], keras: Any) -> Callable[..., Any]:
 
 
 def _with_monitor(given: Any, model: Any, keras: Any) -> Any:
-    """The script's own list is left as it is."""
-    whole = isinstance(given, keras.callbacks.CallbackList)
-    callbacks = list(_flat(given.callbacks if whole else given))
+    """Return `fit`'s `callbacks` with a monitor added. The script's own list is not changed."""
+    is_callback_list = isinstance(given, keras.callbacks.CallbackList)
+    callbacks = list(_flatten(given.callbacks if is_callback_list else given))
     monitor = None if _has_monitor(callbacks) else _new_monitor("keras")
     if monitor is None:
         return given
-    if not whole:
+    if not is_callback_list:
         return [*callbacks, monitor]
     monitor.set_model(model)  # `fit` does this only for a list that it makes itself
     monitor.set_params(getattr(given, "params", None) or {})
@@ -71,12 +78,13 @@ def _with_monitor(given: Any, model: Any, keras: Any) -> Any:
     return extended
 
 
-def _flat(nested: Any) -> Iterator[Any]:
+def _flatten(nested: Any) -> Iterator[Any]:
+    """Yield the callbacks in any nest of lists, tuples and dicts, in the order that Keras does."""
     if isinstance(nested, dict):
         nested = [nested[key] for key in sorted(nested)]
     if isinstance(nested, list | tuple):
         for item in nested:
-            yield from _flat(item)
+            yield from _flatten(item)
     elif nested is not None:
         yield nested
 
@@ -86,6 +94,7 @@ def _has_monitor(callbacks: list[Any]) -> bool:
 
 
 def _new_monitor(adapter: str) -> Any:
+    """Return the `GPUMonitor` of that public module, or log why there is none and return None."""
     try:
         return importlib.import_module(f"..{adapter}", __package__).GPUMonitor()
     except Exception as error:  # such as a framework that is too old: the script must still run

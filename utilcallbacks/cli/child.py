@@ -1,4 +1,4 @@
-"""Runs a command so that whoever started us cannot tell that we stand in between."""
+"""Runs a command as a child process that gets the same signals and files as it would alone."""
 
 import contextlib
 import ctypes
@@ -15,15 +15,18 @@ from typing import Any
 from ..records.masking import mask_text
 from .terminal import CommandError
 
-_NOT_FOUND = 127
-_NOT_EXECUTABLE = 126  # as a shell has them
+# The exit codes that a shell gives.
+_EXIT_NOT_FOUND = 127
+_EXIT_NOT_EXECUTABLE = 126
 _PR_SET_PDEATHSIG = 1
 
 
 class PosixChild:
-    """Enter it before a thread is started or a file opened: it notes what we have inherited.
+    """A context in which to run a command on Linux or macOS.
 
-    Within it signals are blocked, so that they can be passed on and a last report written.
+    Enter it before a thread is started or a file opened, since it notes what this process has
+    inherited. Within it signals are blocked, so that they can be passed on and a last report
+    written. `relay` and `resource` are imported late because Windows cannot import them.
     """
 
     def __enter__(self) -> "PosixChild":
@@ -32,7 +35,7 @@ class PosixChild:
         self._descriptors = list(_inherited_descriptors())
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
         # If SIGCHLD were ignored, the command's exit code would be lost.
-        self._on_child = signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._sigchld_handler = signal.signal(signal.SIGCHLD, lambda *_: None)
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -41,17 +44,20 @@ class PosixChild:
         self._restore_signals()
 
     def run(self, command: Sequence[str], environment: Mapping[str, str]) -> int:
-        """Wait for the command. The result is its exit code, or minus the signal that ended it."""
+        """Run the command, and return its exit code, or minus the signal that ended it."""
         from .relay import relay_until_exit
 
         with _as_command_error(command[0]):
             process = self._start(command, environment)
-        _let_go_of_pipes(self._descriptors)
+        _release_pipes(self._descriptors)
         process.returncode = relay_until_exit(process.pid)
         return process.returncode
 
-    def leave(self, code: int) -> int:
-        """Die of the signal that the command died of: a shell's loop stops for that, not 130."""
+    def exit_like(self, code: int) -> int:
+        """Return the command's exit code, or die of the signal that it died of.
+
+        A shell's loop stops for a process that dies of SIGINT, and not for one that exits with 130.
+        """
         import resource
 
         from .relay import take_default_action
@@ -65,33 +71,36 @@ class PosixChild:
     def _start(
         self, command: Sequence[str], environment: Mapping[str, str]
     ) -> "subprocess.Popen[bytes]":
-        tie_to_us = _tie_to_us()
+        die_with_parent = _parent_death_hook()
 
         def prepare() -> None:
-            tie_to_us()
+            die_with_parent()
             self._restore_signals()
 
         # Descriptors that we were given, as by `<(...)` or by make, are meant for the command.
-        how: dict[str, Any] = {
+        options: dict[str, Any] = {
             "env": environment,
             "pass_fds": self._descriptors,
             "preexec_fn": prepare,
         }
         program = shutil.which(command[0]) or command[0]
         try:
-            return subprocess.Popen(command, executable=program, **how)
+            return subprocess.Popen(command, executable=program, **options)
         except OSError as error:
             if error.errno != errno.ENOEXEC:
                 raise
-        return subprocess.Popen(["/bin/sh", program, *command[1:]], **how)  # it has no `#!`
+        return subprocess.Popen(["/bin/sh", program, *command[1:]], **options)  # it has no `#!`
 
     def _restore_signals(self) -> None:
-        signal.signal(signal.SIGCHLD, self._on_child)
+        signal.signal(signal.SIGCHLD, self._sigchld_handler)
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
 
 class WindowsChild:
-    """The console sends Ctrl-C and Ctrl-Break to each process, and there is no other signal."""
+    """A context in which to run a command on Windows.
+
+    The console sends Ctrl-C and Ctrl-Break to each process, and there is no other signal to relay.
+    """
 
     def __enter__(self) -> "WindowsChild":
         for name in ("SIGINT", "SIGBREAK"):
@@ -106,32 +115,36 @@ class WindowsChild:
             process = subprocess.Popen(command, env=environment, close_fds=False)
         return process.wait()
 
-    def leave(self, code: int) -> int:
+    def exit_like(self, code: int) -> int:
         return code
 
 
 @contextlib.contextmanager
 def _as_command_error(program: str) -> Iterator[None]:
+    """Turn a failure to start `program` into the message and exit code that a shell would give."""
     try:
         yield
     except OSError as error:
         name = mask_text(program)
         if program and not isinstance(error, FileNotFoundError):
-            raise CommandError(f"{name}: {error.strerror}.", _NOT_EXECUTABLE) from None
-        advice = ". For a Python script, put python before it" * os.path.isfile(program)
-        raise CommandError(f"{name}: command not found{advice}.", _NOT_FOUND) from None
+            raise CommandError(f"{name}: {error.strerror}.", _EXIT_NOT_EXECUTABLE) from None
+        advice = ". For a Python script, put python before it" if os.path.isfile(program) else ""
+        raise CommandError(f"{name}: command not found{advice}.", _EXIT_NOT_FOUND) from None
 
 
 def _inherited_descriptors() -> Iterator[int]:
-    """Python makes none of its own inheritable."""
+    """Yield the file descriptors that this process was given. Python's own are not inheritable."""
     for descriptor in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):  # that of the listing itself
             if os.get_inheritable(descriptor):
                 yield descriptor
 
 
-def _let_go_of_pipes(descriptors: Sequence[int]) -> None:
-    """The other end must see it when the command closes one. Our report needs stderr."""
+def _release_pipes(descriptors: Sequence[int]) -> None:
+    """Drop our copies of pipes and sockets, so that the other end sees the command close one.
+
+    Standard error is kept, for the report.
+    """
     with open(os.devnull, "r+b") as null:
         for descriptor in descriptors:
             mode = os.fstat(descriptor).st_mode
@@ -139,8 +152,11 @@ def _let_go_of_pipes(descriptors: Sequence[int]) -> None:
                 os.dup2(null.fileno(), descriptor)
 
 
-def _tie_to_us() -> Callable[[], object]:
-    """SIGKILL cannot be passed on, so Linux is asked to send it when this process is gone."""
+def _parent_death_hook() -> Callable[[], object]:
+    """Return a function for the child to call, after which Linux kills it if this process dies.
+
+    That stands in for SIGKILL, which cannot be passed on.
+    """
     if sys.platform != "linux":
         return lambda: None
     prctl = ctypes.CDLL(None).prctl

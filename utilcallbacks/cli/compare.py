@@ -1,4 +1,4 @@
-"""`utilcallbacks compare`: whether a fix worked, and a check for CI."""
+"""`utilcallbacks compare`: shows whether a fix worked, and fails CI past a slowdown."""
 
 import argparse
 import json
@@ -9,19 +9,20 @@ import msgspec
 from rich.console import Console
 
 from ..outputs.text import plain
+from ..records.findings import Finding
 from ..reports import display
 from ..reports.comparison import Change, Comparison, Kept, compare
-from ..reports.figures import LABELS, written
 from ..reports.loading import load
 from ..reports.report import RunReport
-from .tables import print_table
-from .terminal import CommandError, console
+from ..reports.run_metrics import FORMATS, KEY_METRICS, format_metric
+from .terminal import CommandError, Subparsers, console, print_table
 
-_TOO_SLOW = 1
+_EXIT_TOO_SLOW = 1
 _SAME_WITHIN_PCT = 2
 
 
-def add_parser(subparsers: Any) -> None:
+def add_parser(subparsers: Subparsers) -> None:
+    """Add the command and its options."""
     parser = subparsers.add_parser(
         "compare",
         help="show whether a fix worked, or fail CI past a slowdown",
@@ -34,13 +35,13 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument(
         "--max-slowdown",
         metavar="PERCENT",
-        type=_percentage,
+        type=_parse_percentage,
         help="exit with 1 if B is more than this many percent slower than A, as in 10",
     )
     parser.set_defaults(handler=_compare)
 
 
-def _percentage(given: str) -> float:
+def _parse_percentage(given: str) -> float:
     try:
         value = float(given.strip().removesuffix("%"))
     except ValueError:
@@ -58,11 +59,11 @@ def _compare(arguments: argparse.Namespace) -> int:
     slowdown = result.slowdown_pct
     passed = None if limit is None or slowdown is None else slowdown <= limit
     if arguments.json:
-        runs = {"before": _run(before), "after": _run(after)}
+        runs = {"before": _describe_run(before), "after": _describe_run(after)}
         check = {"max_slowdown_pct": limit, "passed": passed}
         print(json.dumps(runs | msgspec.to_builtins(result) | check, indent=2))
     else:
-        _print(console(), before, after, result)
+        _print_comparison(console(), before, after, result)
     if limit is None:
         return 0
     if slowdown is None:  # a check that could not be made must not pass
@@ -72,15 +73,17 @@ def _compare(arguments: argparse.Namespace) -> int:
         words = f"{result.measure} changed by {slowdown:+.1f}%, and the limit is +{limit:g}%."
         out = console(stderr=arguments.json)
         out.print(f"\n{'PASS' if passed else 'FAIL'}: {words}", style="green" if passed else "red")
-    return 0 if passed else _TOO_SLOW
+    return 0 if passed else _EXIT_TOO_SLOW
 
 
-def _run(report: RunReport) -> dict[str, Any]:
+def _describe_run(report: RunReport) -> dict[str, Any]:
     verdict = msgspec.to_builtins(report.verdict)
     return {"path": str(report.path), "outcome": report.outcome, "verdict": verdict}
 
 
-def _print(out: Console, before: RunReport, after: RunReport, result: Comparison) -> None:
+def _print_comparison(
+    out: Console, before: RunReport, after: RunReport, result: Comparison
+) -> None:
     out.print(_headline(result), style="bold")
     for name, report in (("A", before), ("B", after)):
         out.print(plain(f"{name}: {report.path}"), style="dim")
@@ -88,22 +91,27 @@ def _print(out: Console, before: RunReport, after: RunReport, result: Comparison
         out.print(plain(note), style="yellow")
     out.print()
     rows = [
-        (LABELS[name][0], written(name, c.before), written(name, c.after), _change(name, c))
-        for name, c in result.figures.items()
-        if (c.before, c.after) != (None, None) or name in ("step_ms", "util_pct", "mem_peak_mib")
+        _metric_row(name, change)
+        for name, change in result.figures.items()
+        if change.before is not None or change.after is not None or name in KEY_METRICS
     ]
     print_table(out, ("", "A", "B", "Change"), rows)
     out.print()
-    for word, style, lines in (
-        ("gone", "green", [(f, display.one_line(f, gain=False)) for f in result.gone]),
-        ("new", "red", [(f, display.one_line(f, gain=False)) for f in result.new]),
-        ("kept", None, [(kept.after, _kept(kept)) for kept in result.kept]),
-    ):
-        for finding, line in lines:
-            colour = style if finding.severity == "warning" else "dim"
-            out.print(plain(f"{word:<4}  {finding.severity:<7}  {line}"), style=colour)
+    for finding in result.gone:
+        _print_finding(out, "gone", finding, style="green")
+    for finding in result.new:
+        _print_finding(out, "new", finding, style="red")
+    for kept in result.kept:
+        _print_finding(out, "kept", kept.after, suffix=_what_it_was(kept))
     if not (result.gone or result.new or result.kept):
         out.print("Neither run has a finding.")
+
+
+def _print_finding(
+    out: Console, status: str, finding: Finding, style: str | None = None, suffix: str = ""
+) -> None:
+    line = f"{status:<4}  {finding.severity:<7}  {display.one_line(finding, speed_up=False)}"
+    out.print(plain(line + suffix), style=style if finding.severity == "warning" else "dim")
 
 
 def _headline(result: Comparison) -> str:
@@ -112,11 +120,16 @@ def _headline(result: Comparison) -> str:
     if abs(result.slowdown_pct) < _SAME_WITHIN_PCT:
         return f"B is about as fast as A, by {result.measure}."
     ratio = max(1 + result.slowdown_pct / 100, 1e-6)
-    factor, way = (ratio, "slower") if ratio > 1 else (1 / ratio, "faster")
-    return f"B is {factor:.2f}x {way} than A, by {result.measure}."
+    difference = f"{ratio:.2f}x slower" if ratio > 1 else f"{1 / ratio:.2f}x faster"
+    return f"B is {difference} than A, by {result.measure}."
 
 
-def _change(name: str, change: Change) -> str:
+def _metric_row(name: str, change: Change) -> list[str]:
+    values = [format_metric(name, value) for value in (change.before, change.after)]
+    return [FORMATS[name].label, *values, _format_change(name, change)]
+
+
+def _format_change(name: str, change: Change) -> str:
     if change.before is None or change.after is None:
         return ""
     if name.endswith("_pct"):
@@ -124,9 +137,9 @@ def _change(name: str, change: Change) -> str:
     return f"{100 * (change.after / change.before - 1):+.1f}%" if change.before > 0 else ""
 
 
-def _kept(kept: Kept) -> str:
+def _what_it_was(kept: Kept) -> str:
+    """Return a finding's earlier severity and cost, as a suffix, where they have changed."""
     was: list[str] = [kept.before.severity] if kept.before.severity != kept.after.severity else []
     if kept.before.cost is not None and kept.before.cost != kept.after.cost:
         was.append(f"{kept.before.cost:.0%}")
-    line = display.one_line(kept.after, gain=False)
-    return f"{line} (was {', '.join(was)})" if was else line
+    return f" (was {', '.join(was)})" if was else ""

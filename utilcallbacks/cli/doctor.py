@@ -1,4 +1,4 @@
-"""`utilcallbacks doctor`: can this environment train on a GPU?"""
+"""`utilcallbacks doctor`: says whether this environment can train on a GPU."""
 
 import argparse
 import importlib.util
@@ -9,23 +9,28 @@ from typing import Any, Literal
 import msgspec
 from rich.text import Text
 
+from .. import capabilities
 from ..outputs.text import plain
 from ..records.environment import Build, Machine
 from ..records.findings import Finding
 from ..rules import obstacles
 from ..rules.not_used import explain
-from .checkup import DRIVER, Checkup, check
-from .terminal import CommandError, console
+from .probe import DRIVER, ProbeResult, run_probe
+from .terminal import CommandError, Subparsers, console
 
-_ENGINES = {"torch": "torch", "tensorflow": "TensorFlow", "jax": "JAX"}
+# Each engine's title, by the name of its package. They are checked in this order: torch first.
+_ENGINES = {
+    name: capabilities.engine_named(name).title
+    for name in sorted(capabilities.engines(), reverse=True)
+}
 _DRIVER_TIMEOUT_S = 30.0
-_STAGES = {
+_STAGE_LABELS = {
     "start": "Starting Python",
     "import": "Importing it",
     "devices": "Listing its devices",
     "op": "A tiny matrix product",
 }
-_LABELS = {
+_STATUS_LABELS = {
     "ok": ("can train on the GPU", "green"),
     "no-gpu": ("trains on the CPU", "yellow"),
     "unreachable": ("cannot train on the GPU", "red"),
@@ -46,7 +51,8 @@ class Answer(msgspec.Struct, frozen=True, kw_only=True):
     build: Build | None
 
 
-def add_parser(subparsers: Any) -> None:
+def add_parser(subparsers: Subparsers) -> None:
+    """Add the command and its options."""
     parser = subparsers.add_parser(
         "doctor",
         help="say whether this environment can train on a GPU",
@@ -71,39 +77,41 @@ def add_parser(subparsers: Any) -> None:
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
-    engines = _chosen(arguments.frameworks)
+    engines = _choose_engines(arguments.frameworks)
     timeout = arguments.timeout
     if not 0 < timeout < float("inf"):
         raise CommandError(f"--timeout must be a number of seconds above 0, not {timeout:g}.")
     out = console()
     out.quiet = arguments.json
-    driver = check(DRIVER, min(timeout, _DRIVER_TIMEOUT_S))
+    driver = run_probe(DRIVER, min(timeout, _DRIVER_TIMEOUT_S))
     out.print(plain(f"Python: {sys.executable}"))
     for line in _machine_lines(driver):
         out.print(plain(line))
     answers = []
-    for engine in engines:  # in turn, since a card may take one process at a time
-        answers.append(judge(engine, driver.machine, check(engine, timeout)))
+    for engine in engines:  # in turn, since a GPU may take one process at a time
+        answers.append(judge(engine, driver.machine, run_probe(engine, timeout)))
         out.print(_answer_text(answers[-1]))
     if not engines:
         out.print(f"None of {', '.join(_ENGINES.values())} is installed for this Python.")
     has_gpu = _has_gpu(driver.machine) or any(
-        a.status in ("ok", "unreachable") or (a.build and a.build.gpus) for a in answers
+        answer.status in ("ok", "unreachable") or (answer.build and answer.build.gpus)
+        for answer in answers
     )
     ok = not has_gpu or all(answer.status == "ok" for answer in answers)
     if arguments.json:
         document = {
             "ok": ok,
             "python": sys.executable,
-            "machine": _in_full(driver.machine),
+            "machine": _with_all_fields(driver.machine),
             "driver_error": driver.failure,
-            "frameworks": _in_full(answers),
+            "frameworks": _with_all_fields(answers),
         }
         print(json.dumps(document, indent=2))
     return 0 if ok else 1
 
 
-def _chosen(names: list[str]) -> list[str]:
+def _choose_engines(names: list[str]) -> list[str]:
+    """Return the engines that were named, or else all that are installed."""
     for name in names:
         if name not in _ENGINES:
             raise CommandError(f"unknown framework {name!r}. Valid: {', '.join(_ENGINES)}.")
@@ -118,24 +126,27 @@ def _is_installed(name: str) -> bool:
 
 
 def _has_gpu(machine: Machine | None) -> bool:
+    """Whether the machine shows any sign of a GPU. A driver that did not answer is one."""
     return explain(machine, Build("", "")).cause != "no-gpu"
 
 
-def judge(engine: str, machine: Machine | None, checkup: Checkup) -> Answer:
-    """`machine` is None if the driver did not answer."""
-    build = checkup.build
+def judge(engine: str, machine: Machine | None, probe: ProbeResult) -> Answer:
+    """Turn an engine's probe into an answer. `machine` is None if the driver did not answer."""
+    build = probe.build
     known: dict[str, Any] = {
         "name": engine,
         "version": build.version if build else None,
-        "device": checkup.device,
+        "device": probe.device,
         "build": build,
     }
-    if checkup.on_gpu:
-        return Answer(status="ok", message=f"A tiny op ran on {checkup.device}.", **known)
+    if probe.on_gpu:
+        return Answer(status="ok", message=f"A tiny op ran on {probe.device}.", **known)
     finding = explain(machine, build) if build else None
-    if finding is None or (checkup.failure and finding.cause in ("no-gpu", "not-selected")):
-        message = f"{_STAGES[checkup.stage]} {checkup.failure}."
-        return Answer(status="broken", message=message, advice=_repair(engine, checkup), **known)
+    if finding is None or (probe.failure and finding.cause in ("no-gpu", "not-selected")):
+        message = f"{_STAGE_LABELS[probe.stage]} {probe.failure}."
+        return Answer(
+            status="broken", message=message, advice=_repair_advice(engine, probe), **known
+        )
     return Answer(
         status="no-gpu" if finding.cause == "no-gpu" else "unreachable",
         cause=finding.cause,
@@ -146,29 +157,44 @@ def judge(engine: str, machine: Machine | None, checkup: Checkup) -> Answer:
 
 
 def _reason(finding: Finding) -> str:
-    """The finding's message, less its claim about a run."""
+    """Return the finding's message, less its claim about a run."""
     reason = finding.message.removeprefix("Training runs on the CPU: ")
     first, _, rest = reason.partition(" ")
     return f"{first.capitalize()} {rest}" if first in ("no", "the", "this", "driver") else reason
 
 
-def _repair(engine: str, checkup: Checkup) -> str:
-    failure = (checkup.failure or "").lower()
+def _repair_advice(engine: str, probe: ProbeResult) -> str:
+    """Return the advice for an engine that raised, crashed or hung."""
+    failure = (probe.failure or "").lower()
     if failure.startswith("did not finish"):
         return "If this machine is only slow, give a longer --timeout; else see nvidia-smi."
     if failure.startswith("crashed with sigill"):
         return "Install a build for this processor: this one needs instructions that it lacks."
-    if checkup.stage == "op" and ("out of memory" in failure or "resource_exhausted" in failure):
+    if probe.stage == "op" and ("out of memory" in failure or "resource_exhausted" in failure):
         return "The card is full: nvidia-smi lists the processes that hold its memory."
-    if checkup.stage == "op":
+    if probe.stage == "op":
         return "See whether nvidia-smi lists the card as free and healthy."
     return f'For the whole error, run: python -X faulthandler -c "import {engine}"'
 
 
-def _machine_lines(driver: Checkup) -> list[str]:
+def _machine_lines(driver: ProbeResult) -> list[str]:
     machine = driver.machine
     if machine is None:
         return [f"Driver: asking it {driver.failure}"]
+    lines = [f"Driver: {_describe_driver(machine)}"]
+    for index, gpu in enumerate(machine.cards):
+        about = [gpu.name or "NVIDIA GPU"]
+        if gpu.capability:
+            about.append(f"compute capability {gpu.capability[0]}.{gpu.capability[1]}")
+        if not gpu.visible:
+            about.append("hidden by CUDA_VISIBLE_DEVICES")
+        lines.append(f"GPU {index}: {', '.join(about)}")
+    if machine.other_gpu:
+        lines.append(f"GPU: {machine.other_gpu}")
+    return lines + [f"{name}={value!r}" for name, value in machine.variables.items()]
+
+
+def _describe_driver(machine: Machine) -> str:
     if machine.driver:
         cuda = ".".join(map(str, machine.driver_cuda or ()))
         state = f"NVIDIA {machine.driver}" + (f", for CUDA up to {cuda}" if cuda else "")
@@ -178,29 +204,22 @@ def _machine_lines(driver: Checkup) -> list[str]:
         state = f"NVIDIA's does not work (NVML error {machine.nvml_error})"
     else:
         state = "NVIDIA, of an unknown version"
-    where = " (under WSL)" if machine.wsl else " (in a container)" if machine.container else ""
-    lines = [f"Driver: {state}{where}"]
-    for index, card in enumerate(machine.cards):
-        about = [card.name or "NVIDIA GPU"]
-        if card.capability:
-            about.append(f"compute capability {card.capability[0]}.{card.capability[1]}")
-        if not card.visible:
-            about.append("hidden by CUDA_VISIBLE_DEVICES")
-        lines.append(f"GPU {index}: {', '.join(about)}")
-    if machine.other_gpu:
-        lines.append(f"GPU: {machine.other_gpu}")
-    return lines + [f"{name}={value!r}" for name, value in machine.variables.items()]
+    if machine.wsl:
+        return f"{state} (under WSL)"
+    return f"{state} (in a container)" if machine.container else state
 
 
 def _answer_text(answer: Answer) -> Text:
     title = " ".join(filter(None, (_ENGINES[answer.name], answer.version)))
     cause = f" [gpu-not-used/{answer.cause}]" if answer.cause else ""
     details = "".join(f"\n    {plain(line)}" for line in (answer.message, answer.advice) if line)
-    return Text.assemble((plain(title), "bold"), ": ", _LABELS[answer.status], cause, details)
+    return Text.assemble(
+        (plain(title), "bold"), ": ", _STATUS_LABELS[answer.status], cause, details
+    )
 
 
-def _in_full(value: object) -> object:
-    """Plain data with every field. A record leaves out those that have their default."""
+def _with_all_fields(value: object) -> object:
+    """Convert a value to plain data with every field, where msgspec leaves out the defaults."""
     if isinstance(value, msgspec.Struct):
-        return {name: _in_full(getattr(value, name)) for name in value.__struct_fields__}
-    return [_in_full(item) for item in value] if isinstance(value, list | tuple) else value
+        return {name: _with_all_fields(getattr(value, name)) for name in value.__struct_fields__}
+    return [_with_all_fields(item) for item in value] if isinstance(value, list | tuple) else value

@@ -8,28 +8,27 @@ import sys
 from collections.abc import Sequence
 
 from .._version import __version__
-from ..reports.loading import RecordError
+from ..records.errors import RecordError
 from . import compare, doctor, report, run
-from .terminal import CommandError
+from .terminal import EXIT_ERROR, CommandError
 
-_ERROR = 2
 # What a shell reports for a process that SIGINT or SIGPIPE ended.
-_INTERRUPTED = 130
-_PIPE_CLOSED = 141
+_EXIT_INTERRUPTED = 130
+_EXIT_PIPE_CLOSED = 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run one command, and give its exit code."""
-    _print_any_character()
+    """Run one command, and return its exit code."""
+    _escape_unencodable_output()
     try:
         code = _dispatch(argv)
         if sys.stdout is not None:
             sys.stdout.flush()
     except BrokenPipeError:
-        _drop_output()
-        return _PIPE_CLOSED
+        _discard_stdout()
+        return _EXIT_PIPE_CLOSED
     except KeyboardInterrupt:
-        return _INTERRUPTED
+        return _EXIT_INTERRUPTED
     except CommandError as error:
         return _fail(str(error), error.exit_code)
     except RecordError as error:
@@ -53,29 +52,30 @@ def _dispatch(argv: Sequence[str] | None) -> int:
     try:
         arguments = parser.parse_args(argv)
     except SystemExit as stop:  # argparse has printed the help, the version or what is wrong
-        return _ERROR if stop.code else 0
+        return EXIT_ERROR if stop.code else 0
     return int(arguments.handler(arguments) or 0)
 
 
-def _fail(message: str, code: int = _ERROR) -> int:
+def _fail(message: str, code: int = EXIT_ERROR) -> int:
+    """Print an error as one line, and return `code`."""
     with contextlib.suppress(OSError):
         print(f"utilcallbacks: error: {' '.join(message.splitlines())}", file=sys.stderr)
     try:
         if sys.stdout is not None:
             sys.stdout.flush()
     except OSError:
-        _drop_output()
+        _discard_stdout()
     return code
 
 
-def _print_any_character() -> None:
-    """A path or a source line may hold what the terminal's encoding lacks."""
+def _escape_unencodable_output() -> None:
+    """Make output escape what the terminal's encoding lacks, which a path or a line may hold."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
 
 
-def _drop_output() -> None:
-    """Python flushes stdout once more at exit, and would print that failure."""
+def _discard_stdout() -> None:
+    """Point stdout at the null device, or Python's last flush at exit would print an error."""
     with contextlib.suppress(OSError, ValueError):
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

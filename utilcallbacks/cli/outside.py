@@ -1,4 +1,4 @@
-"""Watches the cards of a program that has no monitor inside it, for `utilcallbacks run`."""
+"""Watches the GPUs of a program that has no monitor inside it, for `utilcallbacks run`."""
 
 import logging
 import os
@@ -8,6 +8,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -15,10 +16,11 @@ from .._version import __version__
 from ..analysis.run import Run
 from ..analysis.totals import highest
 from ..collectors.gpu import GpuAggregator
+from ..hardware import vendors
 from ..hardware.machine import survey
-from ..hardware.nvml import Nvml
 from ..hardware.sampler import GpuSampler
 from ..hardware.tenants import Tenancy, Tenants
+from ..integrations.command.framework import FRAMEWORK
 from ..monitor.options import Options
 from ..outputs import outside, text
 from ..outputs.console import Console
@@ -33,23 +35,31 @@ from ..records.timing import Window
 from ..records.writer import RecordWriter
 from ..rules.diagnose import diagnose
 from ..runtime import clock
-from ..runtime.guard import Guard
+from ..runtime.backoff import share_of
+from ..runtime.flag import Flag
+from ..runtime.guard import Guard, Part
 
-ADAPTER = "command"
-_READINGS = "GPU readings"
 # Listing processes holds the driver's lock, so it is done often only at first.
-_FIRST_LOOK_S = 0.1
-_LONGEST_LOOK_S = 2.0
-_FIRST_WINDOW_S = 1.0
-_LONGEST_WINDOW_S = 30.0
-_DRIVER_PATIENCE_S = 1.0
+_MIN_POLL_S = 0.1
+_MAX_POLL_S = 2.0
+_POLL_SHARE = 1 / 20  # of the time so far
+_MIN_WINDOW_S = 1.0
+_MAX_WINDOW_S = 30.0
+_WINDOW_SHARE = 1 / 4
+_DRIVER_TIMEOUT_S = 1.0
 
 
-class OutsideWatch:
-    """No method raises, or waits long for the driver.
+class OutsideWatcher:
+    """Finds the GPUs that a command uses, records their readings, and logs a summary.
 
-    Time counts from when the program is first seen on a card, which leaves out its start-up.
-    Once `superseded` is true, a monitor inside the program reports, and this says nothing.
+    Time counts from when the command is first seen on a GPU, which leaves out its start-up. No
+    method raises, or waits long for the driver. A background thread owns the state from `start`
+    until `finish` or `abandon` stops it.
+
+    Args:
+        options: the intervals, and the folder for the record.
+        superseded: whether a monitor has started inside the command. That monitor then reports,
+            and this logs and records nothing.
     """
 
     def __init__(self, options: Options, superseded: Callable[[], bool]) -> None:
@@ -57,202 +67,241 @@ class OutsideWatch:
         self._superseded = superseded
         self._console = Console()
         self._guard = Guard()
-        self._guard.on_failure = self._degraded
+        self._guard.on_failure = self._log_failure
         self._sampler = GpuSampler(
-            options.sample_interval, False, lambda error: self._guard.fail(_READINGS, error)
+            options.sample_interval,
+            detailed=False,
+            on_error=lambda error: self._guard.fail(Part.GPU_READINGS, error),
         )
-        self._run = Run(
-            Start(
-                FORMAT,
-                FORMAT_VERSION,
-                __version__,
-                secrets.token_hex(4),
-                time.time(),
-                ADAPTER,
-                "unknown",
-            )
-        )
-        self._writer: RecordWriter | None = None
+        self._record = _Record(self._guard)
         self._machine: Machine | None = None
-        self._meter: GpuAggregator | None = None
+        self._aggregator: GpuAggregator | None = None  # None until the command is seen on a GPU
+        # These four are by the GPU's label.
         self._tenancies: dict[str, Tenancy] = {}
-        self._own_bytes: dict[str, int | None] = {}  # the most since the last window
+        self._peak_own_bytes: dict[str, int | None] = {}  # since the last window
         self._gaps: dict[str, outside.Gaps] = defaultdict(outside.Gaps)
-        self._gaps_to: dict[str, float] = {}
-        self._started = self._closed_at = self._said_at = clock.now()
-        self._ready = threading.Event()
-        self._stopped = threading.Event()
+        self._gaps_counted_to: dict[str, float] = {}
+        self._started_at = clock.now()
+        self._window_started_at = self._started_at
+        self._logged_at = self._started_at
+        self._surveyed = Flag()
+        self._stopped = Flag()
         self._lock = threading.RLock()  # never held in a call to the driver
 
     def start(self) -> None:
-        """Call just before the program starts, to tell its processes from earlier ones."""
-        threading.Thread(
-            target=self._guard.run,
-            args=(_READINGS, self._watch),
-            name="utilcallbacks-outside",
-            daemon=True,
-        ).start()
-        self._ready.wait(_DRIVER_PATIENCE_S)
+        """Start watching. Call it just before the command, to tell its processes from others."""
+        watch = self._guard.wrap(Part.GPU_READINGS, self._watch)
+        threading.Thread(target=watch, name="utilcallbacks-outside", daemon=True).start()
+        self._surveyed.wait(_DRIVER_TIMEOUT_S)
 
     def abandon(self) -> None:
         """Stop, and leave no record."""
         with self._lock:
             self._stopped.set()
-            writer, self._writer = self._writer, None
+            self._record.discard()
         self._sampler.stop()
-        if writer:
-            self._guard.always("the record", writer.close)
-            self._guard.always("the record", os.remove, writer.path)
 
-    def finish(self, code: int, note: str | None) -> None:
-        """`code` is as in `subprocess`, and `note` says why a script got no monitor."""
+    def finish(self, code: int, attach_error: str | None) -> None:
+        """Stop, end the record, and log the summary.
+
+        Args:
+            code: the command's exit code, or minus the signal that ended it.
+            attach_error: why a Python script in the command got no monitor, if one did not.
+        """
         if self._superseded():
             self.abandon()
             return
         with self._lock:
             self._stopped.set()
-        if self._meter:
-            self._sampler.reading.wait(_DRIVER_PATIENCE_S)
+        if self._aggregator:
+            self._sampler.reading.wait(_DRIVER_TIMEOUT_S)
         self._sampler.stop()
-        self._guard.always("the last readings", self._add_last, code)
-        self._guard.always("the log", self._say_last, note)
+        self._guard.always(Part.LAST_READINGS, self._end_record, code)
+        self._guard.always(Part.LOG, self._log_summary, attach_error)
 
     def _watch(self) -> None:
-        nvml = Nvml()
+        """Poll the driver's lists of processes, on the background thread."""
+        backend = vendors.open_backend()
         try:
-            self._machine = survey(nvml)
-            tenants = Tenants(nvml, self._machine)
-            self._ready.set()
-            launched = clock.now()
-            delay = _FIRST_LOOK_S
+            self._machine = survey(backend)
+            tenants = Tenants(backend, self._machine)
+            self._surveyed.set()
+            launched_at = clock.now()
+            delay = _MIN_POLL_S
             while self._machine.cards and not self._stopped.wait(delay):
                 if self._superseded():
                     self.abandon()
                     return
-                self._note(tenants.look())
-                delay = min(max((clock.now() - launched) / 20, _FIRST_LOOK_S), _LONGEST_LOOK_S)
+                self._update(tenants.look())
+                delay = share_of(clock.now() - launched_at, _POLL_SHARE, _MIN_POLL_S, _MAX_POLL_S)
         finally:
-            self._ready.set()
-            nvml.close()
+            self._surveyed.set()
+            backend.close()
 
-    def _note(self, tenancies: list[Tenancy]) -> None:
+    def _update(self, tenancies: list[Tenancy]) -> None:
+        """Take in one poll, and close a window or log a line if either is due."""
         with self._lock:
             if self._stopped.is_set() or not tenancies:
                 return
             now = clock.now()
-            if self._meter is None:
-                self._started = self._closed_at = self._said_at = now
-                self._meter = GpuAggregator(self._sampler, now)
-                self._meter.steady_from(now)
-                self._sampler.start()
-                self._open_record()
+            if self._aggregator is None:
+                self._aggregator = self._start_measuring(now)
             if len(tenancies) > len(self._tenancies):
-                self._tenancies = {tenancy.device.label: tenancy for tenancy in tenancies}
                 self._sampler.watch(tuple(tenancy.device for tenancy in tenancies))
+            self._tenancies = {tenancy.device.label: tenancy for tenancy in tenancies}
             for label, tenancy in self._tenancies.items():
-                self._own_bytes[label] = highest(self._own_bytes.get(label), tenancy.own_bytes)
-            due = min(max((now - self._started) / 4, _FIRST_WINDOW_S), _LONGEST_WINDOW_S)
-            if now - self._closed_at >= due:
-                self._close_window(self._meter, now)
-            if now - self._said_at >= self._options.report_interval:
-                self._said_at = now
-                self._guard.run("the log", self._say_cards, "so far: ")
+                peak = highest(self._peak_own_bytes.get(label), tenancy.own_bytes)
+                self._peak_own_bytes[label] = peak
+            window_s = share_of(now - self._started_at, _WINDOW_SHARE, _MIN_WINDOW_S, _MAX_WINDOW_S)
+            if now - self._window_started_at >= window_s:
+                self._close_window(self._aggregator, now)
+            if now - self._logged_at >= self._options.report_interval:
+                self._logged_at = now
+                self._guard.run(Part.LOG, self._log_gpus, "so far: ")
 
-    def _close_window(self, meter: GpuAggregator, now: float) -> None:
-        """The sampler takes this process for the tenant, so its view of neighbours is replaced."""
+    def _start_measuring(self, now: float) -> GpuAggregator:
+        self._started_at = now
+        self._window_started_at = now
+        self._logged_at = now
+        aggregator = GpuAggregator(self._sampler, now)
+        aggregator.steady_from(now)
+        self._sampler.start()
+        self._record.open(self._options.output_dir, self._machine)
+        return aggregator
+
+    def _close_window(self, aggregator: GpuAggregator, now: float) -> None:
         readers = self._sampler.readers
-        cards = tuple(
+        gpus = tuple(
             replace(reader.card, listed=self._tenancies[reader.card.device.label].listed)
             for reader in readers
         )
-        if cards != self._run.cards:
-            self._add(Gpus(cards))
-        metered = meter.window(now, [], None)
+        if gpus != self._record.run.cards:
+            self._record.add(Gpus(gpus))
+        measured = aggregator.window(now, [], None)
         window = Window(
-            round(now - self._started, 4),
-            round(now - self._closed_at, 6),
+            end_s=round(now - self._started_at, 4),
+            seconds=round(now - self._window_started_at, 6),
             input_seen=False,
-            measured_s=metered.measured_s,
-            busy_s=metered.busy_s,
-            cards=tuple(self._with_tenancy(use) for use in metered.cards),
-            moments=metered.moments,
+            measured_s=measured.measured_s,
+            busy_s=measured.busy_s,
+            cards=tuple(self._with_tenancy(use) for use in measured.cards),
+            moments=measured.moments,
         )
-        self._closed_at = now
-        self._add(window)
+        self._window_started_at = now
+        self._record.add(window)
         for reader in readers:
             label = reader.card.device.label
-            spans = reader.utilization.measured(self._gaps_to.get(label, self._started), now)
-            if spans:
+            since = self._gaps_counted_to.get(label, self._started_at)
+            if spans := reader.utilization.measured(since, now):
                 self._gaps[label].add(spans)
-                self._gaps_to[label] = spans[-1].end
+                self._gaps_counted_to[label] = spans[-1].end
 
     def _with_tenancy(self, use: GpuUse) -> GpuUse:
+        """Correct who holds what on a GPU, as the sampler takes this process for the command."""
         tenancy = self._tenancies[use.label]
         return replace(
             use,
-            own_bytes=self._own_bytes.pop(use.label, None),
+            own_bytes=self._peak_own_bytes.pop(use.label, None),
             strangers=tenancy.strangers,
             strangers_bytes=tenancy.strangers_bytes,
             strangers_busy_s=0,
         )
 
-    def _add_last(self, code: int) -> None:
-        """The whole run is the record's one epoch."""
+    def _end_record(self, code: int) -> None:
+        """Add the last window, the whole run as the record's one epoch, and the outcome."""
         now = clock.now()
-        end_s = round(now - self._started, 4)
-        if self._meter is None:
-            self._open_record()
+        end_s = round(now - self._started_at, 4)
+        if self._aggregator is None:
+            self._record.open(self._options.output_dir, self._machine)
         else:
-            self._close_window(self._meter, now)
-            cards = self._meter.epoch(now)
-            metrics = core_metrics(self._run, Stretch(), cards)
-            for label, figures in cards.items() if len(cards) > 1 else ():
-                metrics |= card_metrics(label[4:].replace(" slice ", "."), figures)
-            self._add(Epoch(0, end_s, metrics))
-        if code in (-signal.SIGINT, -signal.SIGTERM):
-            self._add(End(end_s, "interrupted"))
-        elif code:
-            self._add(End(end_s, "failed", f"exit code {code}" if code > 0 else f"signal {-code}"))
-        else:
-            self._add(End(end_s, "finished"))
-        if self._writer:
-            self._writer.close()
+            self._close_window(self._aggregator, now)
+            by_gpu = self._aggregator.epoch(now)
+            metrics = core_metrics(self._record.run, Stretch(), by_gpu)
+            if len(by_gpu) > 1:
+                for label, of_gpu in by_gpu.items():
+                    number = label.removeprefix("GPU ").replace(" slice ", ".")
+                    metrics |= card_metrics(number, of_gpu)
+            self._record.add(Epoch(0, end_s, metrics))
+        self._record.add(_end_entry(end_s, code))
+        self._record.close()
 
-    def _open_record(self) -> None:
-        if folder := self._options.output_dir:
-            self._writer = self._guard.run("the record", RecordWriter, folder, self._run.start)
-        self._write(self._run.start)
-        if self._machine:
-            self._add(self._machine)
+    def _log_gpus(self, prefix: str = "") -> None:
+        run = self._record.run
+        for gpu in run.cards:
+            label = gpu.device.label
+            use = run.uses.get(label, GpuUse(label))
+            self._console.say(prefix + outside.card_line(gpu, use, self._gaps[label]))
 
-    def _add(self, entry: AnyEntry) -> None:
-        entry = encodable(entry)
-        self._run.add(entry)
-        self._write(entry)
-
-    def _write(self, entry: AnyEntry) -> None:
-        if self._writer:
-            self._guard.run("the record", self._writer.write, entry)
-
-    def _say_cards(self, prefix: str = "") -> None:
-        for card in self._run.cards:
-            label = card.device.label
-            use = self._run.uses.get(label, GpuUse(label))
-            self._console.say(prefix + outside.card_line(card, use, self._gaps[label]))
-
-    def _say_last(self, note: str | None) -> None:
-        self._say_cards()
-        for finding in diagnose(self._run, self._guard.run):
+    def _log_summary(self, attach_error: str | None) -> None:
+        run = self._record.run
+        self._log_gpus()
+        for finding in diagnose(run, self._guard.run):
             if finding.severity == "warning":
                 self._console.say(text.warning(finding), logging.WARNING)
-        if not self._run.cards:
-            self._console.say(outside.no_card_line(None if self._meter else self._machine))
-        if note:
+        if not run.cards:
+            self._console.say(outside.no_card_line(None if self._aggregator else self._machine))
+        if attach_error:
             advice = "Install utilcallbacks for that Python, which must be 3.10 or later."
-            self._console.say(text.plain(f"Placement was not seen: {mask_text(note)}. {advice}"))
+            line = f"Placement was not seen: {mask_text(attach_error)}. {advice}"
+            self._console.say(text.plain(line))
         else:
             self._console.say(outside.NOT_SEEN)
 
-    def _degraded(self, failure: Degraded) -> None:
+    def _log_failure(self, failure: Degraded) -> None:
         message = f"turned off {failure.part} after an error, and the command goes on"
         self._console.say(text.plain(f"[monitor-degraded] {message}: {failure.error}"))
+
+
+class _Record:
+    """The watched run's entries: folded into `run`, and written to a file once one is open."""
+
+    def __init__(self, guard: Guard) -> None:
+        start = Start(
+            format=FORMAT,
+            version=FORMAT_VERSION,
+            package_version=__version__,
+            run_id=secrets.token_hex(4),
+            started_at=time.time(),
+            adapter=FRAMEWORK.name,
+            engine="unknown",
+        )
+        self.run = Run(start)
+        self._guard = guard
+        self._writer: RecordWriter | None = None
+
+    def open(self, folder: Path | None, machine: Machine | None) -> None:
+        """Add the first entries, and create the file if there is a folder for it."""
+        if folder:
+            self._writer = self._guard.run(Part.RECORD, RecordWriter, folder, self.run.start)
+        self._write(self.run.start)
+        if machine:
+            self.add(machine)
+
+    def add(self, entry: AnyEntry) -> None:
+        entry = encodable(entry)
+        self.run.add(entry)
+        self._write(entry)
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+
+    def discard(self) -> None:
+        """Close the file and delete it."""
+        if self._writer:
+            self._guard.always(Part.RECORD, self._writer.close)
+            self._guard.always(Part.RECORD, os.remove, self._writer.path)
+            self._writer = None
+
+    def _write(self, entry: AnyEntry) -> None:
+        if self._writer:
+            self._guard.run(Part.RECORD, self._writer.write, entry)
+
+
+def _end_entry(end_s: float, code: int) -> End:
+    """Return the outcome of a command from its exit code, or minus the signal that ended it."""
+    if code == 0:
+        return End(end_s, "finished")
+    if code in (-signal.SIGINT, -signal.SIGTERM):
+        return End(end_s, "interrupted")
+    return End(end_s, "failed", error=f"exit code {code}" if code > 0 else f"signal {-code}")

@@ -1,22 +1,22 @@
-"""Passes signals on to the command, and stops and goes on with it under job control."""
+"""Passes signals on to the command, and stops and continues with it under job control."""
 
 import contextlib
 import os
 import signal
 
-from .witness import Witness
+from .group_signals import GroupSignalListener
 
 SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}  # all that can be caught
-_STOPS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
+_STOP_SIGNALS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
 
 
 def relay_until_exit(pid: int) -> int:
-    """Call with `SIGNALS` blocked. Gives the exit code, or minus the signal that ended it.
+    """Relay signals to `pid` until it ends. Return its exit code, or minus the fatal signal.
 
-    We stop only if we were asked to as well: whoever stops the command by its own PID will
-    continue only that.
+    Call it with `SIGNALS` blocked. When the command stops, this process stops only if it was asked
+    to as well: whoever stops the command by its own PID will continue only that.
     """
-    witness = Witness()
+    listener = GroupSignalListener()
     stopped_by: int | None = None
     asked_to_stop = False
     try:
@@ -32,12 +32,12 @@ def relay_until_exit(pid: int) -> int:
             number = signal.sigwait(SIGNALS)
             if number == signal.SIGCHLD:
                 continue
-            if number in (*_STOPS, signal.SIGCONT):
-                asked_to_stop = number in _STOPS
-            if not (witness.also_got(number) and _shares_our_group(pid)):
+            if number in (*_STOP_SIGNALS, signal.SIGCONT):
+                asked_to_stop = number in _STOP_SIGNALS
+            if not (listener.received(number) and _shares_our_group(pid)):
                 _send(pid, number)
     finally:
-        witness.dismiss()
+        listener.close()
 
 
 def take_default_action(number: int) -> None:

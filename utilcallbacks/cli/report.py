@@ -5,24 +5,23 @@ import json
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 
 from ..outputs import text
+from ..records.errors import NotARecordError, RecordError
 from ..records.findings import Finding
+from ..records.reader import read_start
 from ..reports import display, html
-from ..reports.errors import NotARecordError, RecordError
 from ..reports.loading import load
-from ..reports.reading import read_start
 from ..reports.report import RunReport
-from .tables import print_table
-from .terminal import CommandError, console
+from .terminal import CommandError, Subparsers, console, print_table
 
 _MAX_RANK_ROWS = 64
 
 
-def add_parser(subparsers: Any) -> None:
+def add_parser(subparsers: Subparsers) -> None:
+    """Add the command and its options."""
     parser = subparsers.add_parser(
         "report",
         help="diagnose a record, or the newest run in a folder",
@@ -47,14 +46,18 @@ def _report(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(report.to_dict(), indent=2))
     else:
-        _print(console(), report)
+        _print_report(console(), report)
     if target:
         console(stderr=True).print(text.plain(f"Wrote {target}"))
     return 0
 
 
 def _is_a_record(file: Path) -> bool:
-    """By name too: a record is empty just after it is opened, and may be damaged at its start."""
+    """Whether a file is a record, by its content or its name.
+
+    The name counts because a record is empty just after it is opened, and may be damaged at its
+    start.
+    """
     if ".jsonl" in (file.suffix.lower(), Path(os.path.realpath(file)).suffix.lower()):
         return True
     if not file.is_file():
@@ -79,10 +82,10 @@ def _write_page(report: RunReport, file: Path) -> None:
         raise CommandError(f"cannot write {file}: {error.strerror or error}") from error
 
 
-def _print(out: Console, report: RunReport) -> None:
+def _print_report(out: Console, report: RunReport) -> None:
     out.print(text.plain(f"verdict: {report.verdict.summary}"), style="bold")
-    _lines(out, [" | ".join(display.about(report)), str(report.path)], "dim")
-    _lines(out, display.caveats(report), "yellow")
+    _print_lines(out, [" | ".join(display.about(report)), str(report.path)], "dim")
+    _print_lines(out, display.caveats(report), "yellow")
     for finding in report.findings:
         out.print()
         _print_finding(out, finding)
@@ -90,25 +93,26 @@ def _print(out: Console, report: RunReport) -> None:
     print_table(out, None, display.headline(report))
     if rows := display.time_rows(report):
         out.print()
-        cells = [(row.part, display.share(row.host), display.share(row.gpu_wait)) for row in rows]
-        print_table(out, ("Part of the loop", "Time", "GPU idle"), cells)
-        out.print(f"Shares of {display.time_apart(report)}", style="dim")
+        print_table(out, display.TIME_COLUMNS, [display.time_cells(row) for row in rows])
+        out.print(f"Shares of {display.steady_time(report)}", style="dim")
     if report.ranks:
         out.print()
         shown = report.ranks[:_MAX_RANK_ROWS]
-        print_table(out, display.RANK_COLUMNS, [display.rank_cells(r) for r in shown], words=4)
+        print_table(
+            out, display.RANK_COLUMNS, [display.rank_cells(rank) for rank in shown], text_columns=4
+        )
         if more := len(report.ranks) - len(shown):
             out.print(f"and {more:,} more: see --json or --html", style="dim")
 
 
 def _print_finding(out: Console, finding: Finding) -> None:
     head = f"{finding.severity.upper()} {display.one_line(finding)}"
-    _lines(out, [head], "bold yellow" if finding.severity == "warning" else "bold")
+    _print_lines(out, [head], "bold yellow" if finding.severity == "warning" else "bold")
     source = finding.source and f"  {finding.source}"
     body: Sequence[str | None] = (finding.message, source, finding.advice)
-    _lines(out, [f"    {line}" for line in body if line])
+    _print_lines(out, [f"    {line}" for line in body if line])
 
 
-def _lines(out: Console, lines: Iterable[str], style: str | None = None) -> None:
+def _print_lines(out: Console, lines: Iterable[str], style: str | None = None) -> None:
     for line in lines:
         out.print(text.plain(line), style=style)

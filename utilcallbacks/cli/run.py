@@ -1,25 +1,25 @@
-"""`utilcallbacks run`: monitor a command that knows nothing of us."""
+"""`utilcallbacks run`: monitors a command with no change to it."""
 
 import argparse
 import os
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from ..monitor import launcher
 from ..monitor.options import Options, parse
 from .child import PosixChild, WindowsChild
-from .outside import OutsideWatch
-from .terminal import CommandError
+from .outside import OutsideWatcher
+from .terminal import CommandError, Subparsers
 
-_STARTUP = str(Path(__file__).with_name("startup"))
+_STARTUP_FOLDER = str(Path(__file__).with_name("startup"))
 _UNATTACHED = "unattached"  # a note from startup/sitecustomize.py
 
 
-def add_parser(subparsers: Any) -> None:
+def add_parser(subparsers: Subparsers) -> None:
+    """Add the command and its options."""
     parser = subparsers.add_parser(
         "run",
         usage="%(prog)s [--output-dir DIR] -- COMMAND...",
@@ -40,18 +40,19 @@ def _run(arguments: argparse.Namespace) -> int:
     if not command:
         raise CommandError("run needs a command, as in: utilcallbacks run -- python train.py")
     # Under another `run`, this one reports, as a monitor would.
-    options = launcher.check_in(_options(arguments.output_dir))
+    options = launcher.check_in(_parse_options(arguments.output_dir))
     with WindowsChild() if sys.platform == "win32" else PosixChild() as child:
-        return child.leave(_watched(child, command, options))
+        return child.exit_like(_run_and_watch(child, command, options))
 
 
-def _watched(child: PosixChild | WindowsChild, command: list[str], options: Options) -> int:
+def _run_and_watch(child: PosixChild | WindowsChild, command: list[str], options: Options) -> int:
+    """Run the command, and watch its GPUs from outside unless a monitor starts inside it."""
     with tempfile.TemporaryDirectory(prefix="utilcallbacks-", ignore_cleanup_errors=True) as folder:
         mailbox = Path(folder)
-        watch = OutsideWatch(options, lambda: os.path.exists(mailbox / launcher.MONITORED))
+        watch = OutsideWatcher(options, lambda: os.path.exists(mailbox / launcher.MONITORED))
         watch.start()
         try:
-            code = child.run(command, _environment(mailbox, options))
+            code = child.run(command, _child_environment(mailbox, options))
         except CommandError:
             watch.abandon()
             raise
@@ -60,8 +61,8 @@ def _watched(child: PosixChild | WindowsChild, command: list[str], options: Opti
     return code
 
 
-def _options(output_dir: str | None) -> Options:
-    """A folder that cannot be written is an error now, not a lost record later."""
+def _parse_options(output_dir: str | None) -> Options:
+    """Check `--output-dir` and create it, so that a bad one fails now and loses no record later."""
     try:
         options = parse({"output_dir": output_dir})
     except ValueError as error:
@@ -73,18 +74,21 @@ def _options(output_dir: str | None) -> Options:
     return options
 
 
-def _environment(mailbox: Path, options: Options) -> dict[str, str]:
+def _child_environment(mailbox: Path, options: Options) -> dict[str, str]:
+    """Return the command's environment, in which any Python runs startup/sitecustomize.py."""
     given = os.environ.get("PYTHONPATH")
-    others = [entry for entry in given.split(os.pathsep) if entry != _STARTUP] if given else []
-    return _as_given() | {
-        "PYTHONPATH": os.pathsep.join([_STARTUP, *others]),
+    others = (
+        [entry for entry in given.split(os.pathsep) if entry != _STARTUP_FOLDER] if given else []
+    )
+    return _inherited_environment() | {
+        "PYTHONPATH": os.pathsep.join([_STARTUP_FOLDER, *others]),
         launcher.MAILBOX: str(mailbox),
         launcher.OUTPUT_DIR: str(options.output_dir or ""),
     }
 
 
-def _as_given() -> dict[str, str]:
-    """Our environment. In the C locale Python has set LC_CTYPE in it, for its own sake."""
+def _inherited_environment() -> dict[str, str]:
+    """Return our environment without the LC_CTYPE that Python sets for itself in the C locale."""
     environment = {name: value for name, value in os.environ.items() if name != "LC_CTYPE"}
     if (given := psutil.Process().environ().get("LC_CTYPE")) is not None:
         environment["LC_CTYPE"] = given

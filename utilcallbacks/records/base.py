@@ -1,4 +1,4 @@
-"""The two base classes of all evidence, and a place in the user's source."""
+"""The base classes of everything in a record, and `Site`, a line of the user's source."""
 
 from pathlib import PureWindowsPath
 from typing import Literal
@@ -12,7 +12,10 @@ Mode = Literal["train", "validation"]
 
 
 class Part(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A piece of an entry. A field added after a release needs a default."""
+    """A value inside an entry.
+
+    A field that is added after a release needs a default, so that older records still load.
+    """
 
 
 class Entry(Part, frozen=True, tag_field="type"):
@@ -29,7 +32,10 @@ class Site(Part, frozen=True):
     ignored: tuple[str, ...] = ()  # codes in a `# utilcallbacks: ignore[...]` comment; "*" is all
 
     def __post_init__(self) -> None:
-        """It also runs as a record is read, and an earlier release's has its lines unmasked."""
+        """Mask secrets in the text.
+
+        This also runs as a record is read, because an earlier release wrote its lines unmasked.
+        """
         force_setattr(self, "text", mask_code(self.text))
 
     def __str__(self) -> str:

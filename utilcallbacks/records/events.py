@@ -1,4 +1,4 @@
-"""The start and end of a fit, its epochs, and things that happen once."""
+"""The entries for the start and end of a run, its epochs, stalls, and failures of the monitor."""
 
 from typing import Literal
 
@@ -20,7 +20,7 @@ class Start(Entry, frozen=True, tag="start"):
     package_version: str
     run_id: str
     started_at: float  # seconds since 1970
-    adapter: str  # "lightning", "keras" or "loop"
+    adapter: str  # the name of a `capabilities.Framework`, such as "lightning"
     engine: str
     ignore: tuple[str, ...] = ()
     cores: int | None = None  # that this process may use
@@ -32,7 +32,7 @@ class Start(Entry, frozen=True, tag="start"):
 
 
 class Epoch(Entry, frozen=True, tag="epoch"):
-    """An epoch's figures, as they were logged."""
+    """An epoch's metrics, as they were logged."""
 
     epoch: int
     end_s: float
@@ -41,7 +41,7 @@ class Epoch(Entry, frozen=True, tag="epoch"):
 
 
 class Stall(Entry, frozen=True, tag="stall"):
-    """No step has finished for too long."""
+    """A stall: no step has finished for too long."""
 
     seconds: float
     step: int
@@ -70,7 +70,10 @@ class OutOfMemory(Part, frozen=True):
 
 
 class End(Entry, frozen=True, tag="end"):
-    """The last line. A record without one is of a run that is still going, or was killed."""
+    """The last line of a record.
+
+    A record without one is of a run that is still going, or was killed.
+    """
 
     end_s: float
     outcome: Literal["finished", "failed", "interrupted"]

@@ -1,4 +1,4 @@
-"""A job of several processes: what each rank records of it, and what the ranks tell each other."""
+"""What each rank of a distributed job records, and the messages that ranks send each other."""
 
 from typing import Literal
 
@@ -20,15 +20,25 @@ class Waits(Entry, frozen=True, tag="waits"):
     longest_s: float = 0  # of those in `held`
 
     def plus(self, more: "Waits") -> "Waits":
-        held = {k: self.held.get(k, 0) + more.held.get(k, 0) for k in {**self.held, **more.held}}
-        return Waits(held, self.aside_s + more.aside_s, max(self.longest_s, more.longest_s))
+        """Return the waits of this stretch and of another, taken together."""
+        held = dict(self.held)
+        for phase, seconds in more.held.items():
+            held[phase] = held.get(phase, 0) + seconds
+        return Waits(
+            held=held,
+            aside_s=self.aside_s + more.aside_s,
+            longest_s=max(self.longest_s, more.longest_s),
+        )
 
 
 class Hang(Entry, frozen=True, tag="hang"):
-    """Whom a stalled job waits for. The rank that speaks for the job records it."""
+    """The ranks that a stalled job waits for, as recorded by the job's leader."""
 
-    # "behind": the others wait for them. "silent": they do not answer. "unwatched": they have no
-    # monitor. "ended": they have left the fit. "together": no rank is behind the others.
+    # "behind": the others wait for them.
+    # "silent": they do not answer.
+    # "unwatched": they have no monitor.
+    # "ended": they have left the training loop.
+    # "together": no rank is behind the others.
     # "excused": they compile or save, which may rightly take long, so there is no finding.
     state: Literal["behind", "silent", "unwatched", "ended", "together", "excused"]
     ranks: tuple[int, ...]
@@ -52,14 +62,14 @@ class Notes(Part, frozen=True):
     card_ids: tuple[str, ...] = ()
     card_name: str | None = None
     batch_size: int | None = None
-    strangers: int = 0  # the most other processes on one of its cards
+    strangers: int = 0  # the most other processes on one of its GPUs
     fail_on: tuple[str, ...] = ()
     findings: tuple[Finding, ...] = ()
     unjudged_cpu_work: bool = False  # some was seen, and the rule that judges it has failed
 
 
 class Standing(Part, frozen=True, array_like=True):
-    """A rank's fit so far. Shares are of its steady time, from 0 to 1."""
+    """A rank's metrics so far. Shares are of its steady time, from 0 to 1."""
 
     steps: int = 0
     steady_s: float = 0
@@ -87,12 +97,12 @@ class Summary(Part, frozen=True):
 
 
 class Status(Part, frozen=True, array_like=True):
-    """What a rank sends most often."""
+    """The message that a rank sends most often: its metrics, and whether it is stalled."""
 
     standing: Standing
     stalls: int = 0
     stalled: Whereabouts | None = None  # at its latest stall, for a while after it
-    call: int = 0  # the latest roll call that it has answered
+    call: int = 0  # the latest request for its position that it has answered
     now: Whereabouts | None = None  # the answer
 
 
@@ -104,7 +114,7 @@ class Figures(Part, frozen=True):
 
 
 class Orders(Part, frozen=True):
-    """From the rank that speaks for the job, to all the others."""
+    """The message from the job's leader to all the other ranks."""
 
     leader: int
     failing: tuple[Finding, ...] = ()

@@ -1,4 +1,4 @@
-"""What one traced step did on the host."""
+"""The entry for a traced step: its ops, and the work that it did on the host."""
 
 from typing import Literal
 
@@ -28,7 +28,7 @@ class HostWork(Part, frozen=True):
 
     @property
     def key(self) -> tuple[object, ...]:
-        """What makes it the same piece of work in another step."""
+        """The identity by which this is the same piece of work in another step."""
         where = (self.site.file, self.site.line) if self.site else (self.op, self.layer)
         return (self.code, self.cause, self.holder or where)
 
@@ -50,5 +50,6 @@ class Trace(Entry, frozen=True, tag="trace"):
 
     @property
     def on_gpu_pct(self) -> float | None:
+        """The percentage of compute ops that ran on the GPU, or None if none was counted."""
         total = self.gpu_ops + self.cpu_ops
         return 100 * self.gpu_ops / total if total else None

@@ -1,4 +1,4 @@
-"""Where the model's tensors are, and what the framework's allocator holds."""
+"""The entries for where the model's tensors are, and what the framework's allocator holds."""
 
 from typing import Literal
 
@@ -38,7 +38,10 @@ class LayerBytes(Part, frozen=True):
 
 
 class Placement(Entry, frozen=True, tag="placement"):
-    """Weights and buffers by bytes. Recorded at the start, and again when it changes."""
+    """The bytes of weights and buffers on the GPU and on the CPU.
+
+    It is recorded at the start, and again when it changes.
+    """
 
     gpu_bytes: int
     cpu_bytes: int
@@ -51,6 +54,7 @@ class Placement(Entry, frozen=True, tag="placement"):
 
     @property
     def on_gpu_pct(self) -> float | None:
+        """The percentage of those bytes that are on the GPU, or None if there are none."""
         total = self.gpu_bytes + self.cpu_bytes
         return 100 * self.gpu_bytes / total if total else None
 

@@ -1,4 +1,4 @@
-"""How the fit was set up: its input pipeline and the settings that make steps slow."""
+"""The entries for how training was set up: its input pipeline, and settings that slow it."""
 
 from typing import Literal
 
@@ -35,7 +35,7 @@ class SlowSetting(Part, frozen=True):
 
 
 class Settings(Entry, frozen=True, tag="settings"):
-    """Recorded when the slow settings change."""
+    """The slow settings that are in effect. It is recorded again when they change."""
 
     slow: tuple[SlowSetting, ...] = ()
     other_pools: tuple[str, ...] = ()  # other frameworks in this process that hold GPU memory

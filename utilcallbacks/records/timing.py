@@ -1,6 +1,8 @@
-"""Where the time went."""
+"""The `Window` entry and its parts, which say where the time went."""
 
 from typing import Literal
+
+from msgspec.structs import force_setattr
 
 from .base import Entry, Mode, Part, Site
 from .gpus import GpuUse
@@ -50,13 +52,21 @@ class StackTime(Part, frozen=True):
 
     phase: PhaseKind
     activity: Activity
-    sites: tuple[Site, ...] = ()  # the user's frames within the fit, innermost first
+    sites: tuple[Site, ...] = ()  # the user's frames within the training loop, innermost first
     library: str | None = None  # the package that the user's innermost frame called
     seconds: float = 0
     idle_s: float = 0  # with nothing queued on the device, or with that not known
     visits: int = 0  # the steps, or the gaps between them, in which it was found
     mode: Mode = "train"
     owner: str = ""  # the phase's name
+    # The user's innermost line itself calls `synchronize`. None where that does not apply.
+    calls_synchronize: bool | None = None
+
+    def __post_init__(self) -> None:
+        """Fill in `calls_synchronize` from the line's text, for a record that lacks the field."""
+        call = {"code": ".synchronize(", "explicit-sync": "synchronize"}.get(self.activity)
+        if self.calls_synchronize is None and call and self.sites and call in self.sites[0].text:
+            force_setattr(self, "calls_synchronize", True)
 
 
 class LoaderLoad(Part, frozen=True):
@@ -79,9 +89,12 @@ class Moment(Part, frozen=True, array_like=True):
 
 
 class Window(Entry, frozen=True, tag="window"):
-    """A stretch of the fit. Windows tile it, and none spans two epochs."""
+    """What was measured over one stretch of a run.
 
-    end_s: float  # since the fit began
+    Windows cover the run without gaps or overlaps, and none spans two epochs.
+    """
+
+    end_s: float  # since the run began
     seconds: float  # less what tracing and compiling took
     warm_up: bool = False
     steps: int = 0

@@ -1,14 +1,14 @@
-"""Numbers as they read in a message."""
+"""Formats sizes, durations, counts and ranks for messages."""
 
 from collections.abc import Iterable
 
 MIB = 1 << 20
 GIB = 1 << 30
-_MAX_RUNS = 12
+_MAX_RANK_RANGES = 12
 
 
 def size(count: float) -> str:
-    """A number of bytes, with its unit."""
+    """Format a number of bytes, with its unit."""
     for unit, name in ((GIB, "GiB"), (MIB, "MiB"), (1 << 10, "KiB")):
         if count >= unit:
             return f"{count / unit:.1f} {name}"
@@ -16,7 +16,7 @@ def size(count: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    """A length of time, with its unit."""
+    """Format a length of time, with its unit."""
     if seconds >= 120:
         return f"{seconds / 60:.0f} min"
     if seconds >= 1:
@@ -25,7 +25,7 @@ def duration(seconds: float) -> str:
 
 
 def amount(count: int) -> str:
-    """A count, shortened from ten thousand on."""
+    """Format a count, shortened from ten thousand on."""
     for unit, name in ((1e9, "B"), (1e6, "M")):
         if count >= unit:
             return f"{count / unit:.1f} {name}"
@@ -33,32 +33,33 @@ def amount(count: int) -> str:
 
 
 def percent(pct: float) -> str:
-    """A percentage that reads 0% or 100% only when it is exactly that."""
+    """Format a percentage, which reads 0% or 100% only when it is exactly that."""
     if 99 < pct < 100:
         return f"{min(pct, 99.9):.1f}%"
     return f"{max(pct, 0.1):.1f}%" if 0 < pct < 1 else f"{pct:.0f}%"
 
 
 def plural(count: int, noun: str) -> str:
-    """A count and its noun."""
+    """Format a count with its noun, as in "3 epochs"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def ranks(numbers: Iterable[int]) -> str:
-    """As in "ranks 0-3, 7". A long list is cut short."""
+    """Format ranks as in "ranks 0-3, 7". A long list is cut short."""
     ordered = sorted(numbers)
-    runs: list[list[int]] = []
+    ranges: list[list[int]] = []
     for number in ordered:
-        if runs and number == runs[-1][1] + 1:
-            runs[-1][1] = number
+        if ranges and number == ranges[-1][1] + 1:
+            ranges[-1][1] = number
         else:
-            runs.append([number, number])
-    shown = runs[:_MAX_RUNS]
-    rest = sum(last - first + 1 for first, last in runs[_MAX_RUNS:])
+            ranges.append([number, number])
+    shown = ranges[:_MAX_RANK_RANGES]
+    rest = sum(last - first + 1 for first, last in ranges[_MAX_RANK_RANGES:])
     listed = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in shown)
-    return f"rank{'s' if len(ordered) > 1 else ''} {listed}{f' and {rest:,} more' if rest else ''}"
+    noun = "ranks" if len(ordered) > 1 else "rank"
+    return f"{noun} {listed} and {rest:,} more" if rest else f"{noun} {listed}"
 
 
 def coverage(known: int, world_size: int) -> str:
-    """How much of a job some figures are of."""
+    """Say how many of a job's ranks some metrics cover, as in "3 of 4 ranks"."""
     return f"{world_size:,} ranks" if known == world_size else f"{known:,} of {world_size:,} ranks"

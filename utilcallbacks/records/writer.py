@@ -1,4 +1,4 @@
-"""Writes a fit's record: one JSON object a line, flushed as it goes."""
+"""Writes a run's record: one JSON object a line, flushed as it goes."""
 
 import time
 from pathlib import Path
@@ -10,7 +10,10 @@ from .events import Start
 
 
 class RecordWriter:
-    """Never replaces a file. Each line is one write, so a killed run leaves whole lines."""
+    """Creates a record in `folder`, named after the run, and appends entries to it.
+
+    It never replaces a file. Each line is one unbuffered write, so a killed run leaves whole lines.
+    """
 
     def __init__(self, folder: Path, start: Start) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -22,7 +25,7 @@ class RecordWriter:
 
     def write(self, entry: AnyEntry) -> None:
         line = memoryview(self._encoder.encode(entry) + b"\n")
-        while line:
+        while line:  # a write may take only part of it
             line = line[self._file.write(line) :]
 
     def close(self) -> None:

@@ -1,1 +1,1 @@
-"""A run's report, from a live fit or from its record."""
+"""A run's report, built during training or from its record, and the ways to show it."""

@@ -1,33 +1,49 @@
-"""From evidence to a report, in the same way during a fit and from its records."""
+"""Builds a report from a run and its findings, in the same way during training and from records."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..analysis.run import Run
+from ..analysis.time_split import time_split
 from ..distributed.merge import job_findings, rank_rows
 from ..distributed.summary import summarize
 from ..records.findings import Finding, Verdict
 from ..records.job import Summary
 from ..rules.attempt import Attempt
 from ..rules.verdict import verdict
+from ..runtime.guard import Part
 from .report import RunReport
 
+JOB_RULES = "the rules about the job"
 _NO_VERDICT = Verdict("unknown", None, "the monitor failed to reach a verdict.")
-_JOB = "the rules about the job"
 
 
 def conclude(
     run: Run, own: list[Finding], others: Sequence[Summary], attempt: Attempt, path: Path | None
 ) -> RunReport:
-    """`own` are the findings of `run`, and `others` the other ranks of its job that are known."""
+    """Merge the findings of a job's ranks, reach the verdict, and return the report.
+
+    Args:
+        run: the evidence of this process. It is only read.
+        own: the findings of `run`.
+        others: the other ranks of its job, as far as they are known.
+        attempt: runs each step, and decides what a failure of one means.
+        path: the record, if one was written.
+    """
     findings = own
-    ranks = []
-    if run.start.world_size > 1 and (summary := attempt(_JOB, summarize, run, own)):
-        ranks = sorted([summary, *others], key=lambda rank: rank.rank)
-        merged = attempt(_JOB, job_findings, run, ranks, attempt)
-        findings = own if merged is None else merged
-    summed = attempt("the verdict", verdict, run, findings, ranks) or _NO_VERDICT
-    report = RunReport(run, findings, summed, path)
-    if ranks:
-        report.ranks = attempt(_JOB, rank_rows, ranks, run.start.world_size) or []
-    return report
+    summaries = []
+    if run.start.world_size > 1 and (summary := attempt(JOB_RULES, summarize, run, own)):
+        summaries = sorted([summary, *others], key=lambda rank: rank.rank)
+        merged = attempt(JOB_RULES, job_findings, run, summaries, attempt)
+        if merged is not None:
+            findings = merged
+    run_verdict = attempt("the verdict", verdict, run, findings, summaries) or _NO_VERDICT
+    ranks = attempt(JOB_RULES, rank_rows, summaries, run.start.world_size) if summaries else None
+    return RunReport(
+        run,
+        findings,
+        run_verdict,
+        path=path,
+        ranks=ranks or (),
+        time=attempt(Part.TIME_SPLIT, time_split, run),
+    )

@@ -1,13 +1,14 @@
-"""The words and rows that the page, the notebook and the terminal all show."""
+"""The text and table rows that the HTML page, the notebook and the terminal all show."""
 
 import time
 from typing import NamedTuple
 
 from ..outputs import text
 from ..records.findings import Finding, RankReport
+from ..records.gpus import Gpu
 from ..records.units import duration, plural, ranks, size
-from .figures import LABELS, figures, on_cpu, written
-from .report import RunReport
+from .results import RunResults
+from .run_metrics import FORMATS, KEY_METRICS, format_metric, ran_on_cpu, run_metrics
 
 RANK_COLUMNS = (
     "Rank",
@@ -20,48 +21,52 @@ RANK_COLUMNS = (
     "Peak memory",
     "Waits for others",
 )
-_RANK_FIGURES = ("util_pct", "step_ms", "input_wait_pct", "mem_peak_mib")
-_PARTS = {"epoch_start": "epoch start", "step": "training step", "transfer": "batch transfer"}
-_MIN_SHARE = 0.005
-_LAST_DATE_S = 32e9  # Windows cannot convert a later one
+TIME_COLUMNS = ("Part of the loop", "Time", "GPU idle")
+_RANK_METRICS = ("util_pct", "step_ms", "input_wait_pct", "mem_peak_mib")
+_PART_LABELS = {"epoch_start": "epoch start", "step": "training step", "transfer": "batch transfer"}
+_MIN_SHARE = 0.005  # a smaller one would read 0%
+_MIN_COST_FOR_SPEED_UP = 0.05
+_MAX_TIMESTAMP_S = 32e9  # Windows cannot convert a later one
 
 
 class TimeRow(NamedTuple):
-    """Shares of the steady time, from 0 to 1."""
+    """One part of the loop, with its shares of the steady time from 0 to 1."""
 
     part: str
     host: float
     gpu_wait: float | None
 
 
-def summary(report: RunReport) -> str:
-    """The verdict, as a sentence that stands alone."""
+def summary(report: RunResults) -> str:
+    """Return the verdict as a sentence that stands alone."""
     return report.verdict.summary[:1].upper() + report.verdict.summary[1:]
 
 
-def about(report: RunReport) -> list[str]:
-    """What ran, on what, when and for how long."""
+def about(report: RunResults) -> list[str]:
+    """Return phrases that say what ran, on what, when and for how long."""
     run = report.run
-    start = report.run.start
-    cards = dict.fromkeys(
-        (c.name or c.device.name or "GPU") + (f" ({size(c.capacity)})" if c.capacity else "")
-        for c in run.cards
-    )
-    outside = start.adapter == "command"
-    dated = 0 < start.started_at < _LAST_DATE_S
+    start = run.start
+    gpus = dict.fromkeys(map(_describe_gpu, run.cards))
+    outside = run.framework.watched_from_outside
+    dated = 0 < start.started_at < _MAX_TIMESTAMP_S
     parts = [
         "watched from outside" if outside else f"{start.adapter} on {start.engine}",
-        *cards,
+        *gpus,
         plural(len(report.ranks), "rank") if report.ranks else "",
         "" if outside else plural(len(run.epochs), "epoch"),
-        span(run.elapsed_s),
+        long_duration(run.elapsed_s),
         time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(start.started_at)) if dated else "",
     ]
     return [part for part in parts if part]
 
 
-def caveats(report: RunReport) -> list[str]:
-    """What the records lack."""
+def _describe_gpu(gpu: Gpu) -> str:
+    name = gpu.name or gpu.device.name or "GPU"
+    return f"{name} ({size(gpu.capacity)})" if gpu.capacity else name
+
+
+def caveats(report: RunResults) -> list[str]:
+    """Return a sentence for each thing that the records lack."""
     notes = []
     if report.outcome == "unfinished":
         notes.append("The run is still going, or was killed: this covers it as far as it got.")
@@ -70,69 +75,86 @@ def caveats(report: RunReport) -> list[str]:
     return notes
 
 
-def headline(report: RunReport) -> list[tuple[str, str]]:
-    """The figures, as labels and values. A run on the CPU has none of the GPU's to miss."""
-    known = figures(report)
-    always = ("step_ms",) if on_cpu(report.run) else ("step_ms", "util_pct", "mem_peak_mib")
+def headline(report: RunResults) -> list[tuple[str, str]]:
+    """Return the run's metrics as labels and values.
+
+    A run on the CPU is not shown as missing the metrics of a GPU.
+    """
+    known = run_metrics(report)
+    always = ("step_ms",) if ran_on_cpu(report.run) else KEY_METRICS
     return [
-        (label, written(name, getattr(known, name)))
-        for name, (label, _) in LABELS.items()
+        (label, format_metric(name, getattr(known, name)))
+        for name, (label, _) in FORMATS.items()
         if getattr(known, name) is not None or name in always
     ]
 
 
 def title(finding: Finding) -> str:
+    """Return a finding's code and cause, as in "cpu-op/cpu-inputs"."""
     return f"{finding.code}/{finding.cause}" if finding.cause else finding.code
 
 
-def one_line(finding: Finding, gain: bool = True) -> str:
-    """Its code, cause, place and cost."""
-    parts = (finding.cause, text.where(finding), cost(finding, gain))
+def one_line(finding: Finding, *, speed_up: bool = True) -> str:
+    """Return a finding's code, cause, place and cost in one line."""
+    parts = (finding.cause, text.where(finding), cost(finding, speed_up=speed_up))
     return f"[{finding.code}] {', '.join(filter(None, parts))}".rstrip()
 
 
-def cost(finding: Finding, gain: bool = True) -> str:
-    """What it costs and what its fix gives back; empty where that is unknown or nothing."""
-    share = finding.cost or 0
-    if share < _MIN_SHARE:
+def cost(finding: Finding, *, speed_up: bool = True) -> str:
+    """Return what a finding costs and what its fix gives back, or "" if that is unknown or tiny."""
+    fraction = finding.cost or 0
+    if fraction < _MIN_SHARE:
         return ""
-    faster = f"; up to {text.speed_up(share)} faster without it" if gain and share >= 0.05 else ""
-    return f"about {share:.0%} of the run{faster}"
+    words = f"about {fraction:.0%} of the run"
+    if speed_up and fraction >= _MIN_COST_FOR_SPEED_UP:
+        words += f"; up to {text.speed_up(fraction)} faster without it"
+    return words
 
 
-def time_rows(report: RunReport) -> list[TimeRow]:
-    """The parts of the loop that took time, longest first."""
+def time_rows(report: RunResults) -> list[TimeRow]:
+    """Return the parts of the loop that took time, longest first."""
     split = report.time
-    rows = [TimeRow(_PARTS.get(p, p), s, split.gpu_wait.get(p)) for p, s in split.host.items()]
+    rows = [
+        TimeRow(_PART_LABELS.get(part, part), host, split.gpu_wait.get(part))
+        for part, host in split.host.items()
+    ]
     shown = [row for row in rows if max(row.host, row.gpu_wait or 0) >= _MIN_SHARE]
     return sorted(shown, key=lambda row: -row.host)
 
 
-def time_apart(report: RunReport) -> str:
-    """The steady time, and what is left out of it."""
+def time_cells(row: TimeRow) -> list[str]:
+    """Return a table row for `TIME_COLUMNS`."""
+    return [row.part, share(row.host), share(row.gpu_wait)]
+
+
+def steady_time(report: RunResults) -> str:
+    """Return the length of the steady time, and what is left out of it."""
     split = report.time
     parts = {"warm-up": split.warm_up_s, "compiling": split.compile_s, "tracing": split.traced_s}
-    apart = ", ".join(f"{name} {span(seconds)}" for name, seconds in parts.items() if seconds > 0)
-    return f"{span(split.steady_s)} of steady time{f'; left out: {apart}' if apart else ''}."
+    apart = ", ".join(
+        f"{name} {long_duration(seconds)}" for name, seconds in parts.items() if seconds > 0
+    )
+    steady = f"{long_duration(split.steady_s)} of steady time"
+    return f"{steady}; left out: {apart}." if apart else f"{steady}."
 
 
 def rank_cells(rank: RankReport) -> list[str]:
-    """A row under `RANK_COLUMNS`."""
+    """Return a table row for `RANK_COLUMNS`."""
     if rank.missing:
         return [str(rank.rank), "", "", "missing", *[""] * (len(RANK_COLUMNS) - 4)]
-    values = [written(name, getattr(rank, name)) for name in _RANK_FIGURES]
+    values = [format_metric(name, getattr(rank, name)) for name in _RANK_METRICS]
     words = [word or "" for word in (rank.host, rank.devices, rank.outcome)]
     waits = share(None if rank.wait_pct is None else rank.wait_pct / 100)
     return [str(rank.rank), *words, *values, waits]
 
 
-def span(seconds: float) -> str:
-    """A length of time, up to that of a whole run."""
+def long_duration(seconds: float) -> str:
+    """Format a length of time, which may be as long as days."""
     if seconds >= 2 * 86400:
         return f"{seconds / 86400:.1f} days"
     return f"{seconds / 3600:.1f} h" if seconds >= 7200 else duration(seconds)
 
 
 def share(value: float | None) -> str:
-    """A share from 0 to 1, or n/a."""
+    """Format a share from 0 to 1 as a percentage, or as n/a."""
     return "n/a" if value is None else f"{value:.0%}"

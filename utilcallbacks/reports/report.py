@@ -1,71 +1,65 @@
-"""What `monitor.report` and `utilcallbacks.load` give."""
+"""`RunReport`, which `monitor.report` and `utilcallbacks.load` give."""
 
-import functools
-import itertools
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import msgspec
+from typing_extensions import override
 
-from ..analysis.run import Run
-from ..analysis.time_split import TimeSplit, time_split
 from ..outputs import text
-from ..records.findings import EpochReport, Finding, RankReport, Verdict
+from .notebook import fragment
+from .results import RunResults
 
 
-class RunReport:
-    """The conclusions about one fit.
+class RunReport(RunResults):
+    """The conclusions about one training run: where it ran, what slowed it, and what to change.
+
+    Get one from a monitor, during training or after it, or from a record:
+
+        report = monitor.report  # or utilcallbacks.load("runs/")
+        print(report)  # the findings and the verdict, as in the log
+        assert report.verdict.ran_on == "gpu"
+        for finding in report.findings:
+            print(finding.code, finding.file, finding.line, finding.cost)
+
+    Reading a report changes nothing, and its attributes stay as they were when it was made: ask
+    the monitor again for a newer one. At the end of a notebook's cell it shows as tables, and
+    `utilcallbacks.reports.html.page` makes a page with charts. Two reports are equal if their
+    `to_dict()` are.
 
     Attributes:
-        verdict: where it ran, its bottleneck, and a summary.
-        epochs: each finished epoch's metrics.
-        findings: warnings first, then by cost.
-        time: how the steady time divides, with warm-up and compilation apart.
+        verdict: `ran_on` ("gpu", "mixed", "cpu" or "unknown"), `bottleneck` (a finding's code, or
+            None) and `summary`.
+        findings: warnings first, then by cost. Each is a `Finding`.
+        epochs: each finished epoch's `epoch` and `metrics`. A missing reading is None.
+        time: `steady_s`, with `warm_up_s`, `compile_s` and `traced_s` apart, and its shares from
+            0 to 1 for each part of the loop in `host` and `gpu_wait`.
         outcome: "finished", "failed", "interrupted", or "unfinished" for a run that is still
             going or was killed.
         ranks: a row for each process of a distributed job; empty for a lone process.
         path: the record, if one was written.
     """
 
-    def __init__(
-        self, run: Run, findings: Sequence[Finding], verdict: Verdict, path: Path | None = None
-    ) -> None:
-        self.run = run  # the evidence; its layout is not part of the stable interface
-        self.verdict = verdict
-        self.findings = list(findings)
-        self.outcome: str = run.end.outcome if run.end else "unfinished"
-        self.path = path
-        self._epoch_count = len(run.epochs)  # a fit that is under way goes on adding to `run`
-        self.ranks: list[RankReport] = []
-
-    @functools.cached_property
-    def epochs(self) -> list[EpochReport]:
-        epochs = itertools.islice(self.run.epochs, self._epoch_count)
-        return [EpochReport(epoch.epoch, epoch.metrics) for epoch in epochs]
-
-    @functools.cached_property
-    def time(self) -> TimeSplit:
-        return time_split(self.run)
-
     def to_dict(self) -> dict[str, Any]:
-        """The report as plain data, ready for `json.dumps`."""
+        """Return the attributes, less `path`, as plain data for `json.dumps`."""
         names = ("verdict", "epochs", "findings", "time", "outcome", "ranks")
         return {name: msgspec.to_builtins(getattr(self, name)) for name in names}
 
+    @override
     def __eq__(self, other: object) -> bool:
         return isinstance(other, RunReport) and self.to_dict() == other.to_dict()
 
+    @override
     def __str__(self) -> str:
-        told = [
-            text.warning(f) if f.severity == "warning" else text.clause(f) for f in self.findings
+        lines = [
+            text.warning(finding) if finding.severity == "warning" else text.clause(finding)
+            for finding in self.findings
         ]
-        return "\n".join([*told, text.verdict_lines(self.verdict, self.findings)])
+        return "\n".join([*lines, text.verdict_lines(self.verdict, self.findings)])
 
+    @override
     def __repr__(self) -> str:
         return f"<RunReport: {text.plain(self.verdict.summary)}>"
 
     def _repr_html_(self) -> str:
-        from .html import fragment
-
+        """Jupyter calls this to show the report."""
         return fragment(self)

@@ -14,6 +14,7 @@ _FRAMEWORKS = ("lightning.pytorch", "pytorch_lightning", "keras", "tf_keras")
 
 
 def _attach(module):
+    """Give the fits of a framework a monitor, or leave a note that says why that failed."""
     try:
         from utilcallbacks.cli.attach import attach
 
@@ -26,7 +27,7 @@ def _attach(module):
 
 
 def _leave_note(error):
-    """The command reads it, and says why there was no monitor."""
+    """Write the error where `utilcallbacks run` looks, so that it can say why no monitor ran."""
     try:
         with open(os.path.join(os.environ["UTILCALLBACKS_RUN"], "unattached"), "w") as note:
             note.write(sys.executable + " could not load the monitor (" + repr(error) + ")")
@@ -35,7 +36,7 @@ def _leave_note(error):
 
 
 class _Loader(object):
-    """Stands in for a framework's loader until the module is run."""
+    """Wraps a framework's loader, to attach the monitor once the module has run."""
 
     def __init__(self, loader):
         self._loader = loader
@@ -51,7 +52,10 @@ class _Loader(object):
 
 
 class _Finder(object):
-    """Finds what the other finders would. They may ask it in their turn."""
+    """Finds a framework through the other finders, and wraps its loader.
+
+    They may ask this one in their turn, so it keeps track of the names that it is asking about.
+    """
 
     def __init__(self):
         self._asking = set()
@@ -71,8 +75,8 @@ class _Finder(object):
         return spec
 
 
-def _run_the_shadowed_one():
-    """The user or the distribution may have a `sitecustomize` too."""
+def _run_shadowed_sitecustomize():
+    """Run the `sitecustomize` that this one hides, if the user or the distribution has one."""
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
     ours = sys.modules.pop("sitecustomize")
@@ -91,4 +95,4 @@ if __name__ == "sitecustomize":
         for _name in _FRAMEWORKS:
             if _name in sys.modules:  # a .pth file has imported it
                 _attach(sys.modules[_name])
-    _run_the_shadowed_one()
+    _run_shadowed_sitecustomize()

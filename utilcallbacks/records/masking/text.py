@@ -1,11 +1,11 @@
-"""Secrets in free text: an error's message, a comment, or what a string literal holds."""
+"""Masks secrets in free text: an error's message, a comment, or what a string literal holds."""
 
 import re
 
 from .names import looks_secret, secrecy
 
 MASK = "***"
-MAX_MASKED = 2000  # characters: nothing quotes more than this, so the rest is dropped
+MAX_CHARACTERS = 2000  # nothing quotes more than this, so the rest is dropped
 
 _KNOWN_TOKEN = re.compile(
     r"""(?<![A-Za-z0-9])(?:
@@ -40,19 +40,19 @@ _VALUE = re.compile(
     re.VERBOSE,
 )
 _PLACEHOLDER = re.compile(r"\{[^{}]*\}|%s|\$\{?\w+\}?|<[^<>]*>|\*+|(?i:bearer|basic|token)\b|\s")
-_RUN = re.compile(r"[A-Za-z0-9+/_-]{20,}={0,2}")
+_LONG_WORD = re.compile(r"[A-Za-z0-9+/_-]{20,}={0,2}")
 _UUID = re.compile(r"(?<!GPU-)(?<!MIG-)\b[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}\b")
 _CHANGE = re.compile(r"[a-z](?=[A-Z\d])|[A-Z](?=\d)|\d(?=[A-Za-z])")  # of the kind of character
 
 
 def mask_text(text: str) -> str:
     """Mask tokens, URLs' passwords, long random words, and values after secret-sounding names."""
-    text = mask_shapes(text[:MAX_MASKED])
+    text = mask_shapes(text[:MAX_CHARACTERS])
     for pattern in (_BARE_PASSWORD, _CURL_USER, _SHORT_FLAG):
         text = pattern.sub(rf"\1{MASK}", text)
-    text = _SCHEME.sub(_after_scheme, text)
+    text = _SCHEME.sub(_mask_after_scheme, text)
     text = _UUID.sub(MASK, _mask_named(text))
-    return _RUN.sub(lambda run: _mask_random(run[0]), text)
+    return _LONG_WORD.sub(lambda found: _mask_random(found[0]), text)
 
 
 def mask_shapes(text: str) -> str:
@@ -64,30 +64,32 @@ def mask_shapes(text: str) -> str:
 
 
 def is_placeholder(value: str) -> bool:
-    """Whether it only stands for a value, as "Bearer {token}" and "$TOKEN" do."""
+    """Whether a text only stands for a value, as "Bearer {token}" and "$TOKEN" do."""
     return not _PLACEHOLDER.sub("", value)
 
 
-def _after_scheme(found: re.Match[str]) -> str:
+def _mask_after_scheme(found: re.Match[str]) -> str:
     is_word = re.fullmatch(r"[A-Z]?[a-z]+\.?", found[2])  # as in "basic blocks"
     return found[0] if is_word else found[1] + MASK
 
 
 def _mask_named(text: str) -> str:
+    """Mask the values that follow secret-sounding names, as in "password: hunter2"."""
     pieces = []
-    done = 0
+    copied_to = 0
     for start in re.finditer(r"(?<![\w-])[\w-]", text):
-        named = _NAME.match(text, start.start()) if start.start() >= done else None
+        named = _NAME.match(text, start.start()) if start.start() >= copied_to else None
         value = _VALUE.match(text, named.end()) if named else None
         if named and value and value.lastgroup:
             quoted = value.lastgroup != "bare"
             if _is_secret(named["name"], named["link"], value[value.lastgroup], quoted):
-                pieces += [text[done : value.start(value.lastgroup)], MASK]
-                done = value.end()
-    return "".join([*pieces, text[done:]])
+                pieces += [text[copied_to : value.start(value.lastgroup)], MASK]
+                copied_to = value.end()
+    return "".join([*pieces, text[copied_to:]])
 
 
 def _is_secret(name: str, link: str, value: str, quoted: bool) -> bool:
+    """Whether `value` is a secret, given its `name` and the `link` between them, such as "="."""
     kind = secrecy(name)
     if kind is None or is_placeholder(value):
         return False
@@ -99,16 +101,20 @@ def _is_secret(name: str, link: str, value: str, quoted: bool) -> bool:
     return bool(kind == "certain" and is_given) or looks_secret(value)
 
 
-def _mask_random(run: str) -> str:
-    """A path or a run's name has many separators, and may have one random part."""
-    separators = len(re.findall(r"[/_-]", run))
-    if len(run) >= 32 and separators <= len(run) // 10 and _is_random(run):
+def _mask_random(word: str) -> str:
+    """Mask a long word if it is random, or else its random parts.
+
+    A path or a run's name has many separators, and may have one random part.
+    """
+    separators = len(re.findall(r"[/_-]", word))
+    if len(word) >= 32 and separators <= len(word) // 10 and _is_random(word):
         return MASK
-    return re.sub(r"[^/_-]{20,}", lambda part: MASK if _is_random(part[0]) else part[0], run)
+    return re.sub(r"[^/_-]{20,}", lambda part: MASK if _is_random(part[0]) else part[0], word)
 
 
-def _is_random(run: str) -> bool:
-    in_class_name = sum(map(len, re.findall(r"[A-Z][a-z]{2,}", run)))
-    if in_class_name >= 0.7 * len(run):
+def _is_random(word: str) -> bool:
+    """Whether a word mixes cases and digits as a key does, and a CamelCase name does not."""
+    in_class_name = sum(map(len, re.findall(r"[A-Z][a-z]{2,}", word)))
+    if in_class_name >= 0.7 * len(word):
         return False
-    return len(_CHANGE.findall(run)) >= 0.2 * len(run) or (len(run) >= 32 and run.isalnum())
+    return len(_CHANGE.findall(word)) >= 0.2 * len(word) or (len(word) >= 32 and word.isalnum())

@@ -1,6 +1,5 @@
-"""A report as HTML: a whole offline page, or a fragment for a notebook."""
+"""A report as one HTML page that needs no network."""
 
 from .document import MissingExtraError, page
-from .notebook import fragment
 
-__all__ = ["MissingExtraError", "fragment", "page"]
+__all__ = ["MissingExtraError", "page"]

@@ -1,4 +1,4 @@
-"""The whole page: one file that needs no network."""
+"""Fills in the template of the HTML page."""
 
 from importlib import resources
 from typing import Any
@@ -7,8 +7,8 @@ from ..._version import __version__
 from ...outputs import text
 from ...records import units
 from .. import display
-from ..figures import LABELS, written
 from ..report import RunReport
+from ..run_metrics import FORMATS, format_metric
 from .timeline import timeline
 
 # Together with the chart's own bounds, these keep the page of any run under 10 MB.
@@ -18,7 +18,7 @@ _MAX_RANK_ROWS = 4096
 _MAX_LAYER_ROWS = 200
 _MAX_CHARACTERS = 2000
 
-_EPOCH_FIGURES = (
+_EPOCH_METRICS = (
     "util_pct",
     "step_ms",
     "input_wait_pct",
@@ -28,7 +28,7 @@ _EPOCH_FIGURES = (
     "weights_on_gpu_pct",
     "ops_on_gpu_pct",
 )
-_PLACES = {
+_RAN_ON_LABELS = {
     "gpu": "On the GPU",
     "mixed": "Partly on the CPU",
     "cpu": "On the CPU",
@@ -41,7 +41,23 @@ class MissingExtraError(ImportError):
 
 
 def page(report: RunReport) -> str:
-    """The report as a whole HTML document, with Plotly's script inside it."""
+    """Return a report as a whole HTML document.
+
+        from utilcallbacks.reports.html import page
+
+        Path("report.html").write_text(page(monitor.report), encoding="utf-8")
+
+    The page shows the verdict, the findings, charts of utilization, memory and step time, the time
+    split, placement by layer, and tables of ranks and epochs. Plotly's script is inside it, so it
+    needs no network, and it stays under 10 MB however long the run was.
+    `utilcallbacks report PATH --html FILE` writes the same page.
+
+    Args:
+        report: from `monitor.report` or `utilcallbacks.load`.
+
+    Raises:
+        ImportError: Plotly or Jinja2 is missing. Run `pip install 'utilcallbacks[report]'`.
+    """
     try:
         import jinja2
         from plotly.offline import get_plotlyjs
@@ -52,20 +68,20 @@ def page(report: RunReport) -> str:
     environment = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        finalize=_readable,
+        finalize=_sanitize,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     chart = timeline(report.run)
     placement = report.run.worst_placement
     layers = placement.layers if placement else ()
-    return environment.from_string(_asset("page.html")).render(
+    return environment.from_string(_read_asset("page.html")).render(
         report=report,
         display=display,
         units=units,
         where=text.where,
         version=__version__,
-        place=_PLACES[report.verdict.ran_on],
+        place=_RAN_ON_LABELS[report.verdict.ran_on],
         warnings=sum(finding.severity == "warning" for finding in report.findings),
         findings=report.findings[:_MAX_FINDINGS],
         chart=chart,
@@ -75,15 +91,15 @@ def page(report: RunReport) -> str:
         largest=max((layer.gpu_bytes + layer.cpu_bytes for layer in layers), default=0) or 1,
         strays=placement.strays[:_MAX_LAYER_ROWS] if placement else (),
         ranks=report.ranks[:_MAX_RANK_ROWS],
-        flagged=_flagged(report),
+        flagged=_warnings_by_rank(report),
         epochs=_epoch_table(report),
-        style=_asset("page.css"),
+        style=_read_asset("page.css"),
         plotly=get_plotlyjs() if chart else "",
     )
 
 
-def _flagged(report: RunReport) -> dict[int, list[str]]:
-    """The codes of the warnings that single a rank out."""
+def _warnings_by_rank(report: RunReport) -> dict[int, list[str]]:
+    """Return, for each rank, the codes of the warnings that are not about all ranks."""
     codes: dict[int, list[str]] = {}
     for finding in report.findings:
         if finding.severity == "warning" and len(finding.ranks or ()) < len(report.ranks):
@@ -93,29 +109,34 @@ def _flagged(report: RunReport) -> dict[int, list[str]]:
 
 
 def _epoch_table(report: RunReport) -> dict[str, Any]:
-    """The first and last epochs, under the figures that any of them has."""
+    """Return the table of the first and last epochs, with the metrics that any of them has."""
     epochs = report.epochs
     half = _MAX_EPOCH_ROWS // 2
     shown = epochs if len(epochs) <= _MAX_EPOCH_ROWS else epochs[:half] + epochs[-half:]
-    names = [n for n in _EPOCH_FIGURES if any(e.metrics.get(f"gpu/{n}") is not None for e in shown)]
+    names = [
+        name
+        for name in _EPOCH_METRICS
+        if any(epoch.metrics.get(f"gpu/{name}") is not None for epoch in shown)
+    ]
+    rows = []
+    for epoch in shown:
+        cells = [format_metric(name, epoch.metrics.get(f"gpu/{name}")) for name in names]
+        rows.append([f"{epoch.epoch:,}", *cells])
     return {
-        "head": ["Epoch", *(LABELS[name][0] for name in names)],
-        "rows": [
-            [f"{epoch.epoch:,}", *(written(n, epoch.metrics.get(f"gpu/{n}")) for n in names)]
-            for epoch in shown
-        ],
+        "head": ["Epoch", *(FORMATS[name].label for name in names)],
+        "rows": rows,
         "left_out": len(epochs) - len(shown),
         "gap_after": half,
     }
 
 
-def _readable(value: object) -> object:
-    """Every text on the page: no control characters, no undecodable bytes of a path, no flood."""
+def _sanitize(value: object) -> object:
+    """Shorten a string for the page, and escape its control characters and undecodable bytes."""
     if not isinstance(value, str) or hasattr(value, "__html__"):
         return value
     short = value if len(value) <= _MAX_CHARACTERS else f"{value[:_MAX_CHARACTERS]}…"
     return text.plain(short)
 
 
-def _asset(name: str) -> str:
+def _read_asset(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text("utf-8")

@@ -1,4 +1,7 @@
-"""Probes the driver or one framework in a process of its own, which may crash, hang or babble."""
+"""Probes the driver or one engine for `doctor`.
+
+Each probe runs in a process of its own, because it may crash, hang or flood its output.
+"""
 
 import contextlib
 import importlib
@@ -14,8 +17,8 @@ from typing import Literal
 import msgspec
 import psutil
 
+from ..hardware import vendors
 from ..hardware.machine import survey
-from ..hardware.nvml import Nvml
 from ..records.encoding import encodable
 from ..records.environment import Build, Machine
 from ..records.masking import mask_text
@@ -24,15 +27,15 @@ DRIVER = "driver"
 # The probe finds modules where this process does, and not in the working directory.
 _PROGRAM = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    f"from {__name__} import probe; probe(*sys.argv[2:])"
+    f"from {__name__} import probe_main; probe_main(*sys.argv[2:])"
 )
-# Or TensorFlow takes nearly all of the card's memory at its first tensor, and JAX three quarters.
+# Without these TensorFlow takes nearly all of the GPU's memory at once, and JAX three quarters.
 _ON_DEMAND = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-_PRODUCT_SUM = 8
-_LONGEST_TEXT = 300
+_PRODUCT_SUM = 8  # of the elements of the product that `trial.multiply` computes
+_MAX_QUOTED_CHARACTERS = 300
 
 
-class Checkup(msgspec.Struct):
+class ProbeResult(msgspec.Struct):
     """How far a probe got. It is saved before each stage, so that a crash loses nothing."""
 
     stage: Literal["start", "import", "devices", "op", "done"] = "start"
@@ -43,64 +46,67 @@ class Checkup(msgspec.Struct):
     failure: str | None = None  # what happened in `stage`, as a predicate: "crashed with SIGSEGV"
 
 
-def check(subject: str, timeout: float) -> Checkup:
-    """Probe `DRIVER` or an engine."""
+def run_probe(subject: str, timeout: float) -> ProbeResult:
+    """Probe `DRIVER` or an engine in a new process, which is killed after `timeout` seconds."""
     with tempfile.TemporaryDirectory(prefix="utilcallbacks-", ignore_cleanup_errors=True) as folder:
-        result = Path(folder, "result.json")
+        result_file = Path(folder, "result.json")
         output = Path(folder, "output.txt")
         path = json.dumps([os.fspath(entry) for entry in sys.path])
         with output.open("wb") as log:  # not a pipe, which a leftover grandchild could hold open
             process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, path, subject, result],
+                [sys.executable, "-c", _PROGRAM, path, subject, result_file],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 env=os.environ | _ON_DEMAND,
             )
-        code = _wait(process, timeout)
-        saved = result.read_bytes() if result.exists() else b"{}"
-        checkup = msgspec.json.decode(saved, type=Checkup)
-        if checkup.stage != "done" and checkup.failure is None:
-            last = _last_line(output)
-            checkup.failure = _ending(code, timeout) + (f', after printing "{last}"' * bool(last))
-    return checkup
+        code = _wait_or_kill(process, timeout)
+        saved = result_file.read_bytes() if result_file.exists() else b"{}"
+        result = msgspec.json.decode(saved, type=ProbeResult)
+        if result.stage != "done" and result.failure is None:
+            result.failure = _describe_exit(code, timeout)
+            if last := _last_line(output):
+                result.failure += f', after printing "{last}"'
+    return result
 
 
-def probe(subject: str, result: str) -> None:
-    """The other process's whole life."""
-    checkup = Checkup()
+def probe_main(subject: str, result_file: str) -> None:
+    """Do the probing, in the probe's own process, and exit."""
+    result = ProbeResult()
 
     def save() -> None:
-        Path(f"{result}.new").write_bytes(msgspec.json.encode(encodable(checkup)))
-        os.replace(f"{result}.new", result)
+        Path(f"{result_file}.new").write_bytes(msgspec.json.encode(encodable(result)))
+        os.replace(f"{result_file}.new", result_file)
 
     try:
         if subject == DRIVER:
-            checkup.machine = survey(Nvml())
+            result.machine = survey(vendors.open_backend())
         else:
-            checkup.stage = "import"
+            result.stage = "import"
             save()
             build = importlib.import_module(f"..engines.{subject}.build", __package__)
             trial = importlib.import_module(f"..engines.{subject}.trial", __package__)
-            checkup.stage = "devices"
+            result.stage = "devices"
             save()
-            checkup.build = build.read()
-            checkup.stage = "op"
+            result.build = build.read()
+            result.stage = "op"
             save()
-            checkup.device, on_gpu, total = trial.multiply(checkup.build)
+            result.device, on_gpu, total = trial.multiply(result.build)
             if total != _PRODUCT_SUM:
-                raise ArithmeticError(f"{checkup.device} gave {total} in place of {_PRODUCT_SUM}")
-            checkup.on_gpu = on_gpu
-        checkup.stage = "done"
+                raise ArithmeticError(f"{result.device} gave {total} in place of {_PRODUCT_SUM}")
+            result.on_gpu = on_gpu
+        result.stage = "done"
     except Exception as error:  # whatever the framework raises is the answer
-        said = " ".join(mask_text(str(error)).split())
-        checkup.failure = f"raised {type(error).__name__}: {said[:_LONGEST_TEXT]}".rstrip(": .")
+        message = " ".join(mask_text(str(error)).split())
+        result.failure = (
+            f"raised {type(error).__name__}: {message[:_MAX_QUOTED_CHARACTERS]}".rstrip(": .")
+        )
     save()
     os._exit(0)  # frameworks also hang or crash while they shut down
 
 
-def _wait(process: "subprocess.Popen[bytes]", timeout: float) -> int | None:
-    """The exit code; None if it had to be killed."""
+def _wait_or_kill(process: "subprocess.Popen[bytes]", timeout: float) -> int | None:
+    """Return the exit code of a process, or kill it and its children and return None."""
     try:
         return process.wait(timeout)
     except subprocess.TimeoutExpired:
@@ -115,7 +121,8 @@ def _wait(process: "subprocess.Popen[bytes]", timeout: float) -> int | None:
                 process.wait(2)
 
 
-def _ending(code: int | None, timeout: float) -> str:
+def _describe_exit(code: int | None, timeout: float) -> str:
+    """Say how a probe ended that left no answer."""
     if code is None:
         return f"did not finish in {timeout:g} s"
     if code >= 0:
@@ -128,4 +135,4 @@ def _last_line(output: Path) -> str:
     with output.open("rb") as log:
         log.seek(max(output.stat().st_size - 4096, 0))
         lines = log.read(4096).decode(errors="replace").strip().splitlines()
-    return mask_text(lines[-1].strip())[:_LONGEST_TEXT] if lines else ""
+    return mask_text(lines[-1].strip())[:_MAX_QUOTED_CHARACTERS] if lines else ""
