@@ -1,4 +1,4 @@
-"""How reading a record, and making its page, scale with its length.
+"""Measures how reading a record, and making its page, scale with its length.
 
     python -m benchmarks.records.scaling [EPOCHS ...]
 
@@ -12,14 +12,23 @@ import time
 import tracemalloc
 from pathlib import Path
 
-from tests.unit.reports.records import SVD, encoded, fit
+from benchmarks.records.synthetic import START, entries
 from utilcallbacks import load
 from utilcallbacks.records.units import size
+from utilcallbacks.records.writer import RecordWriter
 from utilcallbacks.reports.html import page
 
 
+def write_record(folder: Path, epochs: int) -> Path:
+    writer = RecordWriter(folder, START)
+    for entry in entries(epochs):
+        writer.write(entry)
+    writer.close()
+    return writer.path
+
+
 def measure(file: Path) -> tuple[float, int, int]:
-    """Seconds and peak bytes to load it, and the bytes of its page."""
+    """Return the seconds and peak bytes to load a record, and the bytes of its page."""
     times = []
     for _ in range(3):
         began = time.process_time()
@@ -35,22 +44,21 @@ def measure(file: Path) -> tuple[float, int, int]:
 def main(lengths: list[int]) -> None:
     print("| Epochs | Record | Time to load | Ratio | Peak memory | Ratio | Page |")
     print("|--:|--:|--:|--:|--:|--:|--:|")
-    previous = None
+    previous_seconds = None
+    previous_peak = None
     for epochs in lengths:
         with tempfile.TemporaryDirectory() as folder:
-            file = Path(folder) / "run.jsonl"
-            with file.open("wb") as out:
-                entries = fit(epochs=epochs, step_ms=40.3, input_ms=20.2, cpu_op=SVD)
-                out.writelines(encoded([entry]) for entry in entries)
+            file = write_record(Path(folder), epochs)
             length = file.stat().st_size
             seconds, peak, page_bytes = measure(file)
-        slower = f"{seconds / previous[0]:.1f}" if previous else ""
-        larger = f"{peak / previous[1]:.1f}" if previous else ""
+        slower = f"{seconds / previous_seconds:.1f}" if previous_seconds else ""
+        larger = f"{peak / previous_peak:.1f}" if previous_peak else ""
         print(
             f"| {epochs:,} | {size(length)} | {seconds:.2f} s | {slower} | {size(peak)} "
             f"| {larger} | {page_bytes / 1e6:.1f} MB |"
         )
-        previous = seconds, peak
+        previous_seconds = seconds
+        previous_peak = peak
 
 
 if __name__ == "__main__":
