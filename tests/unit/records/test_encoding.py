@@ -15,7 +15,8 @@ from utilcallbacks.outputs.text import plain
 from utilcallbacks.records.events import Stall
 from utilcallbacks.records.findings import Finding
 from utilcallbacks.records.job import Notes
-from utilcallbacks.reports.html import fragment, page
+from utilcallbacks.reports.html import page
+from utilcallbacks.reports.notebook import fragment
 from utilcallbacks.runtime.guard import Guard
 
 ODD = os.fsdecode(b"caf\xe9")
@@ -27,11 +28,11 @@ def test_the_record_the_log_and_the_page_go_on(tmp_path, caplog):
     site = replace(SVD, file=f"/{ODD}/{ODD}.py", function=ODD)
     start, *entries, end = fit(cpu_op=site, layer=ODD, card=ODD, host=ODD)
     guard = Guard()
-    journal = Recorder(start, Options(output_dir=tmp_path / ODD), guard, SingleProcess())
+    recorder = Recorder(start, Options(output_dir=tmp_path / ODD), guard, SingleProcess())
     guard.fail("a part", OSError(ODD))
     for entry in (*entries, end):
-        journal.add(entry)
-    report = journal.close()
+        recorder.add(entry)
+    report = recorder.close()
     assert guard.off == {"a part"}
     assert load(tmp_path / ODD) == report
     assert (report.outcome, len(report.epochs)) == ("finished", 3)

@@ -3,20 +3,19 @@
 import base64
 import random
 import string
-import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.cli.commands import cli
 from tests.unit.reports.records import SVD, encoded, fit, save
 from utilcallbacks import load
 from utilcallbacks.monitor.options import parse
 from utilcallbacks.records.environment import Build
 from utilcallbacks.records.events import Degraded
 from utilcallbacks.records.masking import mask_code, mask_text
-from utilcallbacks.reports.html import fragment, page
+from utilcallbacks.reports.html import page
+from utilcallbacks.reports.notebook import fragment
 from utilcallbacks.runtime.guard import Guard
 from utilcallbacks.runtime.sites import Sources
 
@@ -181,15 +180,11 @@ def test_an_earlier_releases_record_shows_no_secret(tmp_path, line):
 
 
 def test_an_errors_message_is_masked():
-    guard, failures = Guard(), []
+    guard = Guard()
+    failures = []
     guard.on_failure = failures.append
     guard.fail("logging", ConnectionError("401 for url: https://a.org/v1?access_token=abc&run=7"))
     expected = "ConnectionError: 401 for url: https://a.org/v1?access_token=***&run=7"
     assert failures[0].error == expected
     with pytest.raises(ValueError, match=r"not 's3://\*\*\*:\*\*\*@bucket/runs'"):
         parse({"output_dir": "s3://id:swordfish@bucket/runs"})
-
-
-def test_a_command_that_cannot_start_is_masked():
-    done = cli("run", "--", "HF_TOKEN=swordfish", sys.executable)
-    assert done.stderr == "utilcallbacks: error: HF_TOKEN=***: command not found.\n"

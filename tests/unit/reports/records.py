@@ -36,7 +36,7 @@ def fit(
     outcome="finished",
     **start_fields,
 ):
-    """A run's entries. Its GPU is busy in each step, and idle while the batch is fetched."""
+    """Yield a run's entries. Its GPU is busy in each step, and idle while the batch is fetched."""
     yield start(**start_fields)
     yield Gpus((Gpu(Device("cuda:0"), 0, card, 40 * GIB, listed=True),))
     layers = (LayerBytes("body", 90 * MIB, 0), LayerBytes(layer, 10 * MIB, 0))
@@ -44,14 +44,28 @@ def fit(
     yield Pipeline("train", "dataloader", steps, batch_size, workers=0)
     work = (HostWork("cpu-op", "cpu-inputs", "linalg_svd", cpu_op, layer=layer, from_gpu=True),)
     yield Trace("train", 97, 3 if cpu_op else 0, work if cpu_op else (), static=True)
-    busy, waited = steps * step_ms / 1e3, steps * input_ms / 1e3
+    busy = steps * step_ms / 1e3
+    waited = steps * input_ms / 1e3
     seconds = busy + waited + checkpoint_s
     util = 100 * busy / seconds
     phases = (
         PhaseTime("step", "train", seconds=busy),
-        PhaseTime("input", "train", "", None, waited, steps, waited, input_ms / 1e3),
         PhaseTime(
-            "checkpoint", "train", "Saver", None, checkpoint_s, 1, checkpoint_s, checkpoint_s
+            "input",
+            "train",
+            seconds=waited,
+            waits=steps,
+            wait_s=waited,
+            longest_wait_s=input_ms / 1e3,
+        ),
+        PhaseTime(
+            "checkpoint",
+            "train",
+            name="Saver",
+            seconds=checkpoint_s,
+            waits=1,
+            wait_s=checkpoint_s,
+            longest_wait_s=checkpoint_s,
         ),
     )
     for epoch in range(epochs):
@@ -70,14 +84,14 @@ def fit(
             peak_bytes=4 * GIB,
             moments=tuple(Moment(end_s - seconds * n / 2, util, 4096, 7168) for n in (1, 0)),
         )
-        figures = {
+        metrics = {
             "util_pct": util,
             "step_ms": step_ms + input_ms,
             "mem_peak_mib": 4096.0,
             "mem_reserved_mib": 6144.0,
             "idle_pct": None,
         }
-        yield Epoch(epoch, end_s, {f"gpu/{name}": value for name, value in figures.items()})
+        yield Epoch(epoch, end_s, {f"gpu/{name}": value for name, value in metrics.items()})
     if outcome:
         yield End(epochs * seconds, outcome)
 
@@ -87,7 +101,7 @@ def encoded(entries) -> bytes:
 
 
 def save(file: Path, content) -> Path:
-    """`content` is entries, or a file's bytes."""
+    """Write a record, from its entries or its bytes."""
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(content if isinstance(content, bytes) else encoded(content))
     return file

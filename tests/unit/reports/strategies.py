@@ -7,7 +7,9 @@ from msgspec import inspect
 # Extremes, and the ordinary values that let a record get past a rule's first checks.
 _INTEGERS = st.sampled_from([0, 1, 2, -1, 100, 2**31]) | st.integers(-(2**63), 2**63 - 1)
 _FLOATS = st.sampled_from([0.0, 0.5, 30.0, -1.0, 5e-324]) | st.floats(-1e19, 1e19)
-_TEXT = st.text(st.characters(codec="utf-8") | st.sampled_from('"\\[]{}\n\r\u2028\x85'), max_size=8)
+# All but the surrogates. `st.characters` would take seconds to build its table of categories.
+_CHARACTERS = (st.integers(0, 0xD7FF) | st.integers(0xE000, 0x10FFFF)).map(chr)
+_TEXT = st.lists(_CHARACTERS | st.sampled_from('"\\[]{}\n\r\u2028\x85'), max_size=8).map("".join)
 
 
 def values(annotation):

@@ -32,7 +32,8 @@ def test_the_newest_is_told_by_its_start_and_not_by_name_or_date(tmp_path, name)
 def test_a_job_is_one_record_a_rank_in_order(tmp_path):
     save(tmp_path / "lone.jsonl", [start(started_at=150)])
     rank(tmp_path, "old.jsonl", 1, job="earlier", at=100)
-    last, first = rank(tmp_path, "a.jsonl", 2, at=201), rank(tmp_path, "b.jsonl", 0)
+    last = rank(tmp_path, "a.jsonl", 2, at=201)
+    first = rank(tmp_path, "b.jsonl", 0)
     assert newest_job(tmp_path) == [first, last]
 
 
@@ -68,7 +69,8 @@ def test_subfolders_are_searched_only_until_records_are_found(tmp_path):
 
 @pytest.mark.parametrize("content", [NEWER_FORMAT, encoded([start()])[:60]])
 def test_an_older_run_never_passes_for_a_newer_one_that_cannot_be_read(tmp_path, content):
-    good, bad = save(tmp_path / "good.jsonl", fit()), save(tmp_path / "bad.jsonl", content)
+    good = save(tmp_path / "good.jsonl", fit())
+    bad = save(tmp_path / "bad.jsonl", content)
     os.utime(bad, (1, 1))
     assert newest_job(tmp_path) == [good]
     os.utime(good, (0, 0))

@@ -26,11 +26,13 @@ MARKUP = """</script></pre><!--<b id="made">{{ 7 * 7 }}</b> &amp; "><img src=x> 
 
 
 class Document(HTMLParser):
-    """Its elements, and the text that a reader sees."""
+    """A parsed page: its elements, and the text that a reader sees."""
 
     def __init__(self, source):
         super().__init__()
-        self.elements, self.text, self._hidden = [], "", False
+        self.elements = []
+        self.text = ""
+        self._hidden = False
         self.feed(source)
 
     def handle_starttag(self, tag, attrs):
@@ -51,7 +53,8 @@ class Document(HTMLParser):
 def marked_up(tmp_path):
     """A job in which every name that a user can choose is markup."""
     entries = list(fit(cpu_op=Site(MARKUP, 7, "f", MARKUP), layer=MARKUP, card=MARKUP, input_ms=20))
-    layers, strays = (LayerBytes(MARKUP, 9, 1),), (Stray("weight", MARKUP, 1, 1),)
+    layers = (LayerBytes(MARKUP, 9, 1),)
+    strays = (Stray("weight", MARKUP, 1, 1),)
     entries[2] = Placement(9, 1, 10, strays=strays, layers=layers)
     entries[-2] = Epoch(2, 12, {MARKUP: 1.0})
     report = load(save(tmp_path / "<i id=made>.jsonl", entries))
@@ -144,7 +147,8 @@ def test_a_week_of_100_000_epochs_on_many_ranks_stays_under_10_mb(tmp_path):
     report = load(save(tmp_path / "run.jsonl", fit(epochs=0, cpu_op=SVD, outcome=None)))
     keys = [f"gpu/{name}" for name in ("util_pct", "step_ms", "mem_peak_mib", "mem_reserved_mib")]
     for epoch in range(100_000):
-        end_s, noise = (epoch + 1) * 6.048, epoch * 7919 % 1000 / 10.3
+        end_s = (epoch + 1) * 6.048
+        noise = epoch * 7919 % 1000 / 10.3
         report.run.add(Epoch(epoch, end_s, dict.fromkeys(keys, noise)))
         if epoch % 10 == 0:
             spike = 30720 if epoch == 54_320 else noise
@@ -166,7 +170,8 @@ def test_a_notebook_needs_no_extra_and_the_page_says_how_to_get_it(tmp_path):
         sys.modules.update(jinja2=None, plotly=None)
         report = utilcallbacks.load(sys.argv[1])
         print(ascii(report._repr_html_()))
-        utilcallbacks.reports.html.page(report)
+        from utilcallbacks.reports.html import page
+        page(report)
     """
     file = save(tmp_path / "run.jsonl", fit(cpu_op=SVD))
     done = subprocess.run([sys.executable, "-c", script, file], capture_output=True, text=True)

@@ -15,11 +15,11 @@ from tests.unit.reports.strategies import edited, values
 from utilcallbacks import RecordError, load
 from utilcallbacks.records.entries import AnyEntry
 from utilcallbacks.records.events import Start
+from utilcallbacks.records.reader import read_entries
 from utilcallbacks.records.writer import RecordWriter
-from utilcallbacks.reports import html
 from utilcallbacks.reports.comparison import compare
 from utilcallbacks.reports.html.timeline import timeline
-from utilcallbacks.reports.reading import entries
+from utilcallbacks.reports.notebook import fragment
 
 KINDS = [kind for kind in get_args(AnyEntry) if kind is not Start]
 ENTRIES = st.one_of(*map(values, KINDS))
@@ -57,7 +57,7 @@ def shows_or_is_refused(path):
         return
     json.dumps([report.to_dict(), timeline(report.run)], allow_nan=False)
     assert "verdict" in str(report)
-    assert html.fragment(report).endswith("</div>")
+    assert fragment(report).endswith("</div>")
     assert not compare(report, report).new
 
 
@@ -72,7 +72,7 @@ def test_what_is_written_is_read_back(kind, data):
         for entry in written:
             writer.write(entry)
         writer.close()
-        assert [entry for _, entry in entries(writer.path)] == written
+        assert [entry for _, entry in read_entries(writer.path)] == written
 
 
 @seeded(60)
@@ -84,7 +84,7 @@ def test_what_is_written_is_read_back(kind, data):
 def test_encodings_and_line_endings_change_nothing(rest, encoding, ending):
     text = encoded([start(), *rest]).decode().replace("\n", ending)
     with saved(text.encode(encoding)) as file:
-        assert [entry for _, entry in entries(file)] == [start(), *rest]
+        assert [entry for _, entry in read_entries(file)] == [start(), *rest]
 
 
 @seeded(60)

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from utilcallbacks import load
-from utilcallbacks.reports.reading import entries
+from utilcallbacks.records.reader import read_entries
 
 RECORD = Path(__file__).with_name("version-1.jsonl")
 
@@ -30,7 +30,7 @@ def assert_kept(written, read):
 
 def test_no_field_is_lost():
     lines = RECORD.read_text("utf-8").splitlines()
-    for line, (_, entry) in zip(lines, entries(RECORD), strict=True):
+    for line, (_, entry) in zip(lines, read_entries(RECORD), strict=True):
         assert_kept(json.loads(line), entry)
 
 

@@ -1,29 +1,26 @@
 """A command under `run` behaves as it does alone."""
 
+import contextlib
 import os
 import pty
-import select
 import signal
 import subprocess
 import sys
-import time
 import venv
 
 import psutil
 import pytest
 
-from tests.cli.commands import CLI, ROOT, cli, environment, write
+from tests.integration.cli.commands import CLI, ROOT, cli, environment, write
+from tests.integration.kit import wait_until
 
-COUNTS_SIGNALS = """
-import signal, sys, time
-got = []
-signal.signal(int(sys.argv[1]), lambda *_: got.append(1))
+# Prints each signal that it gets. SIGRTMAX comes after any other that is pending.
+ECHO_SIGNALS = """
+import signal
+signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
 print("ready", flush=True)
-while not got:
-    time.sleep(0.001)
-time.sleep(0.5)
-print("got", len(got))
-sys.exit(7)
+while True:
+    print(int(signal.sigwait(signal.valid_signals())), flush=True)
 """
 
 
@@ -32,19 +29,39 @@ def default_signals():
         signal.signal(number, signal.SIG_DFL)
 
 
-def started(*command):
+@contextlib.contextmanager
+def echoing_signals(preexec_fn=default_signals, **options):
+    """Start `ECHO_SIGNALS` under `run`, in a session of their own, and wait until both listen."""
     process = subprocess.Popen(
-        [*CLI, "run", "--", *map(str, command)],
+        [*CLI, "run", "--", sys.executable, "-c", ECHO_SIGNALS],
         env=environment(),
         text=True,
         stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
         start_new_session=True,
-        preexec_fn=default_signals,
+        preexec_fn=preexec_fn,
+        **options,
     )
-    first = process.stdout.readline()
-    time.sleep(0.2)
-    return process, first
+    with process:
+        try:
+            assert process.stdout.readline() == "ready\n"
+            children = psutil.Process(process.pid).children
+            wait_until(lambda: any("-S" in child.cmdline() for child in children()))  # its helper
+            yield process
+        finally:
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def echo():
+    with echoing_signals() as process:
+        yield process
+
+
+def assert_arrives_once(process, number):
+    """`run` relays signals in order, so a second copy would come before the last signal."""
+    assert process.stdout.readline() == f"{int(number)}\n"
+    process.send_signal(signal.SIGRTMAX)
+    assert process.stdout.readline() == f"{int(signal.SIGRTMAX)}\n"
 
 
 def test_input_output_arguments_and_exit_code():
@@ -53,15 +70,6 @@ def test_input_output_arguments_and_exit_code():
     done = cli("run", "--", "sh", "-c", script, "sh", *arguments, input=b"\xff\0in ", text=False)
     assert (done.returncode, done.stdout) == (42, b"\xff\0in --help|--|a b||--output-dir|")
     assert done.stderr.startswith(b"warned\n") and b"Placement was not seen" in done.stderr
-
-
-def test_a_command_that_cannot_start(tmp_path):
-    script = write(tmp_path / "train.py", "")
-    for command, code, cause in (("no-such", 127, "not found"), (script, 126, "Permission denied")):
-        done = cli("run", "--output-dir", tmp_path / "out", "--", command)
-        (line,) = done.stderr.splitlines()
-        assert done.returncode == code and cause in line
-    assert not list((tmp_path / "out").iterdir())
 
 
 @pytest.mark.parametrize(
@@ -76,37 +84,40 @@ def test_a_command_that_cannot_start(tmp_path):
         (signal.SIGWINCH, os.killpg),
     ],
 )
-def test_a_signal_arrives_once(number, send):
-    process, _ = started(sys.executable, "-c", COUNTS_SIGNALS, int(number))
-    send(process.pid, number)
-    out, err = process.communicate(timeout=30)
-    assert (process.returncode, out) == (7, "got 1\n") and "Traceback" not in err
+def test_a_signal_arrives_once(echo, number, send):
+    send(echo.pid, number)
+    assert_arrives_once(echo, number)
 
 
-ECHOES_SIGNALS = """
-import signal
-signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-print("ready", flush=True)
-while (number := signal.sigwait(signal.valid_signals())) != signal.SIGTERM:
-    print(int(number), flush=True)
-"""
-
-
-def test_every_signal_that_can_be_caught_is_passed_on():
-    process, _ = started(sys.executable, "-c", ECHOES_SIGNALS)
-    left_out = {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD, signal.SIGTERM}
+def test_every_signal_that_can_be_caught_is_passed_on(echo):
+    left_out = {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}
     for number in [*sorted(set(range(1, 32)) - left_out), signal.SIGRTMIN, signal.SIGRTMAX]:
-        process.send_signal(number)
-        assert process.stdout.readline() == f"{int(number)}\n"
-    process.terminate()
-    assert (process.communicate(timeout=30)[0], process.returncode) == ("", 0)
+        echo.send_signal(number)
+        assert echo.stdout.readline() == f"{int(number)}\n"
+
+
+def test_ctrl_c_at_a_terminal_arrives_once():
+    def take_terminal():
+        default_signals()
+        os.close(os.open(os.ttyname(0), os.O_RDWR))
+
+    keyboard, terminal = pty.openpty()
+    with echoing_signals(preexec_fn=take_terminal, stdin=terminal) as process:
+        os.write(keyboard, b"\x03")
+        assert_arrives_once(process, signal.SIGINT)
+    os.close(keyboard)
+    os.close(terminal)
+
+
+def test_a_command_that_handles_ctrl_c_gives_its_own_exit_code():
+    script = "trap 'exit 7' INT; kill -INT 0; exit 1"
+    done = cli("run", "--", "sh", "-c", script, start_new_session=True, preexec_fn=default_signals)
+    assert done.returncode == 7
+    assert "Traceback" not in done.stderr
 
 
 def wait_until_stopped(process):
-    deadline = time.monotonic() + 20
-    while process.status() != psutil.STATUS_STOPPED:
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
 
 
 @pytest.fixture
@@ -141,7 +152,8 @@ def test_a_command_that_is_paused_by_its_own_pid_does_not_leave_run_stopped(job)
     process, command = job
     command.suspend()
     wait_until_stopped(command)
-    time.sleep(0.2)
+    run = psutil.Process(process.pid)
+    wait_until(lambda: run.status() in (psutil.STATUS_SLEEPING, psutil.STATUS_STOPPED))
     command.resume()
     process.communicate(b"\n", timeout=30)
     assert process.returncode == 7
@@ -170,7 +182,6 @@ def test_a_pipe_that_the_command_closes_is_closed():
         stdout=subprocess.PIPE,
     )
     with process:
-        assert select.select([process.stdout], [], [], 20)[0]
         assert (process.stdout.read(), process.poll()) == (b"", None)
     assert process.returncode == 7
 
@@ -184,28 +195,6 @@ def test_a_script_with_no_interpreter_line_is_run_by_the_shell(tmp_path, on_the_
     assert (done.returncode, done.stdout) == (7, f"{script}|a b|")
 
 
-def test_ctrl_c_at_a_terminal_arrives_once():
-    def take_terminal():
-        default_signals()
-        os.close(os.open(os.ttyname(0), os.O_RDWR))
-
-    keyboard, terminal = pty.openpty()
-    process = subprocess.Popen(
-        [*CLI, "run", "--", sys.executable, "-c", COUNTS_SIGNALS, "2"],
-        env=environment(),
-        stdin=terminal,
-        stdout=subprocess.PIPE,
-        start_new_session=True,
-        preexec_fn=take_terminal,
-    )
-    process.stdout.readline()
-    time.sleep(0.2)
-    os.write(keyboard, b"\x03")
-    assert (process.communicate(timeout=30)[0], process.returncode) == (b"got 1\n", 7)
-    os.close(keyboard)
-    os.close(terminal)
-
-
 @pytest.mark.parametrize("name", ["TERM", "KILL", "SEGV"])
 def test_death_by_a_signal_is_passed_on_after_the_report(name):
     done = cli("run", "--", "sh", "-c", f"ulimit -c 0; kill -{name} $$")
@@ -213,13 +202,18 @@ def test_death_by_a_signal_is_passed_on_after_the_report(name):
     assert "Placement was not seen" in done.stderr
 
 
-def test_killing_run_kills_the_command():
-    process, pid = started("sh", "-c", "echo $$; exec sleep 60")
-    command = psutil.Process(int(pid))
+def test_killing_run_kills_the_command(job):
+    process, command = job
     process.kill()
-    process.communicate(timeout=30)  # the command held these pipes
-    time.sleep(0.1)
-    assert not command.is_running() or command.status() == psutil.STATUS_ZOMBIE
+    assert process.stdout.read() == b""  # it ends once the command has let go of the pipe
+    wait_until(lambda: has_ended(command))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def test_an_ignored_signal_stays_ignored():

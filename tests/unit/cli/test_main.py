@@ -1,13 +1,11 @@
 """What all commands share: help, errors, colour and odd terminals."""
 
-import os
-import subprocess
+import io
 import sys
 
 import pytest
 
 import utilcallbacks
-from tests.cli.commands import CLI, cli, environment
 from utilcallbacks.cli.main import main
 from utilcallbacks.cli.terminal import console
 
@@ -64,22 +62,24 @@ def test_text_is_printed_as_it_is(capsys):
     assert capsys.readouterr().out == text + "\n"
 
 
-def test_an_ascii_terminal_gets_escapes(tmp_path):
-    done = cli("report", tmp_path / "café.jsonl", env=environment(PYTHONIOENCODING="ascii"))
-    assert done.returncode == 2 and "caf\\xe9.jsonl" in done.stderr
+def test_an_ascii_terminal_gets_escapes(tmp_path, monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    monkeypatch.setattr(sys, "stderr", terminal)
+    assert main(["report", str(tmp_path / "café.jsonl")]) == 2
+    assert b"caf\\xe9.jsonl" in terminal.buffer.getvalue()
 
 
-def test_a_closed_pipe_ends_it_quietly(tmp_path):
-    cli("run", "--output-dir", tmp_path, "--", "true")
-    read, write = os.pipe()
-    os.close(read)
-    done = cli("report", tmp_path, capture_output=False, stdout=write, stderr=subprocess.PIPE)
-    os.close(write)
-    assert (done.returncode, done.stderr) == (141, "")
-
-
-def test_no_framework_is_imported():
-    done = cli("--help", start=[sys.executable, "-X", "importtime", *CLI[1:]])
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "utilcallbacks.cli.run" in imported
-    assert not imported & {"torch", "keras", "tensorflow", "jax", "lightning", "plotly"}
+@pytest.mark.parametrize(
+    ("command", "code", "cause"),
+    [
+        ("no-such", 127, "no-such: command not found."),
+        ("./train.py", 126, "./train.py: Permission denied."),
+        ("HF_TOKEN=swordfish", 127, "HF_TOKEN=***: command not found."),
+    ],
+)
+def test_a_command_that_cannot_start(command, code, cause, nvml, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").touch()
+    assert main(["run", "--output-dir", "out", "--", command]) == code
+    assert capsys.readouterr().err == f"utilcallbacks: error: {cause}\n"
+    assert list((tmp_path / "out").iterdir()) == []

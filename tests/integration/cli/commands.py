@@ -6,12 +6,12 @@ import sys
 import textwrap
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 CLI = [sys.executable, "-m", "utilcallbacks"]
 
 
 def environment(*first_on_path, **variables):
-    """This process's, less what would change the answer on some machines."""
+    """Return this process's environment, less what would change the answer on some machines."""
     dropped = ("CUDA_VISIBLE_DEVICES", "NVIDIA_", "UTILCALLBACKS_", "SIMGPU_", "FORCE_COLOR")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
     path = os.pathsep.join(map(str, [*first_on_path, ROOT]))
@@ -19,13 +19,14 @@ def environment(*first_on_path, **variables):
 
 
 def simulated_driver(settings=""):
-    """The variables that give every process the simulated NVML."""
+    """Return the variables that give every process the simulated NVML."""
     from tools.simgpu import nvml
 
     return {"LD_LIBRARY_PATH": os.path.dirname(nvml.install()._name), "SIMGPU_NVML": settings}
 
 
 def cli(*arguments, env=None, start=CLI, **options):
+    """Run `start` with these arguments to its end, and capture its output."""
     options = {"capture_output": True, "text": True, "timeout": 200} | options
     return subprocess.run([*start, *map(str, arguments)], env=env or environment(), **options)
 

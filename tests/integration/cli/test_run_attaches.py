@@ -1,18 +1,24 @@
 """`run` on unchanged Lightning and Keras scripts: one monitor for each fit."""
 
 import sys
+from importlib.util import find_spec
 
 import pytest
 
 import utilcallbacks
-from tests.cli.commands import CLI, cli, environment, write
+from tests.integration.cli.commands import CLI, cli, environment, write
+from utilcallbacks.records.reader import read_start
+
+NEEDS_TF_KERAS = pytest.mark.skipif(not find_spec("tf_keras"), reason="tf_keras is not installed")
 
 LIGHTNING = """
+import os
 import sys
-import torch
-import {namespace} as L
 
-class Net(L.LightningModule):
+import pytorch_lightning
+import torch
+
+class Steps:
     def __init__(self):
         super().__init__()
         self.layer = torch.nn.Linear(2, 1)
@@ -28,29 +34,41 @@ class Net(L.LightningModule):
 
     def on_train_start(self):
         names = [type(callback).__name__ for callback in self.trainer.callbacks]
-        sys.stdout.write(f"monitors={{names.count('GPUMonitor')}}\\n")
+        count = names.count('GPUMonitor')
+        sys.stdout.write(f"processes={self.trainer.world_size} monitors={count}\\n")
 
-def trainer(**options):
-    quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False)
-    return L.Trainer(accelerator="cpu", max_epochs=1, **quiet, **options)
+class RankNet(Steps, pytorch_lightning.LightningModule):
+    pass
 
-if __name__ == "__main__":
-"""
+OPTIONS = dict(
+    accelerator="cpu",
+    max_epochs=1,
+    logger=False,
+    enable_progress_bar=False,
+    enable_model_summary=False,
+)
 
-SEVERAL_FITS = """
-    first = trainer()
+def lone_fits():
+    import lightning
+
+    class Net(Steps, lightning.LightningModule):
+        pass
+
+    first = lightning.Trainer(**OPTIONS)
     first.fit(Net())
     print("left:", [type(callback).__name__ for callback in first.callbacks])
     first.fit_loop.max_epochs = 2
     first.fit(Net())
 
-    import pytorch_lightning  # the other namespace has its own Trainer
-    assert hasattr(pytorch_lightning.Trainer.fit, "__wrapped__")
-
     from utilcallbacks.lightning import GPUMonitor
-    trainer(callbacks=GPUMonitor()).fit(Net())
+    lightning.Trainer(callbacks=GPUMonitor(), **OPTIONS).fit(Net())
     Net.configure_callbacks = lambda self: GPUMonitor(output_dir="own")
-    trainer().fit(Net())
+    lightning.Trainer(**OPTIONS).fit(Net())
+
+if __name__ == "__main__":
+    if "LOCAL_RANK" not in os.environ:  # ddp starts this script again for the second rank
+        lone_fits()
+    pytorch_lightning.Trainer(strategy=os.environ["STRATEGY"], devices=2, **OPTIONS).fit(RankNet())
 """
 
 KERAS = """
@@ -78,6 +96,7 @@ model.fit(x, x[:, 0], verbose=0, callbacks=(GPUMonitor(), Count()))
 
 
 def run(tmp_path, source, *before, **variables):
+    """Run a script under `run`, and return the finished process and the records in `out/`."""
     script = write(tmp_path / "train.py", source)
     env = environment(CUDA_VISIBLE_DEVICES="", **variables)
     done = cli(
@@ -88,19 +107,17 @@ def run(tmp_path, source, *before, **variables):
     return done, list((tmp_path / "out").glob("*.jsonl"))
 
 
-def test_each_lightning_fit_has_one_monitor_also_under_a_nested_run(tmp_path):
-    source = LIGHTNING.format(namespace="lightning") + SEVERAL_FITS
-    done, records = run(tmp_path, source, *CLI, "run", "--")
-    assert done.stdout.count("monitors=1") == done.stderr.count("verdict: ran on the CPU") == 4
-    assert "left: ['ModelCheckpoint']" in done.stdout
-    assert len(records) == 3 and utilcallbacks.load(tmp_path / "own").outcome == "finished"
-
-
 @pytest.mark.parametrize("strategy", ["ddp", pytest.param("ddp_spawn", marks=pytest.mark.slow)])
-def test_child_ranks_have_one_monitor_each(strategy, tmp_path):
-    fit = f"    trainer(strategy={strategy!r}, devices=2).fit(Net())"
-    done, records = run(tmp_path, LIGHTNING.format(namespace="pytorch_lightning") + fit)
-    assert done.stdout.count("monitors=1") == len(records) == 2
+def test_each_lightning_fit_and_rank_has_one_monitor_also_under_a_nested_run(strategy, tmp_path):
+    """Four lone fits in one namespace, then a job of two ranks in the other."""
+    done, records = run(tmp_path, LIGHTNING, *CLI, "run", "--", STRATEGY=strategy)
+    assert done.stdout.count("processes=1 monitors=1") == 4
+    assert done.stdout.count("processes=2 monitors=1") == 2
+    assert done.stderr.count("verdict: ran on the CPU") == 4
+    assert done.stderr.count("verdict: ") == 5
+    assert "left: ['ModelCheckpoint']" in done.stdout
+    assert sorted(read_start(record).world_size for record in records) == [1, 1, 1, 2, 2]
+    assert utilcallbacks.load(tmp_path / "own").outcome == "finished"
 
 
 @pytest.mark.parametrize(
@@ -109,12 +126,10 @@ def test_child_ranks_have_one_monitor_each(strategy, tmp_path):
         ("keras", "jax"),
         pytest.param("keras", "torch", marks=pytest.mark.slow),
         pytest.param("tensorflow.keras", "tensorflow", marks=pytest.mark.slow),
-        pytest.param("tf_keras", "tensorflow", marks=pytest.mark.slow),
+        pytest.param("tf_keras", "tensorflow", marks=[pytest.mark.slow, NEEDS_TF_KERAS]),
     ],
 )
 def test_each_keras_fit_has_one_monitor(package, backend, tmp_path):
-    if package == "tf_keras" and cli(start=[sys.executable, "-c", "import tf_keras"]).returncode:
-        pytest.skip("tf_keras is not installed")
     done, records = run(tmp_path, KERAS.format(package=package), KERAS_BACKEND=backend)
     assert done.stderr.count("verdict: ran on the CPU") == len(records) == 5
     assert done.stdout.count("callback ran") == 4

@@ -78,7 +78,7 @@ def test_a_check_that_cannot_be_made_does_not_pass(compare, empty):
     assert f"{empty} has no timed step" in err
 
 
-def test_it_says_why_the_figures_may_mislead(compare):
+def test_it_says_why_the_metrics_may_mislead(compare):
     after = {"card": "H200", "outcome": "failed", "ignore": ("cpu-op",), "steps": 1, "epochs": 1}
     _, out, _ = compare({}, after)
     for words in ("H200 in B", "B did not finish", "B ignores cpu-op", "B is too short"):

@@ -9,7 +9,7 @@ import venv
 
 import pytest
 
-from tests.cli.commands import ROOT, environment
+from tests.integration.cli.commands import ROOT, environment
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
@@ -20,15 +20,17 @@ def wheel(folder):
 
 
 def repository(folder):
-    """It holds what is committed."""
-    if not (ROOT / ".git").exists():
-        pytest.skip("this is not a git checkout")
+    """Return the URL of the checkout, which holds what is committed."""
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, repository])
+IN_A_CHECKOUT = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout")
+
+
+@pytest.mark.parametrize("source", [wheel, pytest.param(repository, marks=IN_A_CHECKOUT)])
 def test_an_example_and_every_command(source, tmp_path):
-    url, home = source(tmp_path / "dist"), tmp_path / "clean env"
+    url = source(tmp_path / "dist")
+    home = tmp_path / "clean env"
     venv.create(home, with_pip=True, symlinks=True)
     env = environment()
     del env["PYTHONPATH"]
