@@ -11,9 +11,8 @@ from rich.text import Text
 
 from .. import capabilities
 from ..outputs.text import plain
-from ..records.environment import Build, Machine
+from ..records.environment import Build, DriverError, Machine
 from ..records.findings import Finding
-from ..rules import obstacles
 from ..rules.not_used import explain
 from .probe import DRIVER, ProbeResult, run_probe
 from .terminal import CommandError, Subparsers, console
@@ -198,7 +197,7 @@ def _describe_driver(machine: Machine) -> str:
     if machine.driver:
         cuda = ".".join(map(str, machine.driver_cuda or ()))
         state = f"NVIDIA {machine.driver}" + (f", for CUDA up to {cuda}" if cuda else "")
-    elif machine.nvml_error == obstacles.LIBRARY_NOT_FOUND:
+    elif machine.nvml_error == DriverError.LIBRARY_NOT_FOUND:
         state = "no NVIDIA driver was found"
     elif machine.nvml_error is not None:
         state = f"NVIDIA's does not work (NVML error {machine.nvml_error})"
