@@ -14,7 +14,7 @@ from ..records.environment import Build
 from ..records.ops import Trace
 from ..records.placement import Allocator, Device, Placement
 from ..records.setup import Compile, Pipeline, Settings
-from ..runtime.sites import Position
+from ..runtime.offsets import Position
 
 
 class Tracer:

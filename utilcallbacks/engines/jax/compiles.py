@@ -8,6 +8,7 @@ import jax
 
 from ...records.base import Mode
 from ...records.setup import Compile
+from ...runtime.patches import Patches
 from ..shapes import describe_shape_change
 from . import private
 
@@ -20,7 +21,8 @@ class Compiles:
         # Each has its start, its end, whether XLA compiled in it, and the function's name.
         self._spans: deque[tuple[float, float, bool, str | None]] = deque(maxlen=10_000)
         self._shapes: dict[Mode, list[tuple[int, ...]]] = {}
-        self._stop_listening = private.listen(self._on_event)
+        self._patches = Patches()
+        private.listen(self._on_event, self._patches)
 
     def _on_event(self, event: str, start: float, end: float, **details: Any) -> None:
         if event.startswith("/jax/core/compile/") and threading.get_ident() == self._thread:
@@ -45,4 +47,4 @@ class Compiles:
         return Compile("xla", seconds, detail=change or max(compiles, key=lambda c: c[0])[1])
 
     def close(self) -> None:
-        self._stop_listening()
+        self._patches.undo()

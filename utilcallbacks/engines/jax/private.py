@@ -6,13 +6,13 @@ from typing import Any
 
 import jax.monitoring
 
-from ...runtime.forks import undo_in_child
+from ...runtime.patches import Patches
 from ..optional import optional_module
 from ..stacks import Frame
 
 
-def listen(listener: Callable[..., None]) -> Callable[[], None]:
-    """Call `listener` for each timed event. Return a function that stops this."""
+def listen(listener: Callable[..., None], patches: Patches) -> None:
+    """Call `listener` for each timed event, until `patches` is undone."""
     add = getattr(jax.monitoring, "register_event_time_span_listener", None)
     remove = getattr(jax.monitoring, "unregister_event_time_span_listener", None) or getattr(
         optional_module("jax._src.monitoring"),
@@ -20,16 +20,14 @@ def listen(listener: Callable[..., None]) -> Callable[[], None]:
         None,
     )
     if add is None or remove is None:
-        return lambda: None
+        return
     add(listener)
 
     def stop() -> None:
-        forget()
         with contextlib.suppress(AssertionError, ValueError):  # it has been removed already
             remove(listener)
 
-    forget = undo_in_child(stop)
-    return stop
+    patches.on_undo(stop)
 
 
 def callback_primitives() -> list[Any]:
@@ -59,5 +57,5 @@ def scopes(equation: Any) -> str:
 
 def computes_on_host(equation: Any) -> bool:
     """Whether an equation is under `compute_on("device_host")`."""
-    asked = getattr(getattr(equation, "ctx", None), "compute_type", None)
-    return "device_host" in (asked, equation.params.get("compute_type"))
+    requested = getattr(getattr(equation, "ctx", None), "compute_type", None)
+    return "device_host" in (requested, equation.params.get("compute_type"))

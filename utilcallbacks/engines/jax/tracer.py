@@ -13,7 +13,6 @@ from ...records.base import Mode
 from ...records.ops import Trace
 from ...records.placement import Placement
 from ...runtime.attributes import has
-from ...runtime.forks import undo_in_child
 from ...runtime.patches import Patches
 from ...runtime.sites import Sources
 from ..keras_model import GraphTracer, LayerNames, step_functions
@@ -31,10 +30,9 @@ class StepTracer(GraphTracer):
         self, model: Any, sources: Sources, placement: Callable[[], Placement | None]
     ) -> None:
         super().__init__(model, sources, placement)
-        self._cells: list[tuple[Any, Any]] = []  # closure cells, each with its real function
         self._call: tuple[Any, tuple[Any, ...]] | None = None  # the function and its arguments
         self._patches = Patches()
-        self._cancel_fork_undo: Callable[[], object] = lambda: None
+        self._proxies = Patches()  # undone as soon as one is called
         self._eager: Program | None = None
 
     @override
@@ -52,15 +50,14 @@ class StepTracer(GraphTracer):
         self._traced_function[mode] = jitted[0][0]
         # JAX gives its cached program only for the very same arguments, and Keras shows them to
         # no callback. So for this one step a proxy takes the function's place in the closure.
-        self._cells = [(cell, function) for function, cell in jitted if cell is not None]
-        self._cancel_fork_undo = undo_in_child(self._restore_cells)
-        for cell, function in self._cells:
-            cell.cell_contents = _JittedProxy(function, self._on_call)
+        for function, cell in jitted:
+            if cell is not None:
+                self._proxies.assign(cell, "cell_contents", _JittedProxy(function, self._on_call))
         return True
 
     def _on_call(self, function: Any, *args: Any) -> Any:
         """Keep the arguments of the jitted function's call, and make the call."""
-        self._restore_cells()  # before it is traced: one jitted function may call another
+        self._proxies.undo()  # before it is traced: one jitted function may call another
         self._call = (function, args)
         return function(*args)
 
@@ -104,15 +101,10 @@ class StepTracer(GraphTracer):
 
     @override
     def close(self) -> None:
-        self._restore_cells()
+        self._proxies.undo()
         self._patches.undo()
-        self._call = self._eager = None
-
-    def _restore_cells(self) -> None:
-        cells, self._cells = self._cells, []
-        self._cancel_fork_undo()
-        for cell, function in cells:
-            cell.cell_contents = function
+        self._call = None
+        self._eager = None
 
     def _new_program(self) -> Program:
         return Program(self._sources, LayerNames(self._model))

@@ -9,7 +9,6 @@ from typing import Any
 import tensorflow as tf
 
 from ...runtime.attributes import has
-from ...runtime.forks import undo_in_child
 from ...runtime.interrupts import from_signal_handler
 from ...runtime.patches import Patches
 from ...runtime.sites import Sources
@@ -33,33 +32,28 @@ class EagerWatch:
         self._thread = threading.get_ident()
         self._in_python_op = False
         self._error: Exception | None = None
-        self._stop_ops = private.watch_ops(self._on_op)
-        # An eager numpy_function is a plain call, which triggers no op callback.
         self._patches = Patches()
+        self._sees_ops = private.watch_ops(self._on_op, self._patches)
+        # An eager numpy_function is a plain call, which triggers no op callback.
         for function, name in private.PYTHON_OPS.items():
             if hasattr(private.script_ops, function):
                 self._patches.wrap(
                     private.script_ops, function, partial(self._around_python_op, name)
                 )
-        self._stop_reads = private.watch_reads(self._on_numpy)
+        private.watch_reads(self._on_numpy, self._patches)
         if hasattr(private.constant_op, "convert_to_eager_tensor"):
             self._patches.wrap(
                 private.constant_op, "convert_to_eager_tensor", self._around_conversion
             )
-        self._cancel_fork_undo = undo_in_child(self.stop)
 
     def result(self) -> Seen | None:
         """Return the step's ops, or None if this TensorFlow has no op callbacks."""
         if self._error:
             raise self._error
-        return self._ops if self._stop_ops else None
+        return self._ops if self._sees_ops else None
 
     def stop(self) -> None:
-        self._cancel_fork_undo()
         self._patches.undo()
-        self._stop_reads()
-        if self._stop_ops:
-            self._stop_ops()
 
     def _in_step(self) -> bool:
         here = threading.get_ident() == self._thread

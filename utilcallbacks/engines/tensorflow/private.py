@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ...runtime.patches import Patches
 from ..optional import optional_module
 
 _context = optional_module("tensorflow.python.eager.context")
@@ -47,10 +48,13 @@ def device_scope() -> str:
     return str(getattr(_context.context(), "device_name", "")) if _context else ""
 
 
-def watch_ops(callback: Callable[..., None]) -> Callable[[], None] | None:
-    """Call `callback` after each op of this thread. Return a function that stops this."""
+def watch_ops(callback: Callable[..., None], patches: Patches) -> bool:
+    """Call `callback` after each op of this thread, until `patches` is undone.
+
+    Return False if this version has no op callbacks.
+    """
     if not hasattr(_op_callbacks, "add_op_callback"):
-        return None
+        return False
     _op_callbacks.add_op_callback(callback)
     callbacks = _context.context().op_callbacks  # this thread's own list
 
@@ -60,16 +64,17 @@ def watch_ops(callback: Callable[..., None]) -> Callable[[], None] | None:
         elif callback in callbacks:
             callbacks.remove(callback)
 
-    return stop
+    patches.on_undo(stop)
+    return True
 
 
-def watch_reads(reader: Callable[[Any], None]) -> Callable[[], None]:
-    """Call `reader` with each tensor that any thread turns into NumPy.
+def watch_reads(reader: Callable[[Any], None], patches: Patches) -> None:
+    """Call `reader` with each tensor that any thread turns into NumPy, until `patches` is undone.
 
-    Return a function that stops this.
+    All readers share one replacement of the method, as two monitors may stop in either order.
     """
     if _tensors is None or _to_numpy is None:
-        return lambda: None
+        return
 
     def to_numpy(tensor: Any) -> Any:
         for each in tuple(_readers):
@@ -82,9 +87,9 @@ def watch_reads(reader: Callable[[Any], None]) -> Callable[[], None]:
         if not _readers:
             _tensors._numpy = _to_numpy
 
+    patches.on_undo(stop)
     _readers.append(reader)
     _tensors._numpy = to_numpy
-    return stop
 
 
 def kernels(op_type: str) -> list[Any] | None:

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from ....runtime.sites import Sources, line_at
+from ....runtime.offsets import line_at
+from ....runtime.sites import Sources
 from ...stacks import outwards
 from . import private, variables
 from .callers import Callers, Frame

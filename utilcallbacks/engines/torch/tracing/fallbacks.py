@@ -9,6 +9,7 @@ from typing import Any
 
 from ....records.ops import HostWork, Trace
 from ....runtime.interrupts import from_signal_handler
+from ....runtime.patches import Patches
 from .events import Caller
 
 _FALLBACK = re.compile(r"fall(?:ing)? ?back (?:to run on the|from \w+ to) CPU")
@@ -51,6 +52,8 @@ class Fallbacks:
         self._listener = _Listener(self._on_fallback)
         self._filter = ("default", self._listener, Warning, None, 0)
         self._lists: list[Any] = []  # `catch_warnings` swaps the list of filters
+        self._patches = Patches()
+        self._patches.on_undo(self._stop_listening)
         self._listen()
 
     def take(self) -> list[Trace]:
@@ -63,6 +66,9 @@ class Fallbacks:
         return [Trace("train", work=tuple(work), static=True)] if work else []
 
     def close(self) -> None:
+        self._patches.undo()
+
+    def _stop_listening(self) -> None:
         self._listener.on_fallback = None
         for filters in (*self._lists, warnings.filters):
             self._remove_from(filters)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ....runtime.sites import Position
+from ....runtime.offsets import Position
 from . import uploads, variables
 from .callers import Callers
 from .calls import Call, caller_at

@@ -148,7 +148,7 @@ def _prepare() -> None:
 
 
 def _config() -> Any:
-    """Return the profiler's settings. Its constructor takes no keyword arguments."""
+    """Return the profiler's settings: inputs and allocations, and nothing else."""
     inputs = True
     allocations = True
     stacks = False

@@ -10,7 +10,7 @@ from functools import cached_property
 from types import CodeType
 from typing import NamedTuple
 
-from ....runtime.sites import Position, line_at, position
+from ....runtime.offsets import Position, line_at, position
 from .calls import Call
 from .uploads import UploadNote
 
