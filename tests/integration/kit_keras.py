@@ -56,7 +56,7 @@ def arrays(steps):
 class Batches(keras.utils.PyDataset):
     """Each batch takes `seconds` to make."""
 
-    def __init__(self, count, seconds=0.0, work=time.sleep, **options):
+    def __init__(self, count, seconds=0.0, work=None, **options):
         super().__init__(**options)
         self.count, self.seconds, self.work, self.batch = count, seconds, work, arrays(1)
 
@@ -64,7 +64,7 @@ class Batches(keras.utils.PyDataset):
         return self.count
 
     def __getitem__(self, index):
-        self.work(self.seconds)
+        (self.work or time.sleep)(self.seconds)  # looked up now, as virtual time replaces it
         return self.batch
 
 

@@ -1,33 +1,34 @@
-"""Keras 2 (`tf_keras`) on TensorFlow, with the simulated GPU. Without it, the bed is skipped."""
+"""Skips the bed where `tf_keras` is not installed."""
 
-import importlib.util
+from importlib.util import find_spec
 
 import pytest
-
-INSTALLED = importlib.util.find_spec("tf_keras") is not None
-
-if INSTALLED:
-    from tools.simgpu import tf_device
-
-    tf_device.install()
 
 
 class _Absent(pytest.File):
     def collect(self):
-        yield _Skipped.from_parent(self, name="all")
+        item = _Skipped.from_parent(self, name="all")
+        item.add_marker(pytest.mark.skip(reason="run it with: tox -e keras2"))
+        yield item
 
 
 class _Skipped(pytest.Item):
     def runtest(self):
-        pytest.skip("tf_keras is not installed")
+        raise AssertionError("its mark skips it")
+
+    def reportinfo(self):
+        return self.path, 0, self.name
 
 
 def pytest_pycollect_makemodule(module_path, parent):
     """A skipped test stands for each file, as pytest fails a run that collects nothing."""
-    return None if INSTALLED else _Absent.from_parent(parent, path=module_path)
+    return None if find_spec("tf_keras") else _Absent.from_parent(parent, path=module_path)
 
 
 @pytest.fixture(autouse=True)
-def fresh_device(first_reading):
+def fresh_device():
+    """Undo the duration that a test gave to matrix products."""
+    from tools.simgpu import tf_device
+
     yield
     tf_device.set_matmul_seconds(0)

@@ -1,17 +1,10 @@
-"""Keras on TensorFlow, with the simulated GPU."""
-
-import os
-
 import pytest
-
-os.environ["KERAS_BACKEND"] = "tensorflow"
-
-from tools.simgpu import tf_device
-
-tf_device.install()
 
 
 @pytest.fixture(autouse=True)
-def fresh_device(first_reading):
+def fresh_device():
+    """Undo the duration that a test gave to matrix products."""
+    from tools.simgpu import tf_device
+
     yield
     tf_device.set_matmul_seconds(0)

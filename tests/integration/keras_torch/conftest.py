@@ -1,25 +1,9 @@
-"""Keras on torch, with a GPU."""
-
-import importlib
-import os
-import sys
-
 import pytest
-
-os.environ["KERAS_BACKEND"] = "torch"
-
-
-def pytest_collection(session):
-    from tools import device
-
-    os.environ["KERAS_TORCH_DEVICE"] = "cpu" if device.MISSING else device.DEVICE
-    importlib.import_module("keras")
-    if core := sys.modules.get("keras.src.backend.torch.core"):  # an older Keras may not read it
-        core.DEFAULT_DEVICE = os.environ["KERAS_TORCH_DEVICE"]
 
 
 @pytest.fixture(autouse=True)
 def fresh_device():
+    """Undo what a test changed on the device."""
     from tools import device
 
     yield
