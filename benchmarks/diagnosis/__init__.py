@@ -1,1 +1,1 @@
-"""How well findings about time agree with what their fixes really give back."""
+"""A benchmark of how well findings about time agree with what their fixes really give back."""

@@ -9,44 +9,52 @@ WORKERS = {"workers": 4}
 
 
 def fault(finding: str, fixed: dict[str, Any] | None = None, **broken: Any) -> Fault:
+    """A fault that the `Setup` fields in `broken` plant. Without `fixed`, the fix removes them."""
     return Fault(finding, broken, fixed or {})
 
 
 def loader(ms: float, **more: Any) -> Fault:
-    """Fixed as advised, with workers."""
+    """A loader that takes `ms` a batch with no workers. It is fixed as advised, with workers."""
     return fault("input-bound/no-workers", {"load": ms, **WORKERS, **more}, load=ms, **more)
 
 
 def host(ms: float, by: str = "sleep", where: str = "step") -> Fault:
+    """Host code that takes `ms` each time."""
     return fault("host-code", host=ms, host_by=by, host_in=where)
 
 
 def chore(cause: str, what: str, ms: float, where: str = "epoch") -> Fault:
+    """Work of the loop around the steps, which takes `ms` each time."""
     return fault(f"loop-overhead/{cause}", chore=what, chore_ms=ms, chore_in=where)
 
 
 def sync(cause: str, how: str) -> Fault:
+    """A call in the step that waits for the GPU."""
     return fault(f"host-sync/{cause}", sync=how)
 
 
 def validation(steps: int) -> Fault:
+    """A validation of `steps` steps after each epoch."""
     return fault("loop-overhead/validation", validation=steps)
 
 
 def small_steps() -> Fault:
+    """Steps with next to no GPU work. The fix is a far larger batch."""
     return fault("small-steps", {"gpu": 40, "batch": 400}, gpu=0.1, batch=1)
 
 
-class _Bed:
-    def __init__(self, name: str) -> None:
-        self._name = name
+class _CaseMaker:
+    """Makes the cases of one framework."""
+
+    def __init__(self, framework: str) -> None:
+        self._framework = framework
 
     def __call__(self, title: str, *faults: Fault, **base: Any) -> Case:
-        return Case(self._name, title, faults, base)
+        return Case(self._framework, title, faults, base)
 
 
 def _lightning() -> Iterator[Case]:
-    case = _Bed("lightning")
+    case = _CaseMaker("lightning")
     yield case("no workers, mild", loader(25))
     yield case("no workers, severe", loader(60))
     yield case(
@@ -139,7 +147,8 @@ def _lightning() -> Iterator[Case]:
     yield case("quick checkpoint", chore="checkpoint", steps=30, validation=5)
 
 
-def _keras(case: _Bed, prefetches: bool, **step: Any) -> Iterator[Case]:
+def _keras(case: _CaseMaker, prefetches: bool, **step: Any) -> Iterator[Case]:
+    """The cases for any Keras backend. `prefetches` is whether it reads batches ahead."""
     data = step | {"source": "pydataset"}
     epochs = step | {"source": "tf.data" if prefetches else ""}
     yield case("PyDataset, mild", loader(45 if prefetches else 12), **data)
@@ -174,7 +183,7 @@ def _keras(case: _Bed, prefetches: bool, **step: Any) -> Iterator[Case]:
 
 
 def _keras_torch() -> Iterator[Case]:
-    case = _Bed("keras_torch")
+    case = _CaseMaker("keras_torch")
     yield from _keras(case, prefetches=False, gpu=30)
     yield case("host code in a layer", host(60, "python"), gpu=30)
     yield case("NumPy in a metric", host(25, "numpy", "metric"), gpu=30)
@@ -184,7 +193,7 @@ def _keras_torch() -> Iterator[Case]:
 
 
 def _keras_tensorflow() -> Iterator[Case]:
-    case = _Bed("keras_tensorflow")
+    case = _CaseMaker("keras_tensorflow")
     yield from _keras(case, prefetches=True, gpu=30)
     data = {"source": "tf.data", "gpu": 30}
     yield case("no prefetch", fault("input-bound/no-prefetch", prefetch=False), load=20, **data)

@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+from typing_extensions import override
 
 from . import work
 
@@ -9,10 +10,13 @@ WIDTH = 16
 
 
 def arrays(samples):
+    """Random inputs and targets."""
     return tuple(np.random.default_rng(0).random((samples, n), "float32") for n in (WIDTH, 4))
 
 
 class Batches(keras.utils.PyDataset):
+    """A dataset of `count` batches that each take `ms` to make."""
+
     def __init__(self, setup, count, ms):
         super().__init__(workers=max(setup.workers, 1))
         self.count = count
@@ -22,6 +26,7 @@ class Batches(keras.utils.PyDataset):
     def __len__(self):
         return self.count
 
+    @override
     def __getitem__(self, index):
         work.sleep(self.ms)
         return self.batch
@@ -35,6 +40,7 @@ def generator(setup, ms):
 
 
 def pipeline(setup, count, ms):
+    """A tf.data pipeline whose Python stage takes `ms` a batch."""
     import tensorflow as tf
 
     def decode(x):
@@ -58,13 +64,15 @@ def pipeline(setup, count, ms):
 
 
 def source(setup, count, ms):
-    """The leading arguments of `fit`."""
+    """The data arguments of `fit`, for `count` batches that each take `ms` to make."""
     if setup.source == "dataloader":
         from .torch_parts import loader
 
         return (loader(setup, count, ms),)
     if setup.source == "generator":
         return (generator(setup, ms),)
-    if setup.source:
-        return ((pipeline if setup.source == "tf.data" else Batches)(setup, count, ms),)
+    if setup.source == "tf.data":
+        return (pipeline(setup, count, ms),)
+    if setup.source == "pydataset":
+        return (Batches(setup, count, ms),)
     return arrays(count * setup.batch)

@@ -7,11 +7,13 @@ from pathlib import Path
 
 import keras
 import numpy as np
+from typing_extensions import override
 
 from utilcallbacks.keras import GPUMonitor
 
 from . import work
 from .keras_data import WIDTH, source
+from .timer import StepTimer
 
 ON_TORCH = keras.backend.backend() == "torch"
 if ON_TORCH:
@@ -21,18 +23,22 @@ else:
 
 
 class Score(keras.metrics.Mean):
+    """A metric that runs the setup's host code."""
+
     def __init__(self, setup):
         super().__init__(name="score")
         self.setup = setup
 
+    @override
     def update_state(self, y_true, y_pred, sample_weight=None):
         if y_pred.device.type != "meta":
             work.KINDS[self.setup.host_by](self.setup.host, y_pred)
 
 
 class Retraced(keras.Sequential):
-    """Its step is a `tf.function` of its own, which TensorFlow traces for each new shape."""
+    """A model whose step is a plain `tf.function`, which is traced for each new shape."""
 
+    @override
     def make_train_function(self, force=False):
         import tensorflow as tf
 
@@ -41,50 +47,64 @@ class Retraced(keras.Sequential):
 
 
 class Timer(keras.callbacks.Callback):
-    def __init__(self, stopwatch, count):
+    """Feeds the `StepTimer`, and stops the fit once it has a step time."""
+
+    def __init__(self, timer, count):
         super().__init__()
-        self.stopwatch = stopwatch
+        self.timer = timer
         self.count = count
 
+    @override
     def on_epoch_begin(self, epoch, logs=None):
-        self.stopwatch.epoch_begins()
+        self.timer.epoch_begins()
 
+    @override
     def on_train_batch_begin(self, batch, logs=None):
-        self.model.stop_training = self.stopwatch.step_begins(self.count)
+        self.model.stop_training = self.timer.step_begins(self.count)
 
+    @override
     def on_epoch_end(self, epoch, logs=None):
-        self.model.stop_training = self.stopwatch.step_s is not None
+        self.model.stop_training = self.timer.step_s is not None
 
 
 class RemoteCheckpoint(keras.callbacks.ModelCheckpoint):
+    """Saves the weights as if to a slow disk."""
+
     def __init__(self, root, setup):
         every = "epoch" if setup.chore_in == "epoch" else 1
         super().__init__(f"{root}/model.weights.h5", save_weights_only=True, save_freq=every)
         self.ms = setup.chore_ms
 
+    @override
     def _save_model(self, *args, **kwargs):
         super()._save_model(*args, **kwargs)
         work.sleep(self.ms)
 
 
 class EachStep(keras.callbacks.Callback):
+    """A callback that sleeps after each step."""
+
     def __init__(self, setup):
         super().__init__()
         self.setup = setup
 
+    @override
     def on_train_batch_end(self, batch, logs=None):
         work.sleep(self.setup.chore_ms)
 
 
 class RemoteLogger(EachStep):
-    pass
+    """The same callback, under a name that marks it as a logger."""
 
 
 class EachEpoch(keras.callbacks.Callback):
+    """A callback that sleeps, or collects garbage, after each epoch."""
+
     def __init__(self, setup):
         super().__init__()
         self.setup = setup
 
+    @override
     def on_epoch_end(self, epoch, logs=None):
         work.sleep(self.setup.chore_ms)
         if self.setup.chore == "gc":
@@ -92,14 +112,18 @@ class EachEpoch(keras.callbacks.Callback):
 
 
 def chores(setup, root):
+    """The callbacks that do `setup.chore`."""
     if setup.chore == "checkpoint":
         return [RemoteCheckpoint(root, setup)]
     if setup.chore == "logger":
         return [RemoteLogger(setup)]
-    return [(EachStep if setup.chore_in == "batch" else EachEpoch)(setup)] if setup.chore else []
+    if not setup.chore:
+        return []
+    return [EachStep(setup) if setup.chore_in == "batch" else EachEpoch(setup)]
 
 
 def model(setup):
+    """The compiled model."""
     varying = setup.slow in ("shapes", "padded")
     layers = [
         keras.Input((None, WIDTH) if varying else (WIDTH,)),
@@ -123,20 +147,21 @@ def model(setup):
 
 
 def sequences(setup):
+    """Yields ever longer sequences, or the same padded to one length."""
     for length in itertools.count(5):
         padded = length if setup.slow == "shapes" else 256
         yield np.ones((1, padded, WIDTH), "float32"), np.ones((1, 4), "float32")
 
 
 def fit(setup, folder: Path) -> float:
-    """Train with a monitor that writes to `folder`, and return the seconds that a step takes."""
-    stopwatch = work.CollectiveTimer(bool(setup.steps), drain)
+    """Trains with a monitor that writes to `folder`, and returns the seconds that a step takes."""
+    timer = StepTimer(in_epochs=bool(setup.steps), drain=drain)
     data = source(setup, setup.steps or 5000, setup.load)
     if setup.slow in ("shapes", "padded"):
         data = (sequences(setup),)
     validation = source(setup, setup.validation, 0) if setup.validation else None
     with tempfile.TemporaryDirectory() as root:
-        callbacks = [Timer(stopwatch, setup.executions), *chores(setup, root)]
+        callbacks = [Timer(timer, setup.executions), *chores(setup, root)]
         model(setup).fit(
             *data,
             batch_size=setup.batch if len(data) > 1 else None,
@@ -146,4 +171,4 @@ def fit(setup, folder: Path) -> float:
             verbose=0,
             callbacks=[*callbacks, GPUMonitor(output_dir=folder)],
         )
-    return stopwatch.step_s
+    return timer.step_s

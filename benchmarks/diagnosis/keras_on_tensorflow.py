@@ -23,6 +23,7 @@ drain = tf.test.experimental.sync_devices
 
 @tf.function
 def _products(count):
+    """Runs `count` matrix products on the GPU."""
     square = tf.random.uniform((_SIDE, _SIDE)) / _SIDE
     for _ in range(count):
         square = square @ square
@@ -31,6 +32,7 @@ def _products(count):
 
 @functools.cache
 def _product_ms():
+    """The measured time of one of those products."""
     _products(200).numpy()
     started = time.perf_counter()
     _products(200).numpy()
@@ -38,7 +40,10 @@ def _product_ms():
 
 
 def gpu_layer(setup):
-    """On the simulator the model's own matrix products take the time."""
+    """A layer that keeps the GPU busy for `setup.gpu` milliseconds.
+
+    On the simulator it does nothing, and the model's own matrix products take the time.
+    """
     if not PHYSICAL:
         tf_device.set_matmul_seconds(setup.gpu / 1e3 / _MATMULS_IN_A_STEP)
         return keras.layers.Identity()
@@ -47,6 +52,8 @@ def gpu_layer(setup):
 
 
 def fault_layer(setup):
+    """A layer that calls back into Python for `setup.host` milliseconds."""
+
     def score(x):
         work.sleep(setup.host)
         return x

@@ -2,6 +2,7 @@
 
 import keras
 import torch
+from typing_extensions import override
 
 from tools.device import DEVICE, gpu
 
@@ -12,23 +13,29 @@ drain = torch.get_device_module(DEVICE).synchronize
 
 
 class Apply(keras.layers.Layer):
+    """Calls `function` with its input, and passes the input on."""
+
     def __init__(self, function):
         super().__init__()
         self.function = function
 
+    @override
     def call(self, x):
         self.function(x)
         return x
 
+    @override
     def compute_output_shape(self, shape):
         return shape
 
 
 def gpu_layer(setup):
+    """A layer that keeps the GPU busy for `setup.gpu` milliseconds."""
     return Apply(lambda x: gpu.launch(setup.gpu / 1e3))
 
 
 def fault_layer(setup):
+    """A layer that runs the setup's work on the CPU and its host code."""
     placed = place(setup)
 
     def fault(x):

@@ -12,32 +12,40 @@ import lightning.pytorch as pl
 import torch
 import torchmetrics
 from lightning.pytorch.plugins.io import TorchCheckpointIO
+from typing_extensions import override
 
 from tools.device import DEVICE, gpu, restore
 from utilcallbacks.lightning import GPUMonitor
 
 from . import work
+from .timer import StepTimer
 from .torch_parts import WIDTH, SlowDisk, loader, place
 
 drain = torch.get_device_module(DEVICE).synchronize
 
 
 class Score(torchmetrics.Metric):
+    """A metric that runs the setup's host code."""
+
     def __init__(self, setup):
         super().__init__()
         self.setup = setup
 
+    @override
     def update(self, outputs):
         work.KINDS[self.setup.host_by](self.setup.host, outputs)
 
+    @override
     def compute(self):
         return 0
 
 
 class Net(pl.LightningModule):
+    """A tiny model whose hooks hold the setup's GPU work and its faults."""
+
     def __init__(self, setup):
         super().__init__()
-        self.given = setup
+        self.config = setup
         self.body = torch.nn.Linear(WIDTH, WIDTH)
         self.more = torch.nn.Sequential(*(torch.nn.Tanh() for _ in range(setup.layers)))
         self.head = torch.nn.Linear(WIDTH, 1)
@@ -45,15 +53,18 @@ class Net(pl.LightningModule):
         self.placed = place(setup)
         self.pool = torch.compile(lambda h: h.tanh().mean(), backend="eager", dynamic=False)
 
+    @override
     def on_fit_start(self):
-        if self.given.placed == "layer":
+        if self.config.placed == "layer":
             self.placed.cpu()
 
+    @override
     def forward(self, x):
         return self.more(self.body(x))
 
+    @override
     def training_step(self, batch, index):
-        setup = self.given
+        setup = self.config
         debugging = setup.slow == "anomaly-block"
         with torch.autograd.detect_anomaly() if debugging else contextlib.nullcontext():
             hidden = self(batch[0])
@@ -79,15 +90,17 @@ class Net(pl.LightningModule):
         return loss
 
     def masked(self, hidden):
+        """A loss term from three boolean masks, with GPU work before each and host work after."""
         total = 0
         for _ in range(3):
-            gpu.launch(self.given.gpu / 3e3)
+            gpu.launch(self.config.gpu / 3e3)
             total = total + hidden[hidden > 0].sum()
-            work.sleep(self.given.host / 3)
+            work.sleep(self.config.host / 3)
         return total / hidden.numel()
 
     def read(self, loss, hidden):
-        match self.given.sync:
+        """Waits for the GPU in the way that `setup.sync` names."""
+        match self.config.sync:
             case "item":
                 self.latest = loss.item()
             case "print":
@@ -100,35 +113,41 @@ class Net(pl.LightningModule):
                 self.log("loss", loss, prog_bar=True)
 
     def host_work(self, data):
-        if self.given.host:
-            work.KINDS[self.given.host_by](self.given.host, data)
+        if self.config.host:
+            work.KINDS[self.config.host_by](self.config.host, data)
 
+    @override
     def on_after_backward(self):
-        if self.given.backward:
-            gpu.launch(self.given.gpu * self.given.backward / 1e3)
+        if self.config.backward:
+            gpu.launch(self.config.gpu * self.config.backward / 1e3)
 
+    @override
     def on_train_batch_end(self, outputs, batch, index):
-        if self.given.host_in == "hook":
+        if self.config.host_in == "hook":
             self.host_work(outputs["loss"])
-        if index + 1 == self.given.steps:
+        if index + 1 == self.config.steps:
             self.epoch_loss = outputs["loss"].item()
 
+    @override
     def on_train_epoch_end(self):
-        if self.given.chore_in == "hook":
+        if self.config.chore_in == "hook":
             do_chore(self)
 
+    @override
     def validation_step(self, batch, index):
         hidden = self(batch[0])
-        gpu.launch(self.given.gpu / 1e3)
-        if self.given.host_in == "validation":
+        gpu.launch(self.config.gpu / 1e3)
+        if self.config.host_in == "validation":
             self.host_work(hidden)
 
+    @override
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=1e-3)
 
 
 def do_chore(net, loss=None):
-    setup = net.given
+    """Does `setup.chore` once."""
+    setup = net.config
     match setup.chore:
         case "callback":
             work.sleep(setup.chore_ms)
@@ -143,16 +162,24 @@ def do_chore(net, loss=None):
 
 
 class EachStep(pl.Callback):
+    """Does the chore after each step."""
+
+    @override
     def on_train_batch_end(self, trainer, net, *_):
         do_chore(net)
 
 
 class EachEpoch(pl.Callback):
+    """Does the chore after each epoch."""
+
+    @override
     def on_train_epoch_end(self, trainer, net):
         do_chore(net)
 
 
 class RemoteLogger(pl.loggers.Logger):
+    """A logger that takes `ms` for each write."""
+
     name = "remote"
     version = 0
 
@@ -160,44 +187,54 @@ class RemoteLogger(pl.loggers.Logger):
         super().__init__()
         self.ms = ms
 
+    @override
     def log_hyperparams(self, params):
         pass
 
+    @override
     def log_metrics(self, metrics, step=None):
         work.sleep(self.ms)
 
 
 class RemoteCheckpoints(TorchCheckpointIO):
+    """Saves checkpoints as if to a slow disk."""
+
     def __init__(self, ms):
         self.ms = ms
 
+    @override
     def save_checkpoint(self, checkpoint, path, storage_options=None):
         super().save_checkpoint(checkpoint, path)
         work.sleep(self.ms)
 
 
 class Timer(pl.Callback):
-    def __init__(self, stopwatch):
-        self.stopwatch = stopwatch
+    """Feeds the `StepTimer`, and stops the fit once it has a step time."""
 
+    def __init__(self, timer):
+        self.timer = timer
+
+    @override
     def on_train_epoch_start(self, trainer, net):
-        self.stopwatch.epoch_begins()
+        self.timer.epoch_begins()
 
+    @override
     def on_train_batch_start(self, trainer, *_):
-        trainer.should_stop = self.stopwatch.step_begins()
+        trainer.should_stop = self.timer.step_begins()
 
+    @override
     def on_train_epoch_end(self, trainer, net):
-        trainer.should_stop = self.stopwatch.step_s is not None
+        trainer.should_stop = self.timer.step_s is not None
 
 
 def fit(setup, folder: Path) -> float:
-    """Train with a monitor that writes to `folder`, and return the seconds that a step takes."""
+    """Trains with a monitor that writes to `folder`, and returns the seconds that a step takes."""
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
     torch._dynamo.reset()
     torch._dynamo.config.cache_size_limit = 256
-    stopwatch = work.CollectiveTimer(bool(setup.steps), drain)
-    callbacks = [Timer(stopwatch), GPUMonitor(output_dir=folder)]
+    timer = StepTimer(in_epochs=bool(setup.steps), drain=drain)
+    callbacks = [Timer(timer), GPUMonitor(output_dir=folder)]
     if setup.chore not in ("", "checkpoint") and setup.chore_in in ("batch", "epoch"):
         callbacks.append(EachStep() if setup.chore_in == "batch" else EachEpoch())
     batches = partial(loader, setup)
@@ -220,4 +257,4 @@ def fit(setup, folder: Path) -> float:
         )
         trainer.fit(Net(setup), batches(setup.steps or 100_000, setup.load), validation)
     restore()
-    return stopwatch.step_s
+    return timer.step_s

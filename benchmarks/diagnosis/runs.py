@@ -13,41 +13,46 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
-from .setups import BEDS, Setup
+from .setups import FRAMEWORKS, Setup
 
-_TIMING = "timing.json"
+LOG = "log.txt"
+TIMING = "timing.json"
 
 
-def sample_s(setup: Setup, root: Path) -> float | None:
+def seconds_per_sample(setup: Setup, root: Path) -> float | None:
     """The measured seconds for one sample, or None if the run is not in `root`."""
-    file = root / setup.name / _TIMING
+    file = root / setup.name / TIMING
     return json.loads(file.read_text())["step_s"] / setup.batch if file.exists() else None
 
 
 def run_missing(setups: Iterable[Setup], root: Path, device: str) -> None:
-    """A simulated device and a Keras backend last as long as a process, so each bed gets one."""
-    missing = [setup for setup in dict.fromkeys(setups) if sample_s(setup, root) is None]
-    for bed in BEDS:
-        if todo := [setup for setup in missing if setup.bed == bed]:
+    """Runs each setup that is not in `root` yet.
+
+    A simulated device and a Keras backend last as long as a process, so each framework gets one.
+    """
+    missing = [setup for setup in dict.fromkeys(setups) if seconds_per_sample(setup, root) is None]
+    for framework in FRAMEWORKS:
+        if todo := [setup for setup in missing if setup.framework == framework]:
             context = multiprocessing.get_context("spawn")
-            process = context.Process(target=_run_bed, args=(todo, root, device))
+            process = context.Process(target=_run_framework, args=(todo, root, device))
             process.start()
             process.join()
 
 
-def _run_bed(setups: list[Setup], root: Path, device: str) -> None:
+def _run_framework(setups: list[Setup], root: Path, device: str) -> None:
+    """Runs setups of one framework in this process. A fit that fails leaves no step time."""
     multiprocessing.set_start_method("fork", force=True)  # for loaders, as in a user's script
     faulthandler.enable()
     warnings.simplefilter("ignore")
-    bed = setups[0].bed
+    framework = setups[0].framework
     os.environ |= {
         "TEST_DEVICE": device,
-        "KERAS_BACKEND": bed.removeprefix("keras_"),
+        "KERAS_BACKEND": framework.removeprefix("keras_"),
         "KERAS_TORCH_DEVICE": device,
     }
-    if bed != "keras_tensorflow":
+    if framework != "keras_tensorflow":
         import tools.device  # noqa: F401
-    if bed == "lightning":
+    if framework == "lightning":
         from .lightning_fit import fit
     else:
         from .keras_fit import fit
@@ -59,11 +64,11 @@ def _run_bed(setups: list[Setup], root: Path, device: str) -> None:
         folder = root / setup.name
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
-        log.handlers = [logging.FileHandler(folder / "log.txt")]
+        log.handlers = [logging.FileHandler(folder / LOG)]
         os.sched_setaffinity(0, sorted(cores)[: setup.cores or None])
         gc.collect()  # what earlier runs left is not this one's fault
         try:
-            (folder / _TIMING).write_text(json.dumps({"step_s": float(fit(setup, folder))}))
+            (folder / TIMING).write_text(json.dumps({"step_s": float(fit(setup, folder))}))
         except Exception:
             traceback.print_exc(limit=-4)
         log.handlers[0].close()

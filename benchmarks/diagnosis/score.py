@@ -1,84 +1,63 @@
-"""Sets each run's findings beside what the fixes gave back."""
+"""Scores each run's findings against what the fixes gave back."""
 
 import functools
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import utilcallbacks
 from utilcallbacks.records.findings import Finding
 
-from .runs import sample_s
-from .setups import BEDS, Case, Setup
+from .runs import LOG, seconds_per_sample
+from .setups import FRAMEWORKS, Case, Setup
 
-# Two fixes that give back this nearly the same are both the top cause.
-_TIE = 0.05
+# Two fixes whose gains are this close are both the top cause.
+_MAX_TIE = 0.05
+_MAX_COST_ERROR = 0.10
 
 
 class Cost(NamedTuple):
+    """The cost of one planted fault, as a share of the run."""
+
     finding: str
-    true: float
-    told: float | None  # None: it was not found, which counts as 0
+    measured: float  # what its fix gave back
+    reported: float | None  # None if it was not found, which counts as 0
 
     @property
     def error(self) -> float:
-        return abs(self.true - (self.told or 0))
+        return abs(self.measured - (self.reported or 0))
+
+    @property
+    def is_close(self) -> bool:
+        return self.error <= _MAX_COST_ERROR
 
 
 class Result(NamedTuple):
+    """A case, with the costs of its faults and the warnings of the run that has them all."""
+
     case: Case
     costs: list[Cost]
     warnings: list[str]
 
     @property
     def top_is_right(self) -> bool:
-        most = max(cost.true for cost in self.costs)
-        return any(self.warnings[:1] == [c.finding] for c in self.costs if c.true >= most - _TIE)
+        """Whether the first warning is of the fault whose fix gave back most."""
+        highest = max(cost.measured for cost in self.costs)
+        top = [cost.finding for cost in self.costs if cost.measured >= highest - _MAX_TIE]
+        return bool(self.warnings) and self.warnings[0] in top
 
     @property
     def others(self) -> list[str]:
         """Warnings of things that were not planted."""
-        return [name for name in self.warnings if all(name != c.finding for c in self.costs)]
-
-
-def _name(finding: Finding) -> str:
-    return f"{finding.code}/{finding.cause}" if finding.cause else finding.code
-
-
-@functools.cache
-def _findings(setup: Setup, root: Path) -> list[Finding]:
-    return utilcallbacks.load(root / setup.name).findings
-
-
-def _warnings(setup: Setup, root: Path) -> list[str]:
-    return [_name(f) for f in _findings(setup, root) if f.severity == "warning"]
-
-
-def result(case: Case, root: Path) -> Result | None:
-    """None if one of its runs is missing."""
-    broken, *fixed = seconds = [sample_s(setup, root) for setup in case.setups]
-    if None in seconds:
-        return None
-    costs = []
-    for fault, after in zip(case.faults, fixed, strict=True):
-        told = [f.cost for f in _findings(case.setup(), root) if _name(f) == fault.finding]
-        costs.append(Cost(fault.finding, 1 - after / broken, told[0] if told else None))
-    return Result(case, costs, _warnings(case.setup(), root))
-
-
-def healthy_runs(results: Sequence[Result], root: Path) -> dict[Setup, list[str]]:
-    """The warnings, in the report or on the way to it, of each run that has no fault left."""
-    setups = (r.case.setups[-1] for r in results if len(r.case.faults) < 2)
-    runs = {}
-    for setup in setups:
-        printed = re.findall(r"WARNING \[(.*?)\]", (root / setup.name / "log.txt").read_text())
-        runs[setup] = _warnings(setup, root) or printed
-    return runs
+        planted = {cost.finding for cost in self.costs}
+        return [warning for warning in self.warnings if warning not in planted]
 
 
 class Summary(NamedTuple):
+    """The score of some cases. Whole numbers count runs."""
+
     faulty: int
     right: int
     median_error: float
@@ -89,53 +68,110 @@ class Summary(NamedTuple):
 
     @property
     def meets_targets(self) -> bool:
-        costs = self.median_error <= 0.05 and self.within_a_tenth >= 0.9
-        return costs and self.right >= 0.95 * self.faulty and not self.false_alarms
+        return (
+            self.right >= 0.95 * self.faulty
+            and self.median_error <= 0.05
+            and self.within_a_tenth >= 0.9
+            and not self.false_alarms
+        )
+
+
+def name(finding: Finding) -> str:
+    """The finding's "code/cause", or its code if it has no cause."""
+    return f"{finding.code}/{finding.cause}" if finding.cause else finding.code
+
+
+@functools.cache
+def _findings(setup: Setup, root: Path) -> list[Finding]:
+    return utilcallbacks.load(root / setup.name).findings
+
+
+def _warnings(setup: Setup, root: Path) -> list[str]:
+    return [name(finding) for finding in _findings(setup, root) if finding.severity == "warning"]
+
+
+def results(cases: Iterable[Case], root: Path) -> list[Result]:
+    """The result of each case whose runs are all in `root`."""
+    return [result for case in cases if (result := _result(case, root))]
+
+
+def _result(case: Case, root: Path) -> Result | None:
+    seconds = [seconds_per_sample(setup, root) for setup in case.setups]
+    if None in seconds:
+        return None
+    faulty_s, *fixed = seconds
+    findings = _findings(case.setup(), root)
+    costs = []
+    for fault, fixed_s in zip(case.faults, fixed, strict=True):
+        reported = next((one.cost for one in findings if name(one) == fault.finding), None)
+        costs.append(Cost(fault.finding, measured=1 - fixed_s / faulty_s, reported=reported))
+    return Result(case, costs, _warnings(case.setup(), root))
+
+
+def healthy_runs(results: Sequence[Result], root: Path) -> dict[Setup, list[str]]:
+    """The warnings of each run that has no fault left.
+
+    A warning that was logged during the fit counts even if the report no longer has it.
+    """
+    setups = (result.case.setups[-1] for result in results if len(result.case.faults) < 2)
+    runs = {}
+    for setup in setups:
+        logged = re.findall(r"WARNING \[(.*?)\]", (root / setup.name / LOG).read_text())
+        runs[setup] = _warnings(setup, root) or logged
+    return runs
 
 
 def summary(results: Sequence[Result], root: Path) -> Summary:
-    faulty = [r for r in results if r.costs]
+    """The score of these results, whose runs are in `root`."""
+    faulty = [result for result in results if result.costs]
     healthy = healthy_runs(results, root)
-    errors = [cost.error for r in faulty for cost in r.costs] or [0]
+    errors = [cost.error for result in faulty for cost in result.costs] or [0]
     return Summary(
-        len(faulty),
-        sum(r.top_is_right for r in faulty),
-        statistics.median(errors),
-        sum(error <= 0.10 for error in errors) / len(errors),
-        sum(bool(r.others) for r in faulty),
-        len(healthy),
-        sum(map(bool, healthy.values())),
+        faulty=len(faulty),
+        right=sum(result.top_is_right for result in faulty),
+        median_error=statistics.median(errors),
+        within_a_tenth=sum(error <= _MAX_COST_ERROR for error in errors) / len(errors),
+        with_others=sum(bool(result.others) for result in faulty),
+        healthy=len(healthy),
+        false_alarms=sum(bool(warnings) for warnings in healthy.values()),
     )
 
 
 def summary_table(results: Sequence[Result], root: Path) -> str:
+    """The score of each framework and of all, in Markdown."""
     lines = [
         "| | Right top cause | Median cost error | Costs within 0.10 | Runs with a further warning "
         "| Healthy runs with a warning |",
         "|---|---|---|---|---|---|",
     ]
-    groups = {title: [r for r in results if r.case.bed == bed] for bed, title in BEDS.items()}
+    groups = {
+        title: [result for result in results if result.case.framework == framework]
+        for framework, title in FRAMEWORKS.items()
+    }
     for title, group in (groups | {"All": results}).items():
         if group:
-            s = summary(group, root)
+            score = summary(group, root)
             lines.append(
-                f"| {title} | {s.right} of {s.faulty} | {s.median_error:.3f} "
-                f"| {s.within_a_tenth:.0%} | {s.with_others} | {s.false_alarms} of {s.healthy} |"
+                f"| {title} | {score.right} of {score.faulty} | {score.median_error:.3f} "
+                f"| {score.within_a_tenth:.0%} | {score.with_others} "
+                f"| {score.false_alarms} of {score.healthy} |"
             )
     return "\n".join([*lines, "| Target | 95% | 0.05 | 90% | | 0 |"])
 
 
 def case_table(results: Sequence[Result]) -> str:
+    """A row for each planted fault, in Markdown."""
     lines = ["| Case | Planted | Given back | Reported | Note |", "|---|---|---|---|---|"]
-    for r in results:
-        notes = [f"also `{name}`" for name in r.others]
-        if r.costs and not r.top_is_right:
+    for result in results:
+        notes = [f"also `{other}`" for other in result.others]
+        if result.costs and not result.top_is_right:
             notes.insert(0, "**wrong top cause**")
-        for cost in r.costs:
-            told = "none" if cost.told is None else f"{cost.told:.2f}"
-            told = f"**{told}**" if cost.error > 0.10 else told
+        for cost in result.costs:
+            reported = "none" if cost.reported is None else f"{cost.reported:.2f}"
+            if not cost.is_close:
+                reported = f"**{reported}**"
             lines.append(
-                f"| {r.case.name} | `{cost.finding}` | {cost.true:.2f} | {told} "
+                f"| {result.case.name} | `{cost.finding}` | {cost.measured:.2f} | {reported} "
                 f"| {', '.join(notes)} |"
             )
             notes = []

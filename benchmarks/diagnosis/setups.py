@@ -1,9 +1,9 @@
-"""What a run is made of, and a case: some faults planted in a run, each with its fix."""
+"""Describes a fit, a fault that can be planted in it, and a case that joins the two."""
 
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-BEDS = {
+FRAMEWORKS = {
     "lightning": "Lightning",
     "keras_torch": "Keras on torch",
     "keras_tensorflow": "Keras on TensorFlow",
@@ -14,7 +14,7 @@ BEDS = {
 class Setup:
     """One fit. Times are in milliseconds, and the defaults are healthy."""
 
-    bed: str
+    framework: str  # a key of FRAMEWORKS
     gpu: float = 20  # of a step
     backward: float = 0  # the share of `gpu` that is queued after the step's own code has run
     kernels: int = 1  # of a step; the host runs at most about a thousand ahead
@@ -53,13 +53,17 @@ class Setup:
 
     @property
     def name(self) -> str:
+        """The framework and the fields that differ from the defaults. It names the run's folder."""
         changed = (f for f in fields(self)[1:] if getattr(self, f.name) != f.default)
-        return ",".join([self.bed, *(f"{f.name}={getattr(self, f.name)}" for f in changed)])
+        return ",".join([self.framework, *(f"{f.name}={getattr(self, f.name)}" for f in changed)])
 
 
 @dataclass(frozen=True)
 class Fault:
-    """`finding` is "code/cause", or a code that has no causes."""
+    """A planted fault: the fields of `Setup` with it (`broken`) and after its fix (`fixed`).
+
+    `finding` is what should be reported: "code/cause", or a code that has no causes.
+    """
 
     finding: str
     broken: dict[str, Any]
@@ -68,24 +72,28 @@ class Fault:
 
 @dataclass(frozen=True)
 class Case:
-    """With no faults, it is a healthy run that looks as if it had one."""
+    """Some faults planted in a fit whose other settings are `base`.
 
-    bed: str
+    A case with no faults is a healthy run that looks as if it had one.
+    """
+
+    framework: str
     title: str
     faults: tuple[Fault, ...]
     base: dict[str, Any]
 
     @property
     def name(self) -> str:
-        return f"{self.bed}: {self.title}"
+        return f"{self.framework}: {self.title}"
 
     def setup(self, fix: Fault | None = None) -> Setup:
         """The run with all its faults, but for the one to `fix`."""
         values = dict(self.base)
         for fault in self.faults:
             values |= fault.fixed if fault is fix else fault.broken
-        return Setup(self.bed, **values)
+        return Setup(self.framework, **values)
 
     @property
     def setups(self) -> list[Setup]:
+        """The run with all its faults, then one run for each fault in which it is fixed."""
         return [self.setup(), *map(self.setup, self.faults)]

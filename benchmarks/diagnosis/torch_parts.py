@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
+from typing_extensions import override
 
 from . import work
 
@@ -13,7 +14,7 @@ WIDTH = 16
 
 
 class Batches(Dataset):
-    """Each item is a whole batch."""
+    """A dataset of `count` whole batches that each take `ms` to make."""
 
     def __init__(self, setup, count, ms):
         self.setup = setup
@@ -25,6 +26,7 @@ class Batches(Dataset):
     def __len__(self):
         return self.count
 
+    @override
     def __getitem__(self, index):
         if self.ms:
             work.KINDS[self.setup.load_by](self.ms)
@@ -37,6 +39,7 @@ def _start_worker(setup, worker):
 
 
 def loader(setup, count, ms):
+    """A DataLoader of `Batches`, with the setup's workers."""
     return DataLoader(
         Batches(setup, count, ms),
         batch_size=None,
@@ -53,28 +56,38 @@ class SlowDisk(io.BytesIO):
         super().__init__()
         self.ms = ms
 
+    @override
     def flush(self):
         work.sleep(self.ms)
         self.ms = 0
 
 
 class Spectrum(torch.nn.Module):
+    """Runs an SVD on a CPU copy of a GPU matrix."""
+
     def __init__(self, size):
         super().__init__()
         self.size = size
 
+    @override
     def forward(self, hidden):
         noise = torch.rand(self.size, self.size, device=hidden.device) + hidden.detach().mean()
         return torch.linalg.svd(noise.cpu())[1][-1].to(hidden.device)
 
 
 class Mask(Spectrum):
+    """Makes a mask on the CPU in each step."""
+
+    @override
     def forward(self, hidden):
         mask = torch.triu(torch.ones(self.size, self.size)).to(hidden.device)
         return hidden.mean() * mask[0, 0]
 
 
 class RoundTrip(Spectrum):
+    """Takes its input through NumPy and back, which takes `size` milliseconds."""
+
+    @override
     def forward(self, hidden):
         values = hidden.detach().cpu().numpy()
         work.sleep(self.size)
@@ -82,20 +95,26 @@ class RoundTrip(Spectrum):
 
 
 class Table(torch.nn.Module):
+    """Uploads a constant in each step."""
+
     def __init__(self, mib):
         super().__init__()
         self.table = torch.ones(mib << 18)
 
+    @override
     def forward(self, hidden):
         return hidden.mean() * self.table.to(hidden.device)[0]
 
 
 class Wide(torch.nn.Module):
+    """Two layers that expect to be left on the CPU."""
+
     def __init__(self, size):
         super().__init__()
         self.up = torch.nn.Linear(WIDTH, size)
         self.across = torch.nn.Linear(size, size)
 
+    @override
     def forward(self, hidden):
         return self.across(self.up(hidden.cpu())).to(hidden.device).square().mean()
 
