@@ -1,0 +1,82 @@
+"""Diagnoses the recorded runs of the diagnosis benchmark again. README.md describes them."""
+
+from pathlib import Path
+
+import pytest
+
+from benchmarks.diagnosis import replay, score
+from benchmarks.diagnosis.cases import CASES
+
+HERE = Path(__file__).parent
+EXPECTED = replay.read_listing(HERE)
+
+# These are listed by name, so that rewriting expected.txt cannot accept a new one unnoticed.
+KNOWN_WRONG_TOP_CAUSES = [
+    "lightning: progress bar exposes launches",
+    "keras_tensorflow: callback and loader",
+]
+KNOWN_FALSE_ALARMS = {
+    "lightning,gpu=2": ["small-steps"],
+    "keras_torch,gpu=30,source=dataloader,load=60,workers=4": ["input-bound"],
+}
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    replay.unpack(HERE, folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def results(root):
+    return score.results(CASES, root)
+
+
+@pytest.fixture(scope="module")
+def listing(results, root):
+    return replay.listing(results, root)
+
+
+def test_every_run_of_the_benchmark_is_recorded_and_listed(root):
+    names = {setup.name for case in CASES for setup in case.setups}
+    assert {folder.name for folder in root.iterdir()} == names == EXPECTED.keys()
+
+
+@pytest.mark.parametrize("run", EXPECTED)
+def test_a_run_has_its_expected_findings(run, listing):
+    assert listing[run] == EXPECTED[run]
+
+
+def test_causes_and_costs_meet_their_targets(results, root):
+    summary = score.summary(results, root)
+    assert summary.right >= 0.95 * summary.faulty
+    assert summary.median_error <= 0.05
+    assert summary.within_a_tenth >= 0.9
+    assert summary.with_others == 0
+
+
+def test_the_only_wrong_top_causes_are_the_known_ones(results):
+    wrong = [result.case.name for result in results if result.costs and not result.top_is_right]
+    assert wrong == KNOWN_WRONG_TOP_CAUSES
+
+
+def test_the_only_false_alarms_are_the_known_ones(results, root):
+    healthy = score.healthy_runs(results, root)
+    assert {setup.name: found for setup, found in healthy.items() if found} == KNOWN_FALSE_ALARMS
+
+
+def test_saving_removes_what_identifies_the_machine(results, tmp_path):
+    repository = str(HERE.parents[1])
+    replay.unpack(HERE, tmp_path / "runs")
+    run = results[0].case.setup().name
+    record = tmp_path / "runs" / run / "record.jsonl"
+    anonymous = record.read_text()
+    local = anonymous.replace('"/repo/', f'"{repository}/').replace('"00000000"', '"5f3c9a1e"')
+    assert repository in local
+    record.write_text(local)
+
+    replay.save(results[:1], tmp_path / "runs", tmp_path)
+    replay.unpack(tmp_path, tmp_path / "saved")
+    assert (tmp_path / "saved" / run / "record.jsonl").read_text() == anonymous
+    assert replay.read_listing(tmp_path)[run] == EXPECTED[run]
