@@ -37,7 +37,8 @@ class Compiles:
         compiles = [(end - start, name) for start, end, compiled, name in spans if compiled]
         if not compiles:
             return None
-        seconds = covered_until = 0.0
+        seconds = 0.0
+        covered_until = 0.0
         for start, end, *_ in spans:  # they nest: tracing a function traces those that it calls
             seconds += max(end - max(start, covered_until), 0)
             covered_until = max(covered_until, end)

@@ -142,6 +142,7 @@ class Program:
         inputs: Sequence[Any],
         outputs: Sequence[Any],
     ) -> HostWork:
+        """Describe one host op at the user's innermost line in `frames`."""
         packages = [self._sources.library(file) for file, _, _ in frames]
         site = self._sources.site(*frames[packages.index(None)]) if None in packages else None
         package = next((p for p in packages if p not in ("jax", "python", "utilcallbacks")), "jax")

@@ -47,7 +47,8 @@ class Compiles:
         self._last_call_at = now
         if mode not in self._functions:
             self._functions[mode] = step_functions(self._model, mode) + self._layer_functions
-        traced = xla = None
+        traced = None
+        xla = None
         for function in self._functions[mode]:
             count = function.experimental_get_tracing_count()
             if count > self._trace_counts.get(id(function), 0):

@@ -173,6 +173,7 @@ class EagerWatch:
     def _host_op(
         self, op_type: str, inputs: list[Any], outputs: list[Any], dtypes: dict[str, list[int]]
     ) -> HostOp:
+        """Describe the op that is running now, with its stack and its layer."""
         frames, backward = within_step(stack_from(sys._getframe())[::-1])
         copied = [Value.of(tensor) for tensor in inputs if not is_cpu(tensor.backing_device)]
         return HostOp(

@@ -130,6 +130,7 @@ class _Reader:
         return known >= max(_MIN_MATCHING_NAMES, len(scoped) / 4)
 
     def read(self, partitions: Any) -> Seen:
+        """Count the partitions' GPU ops, and describe those on the host."""
         step_ops = Seen()
         nodes = [node for graph in partitions for node in graph.node]
         host: dict[str, HostOp] = {}

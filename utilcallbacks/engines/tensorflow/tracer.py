@@ -112,6 +112,7 @@ class StepTracer(GraphTracer):
         return any(map(private.uses_xla, self._functions))
 
     def _from_graph(self, collected: list[Any] | None) -> Trace | None:
+        """Read the step's placement from XLA's graph, from the collected graphs, or by a probe."""
         placement = self._placement()
         if placement and not placement.gpu_bytes:
             return None  # the model has turned out to be on the CPU, which is one finding
@@ -131,6 +132,7 @@ class StepTracer(GraphTracer):
         return self._trace(step_ops)
 
     def _trace(self, step_ops: placed.Seen | None) -> Trace:
+        """Explain a step's host ops. None stands for ops that TensorFlow did not show."""
         if step_ops is None:
             return Trace(self._mode, unseen="ops, as this TensorFlow does not show their places")
         placement = self._placement()

@@ -114,6 +114,7 @@ class Explainer:
         return None
 
     def _explain(self, op: HostOp) -> _Explained:
+        """Return the first cause that fits the op, trying the most specific first."""
         user_frames = [frame for frame in op.frames if self._sources.library(frame[0]) is None]
         site = self._sources.site(*user_frames[-1]) if user_frames else None
         in_model = (

@@ -109,6 +109,7 @@ def _statistic(stats: dict[str, Any], key: str) -> int | None:
 
 
 def _stats(device: Any) -> dict[str, Any] | None:
+    """Read one device's allocator statistics, or return None if its allocator keeps none."""
     module = module_of(device)
     # Flattening and sorting the statistics is about half of what `memory_stats` takes.
     for name in ("memory_stats_as_nested_dict", "memory_stats"):

@@ -88,6 +88,7 @@ class Fallbacks:
             filters.remove(self._filter)
 
     def _on_fallback(self, text: str) -> None:
+        """Turn the warning `text` into work, at the line that is running the op."""
         op = found[1].strip("_") if (found := _OPERATOR.search(text)) else None
         if op is not None:
             known = op.removesuffix("_backward") in self.ops  # one cause with its forward op

@@ -18,7 +18,9 @@ class _Groups:
 
     def root(self, index: int) -> int:
         while self._parents[index] != index:
-            self._parents[index] = index = self._parents[self._parents[index]]
+            grandparent = self._parents[self._parents[index]]
+            self._parents[index] = grandparent  # which halves the path for the next search
+            index = grandparent
         return index
 
     def join(self, first: int, second: int) -> None:
