@@ -17,6 +17,7 @@ pytest.register_assert_rewrite("tests.integration")
 
 from tests.beds import ROOT, TESTS, bed_of, process_of, uses_the_torch_device  # noqa: E402
 from tests.integration.kit import wait_until  # noqa: E402
+from tests.virtual.fixtures import virtual_clock, virtual_time  # noqa: E402, F401
 
 PROCESS = pytest.StashKey[Path | None]()
 RUN_WITH = "run it with: "
