@@ -6,21 +6,24 @@ import multiprocessing.process
 import os
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from ..records.timing import LoaderLoad
 from ..runtime import clock
 
+_MIN_BUSY_S = 0.025
+
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The fewest that the CPU affinity and any cgroup's quota allow."""
+    """How many cores this process may use: the fewest that its affinity and cgroups allow."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return max(min([cores or 1, *map(math.floor, _quotas(root))]), 1)
 
 
 def _quotas(root: Path) -> list[float]:
-    """The quota of this process's cgroup and of each one above it, in version 2 or 1."""
+    """The quotas, in cores, of this process's cgroup (version 2 or 1) and of those above it."""
     mount = root / "sys/fs/cgroup"
     quotas = []
     for line in _text(root / "proc/self/cgroup").splitlines() or ["0::/"]:
@@ -46,7 +49,7 @@ def _text(path: Path) -> str:
 
 
 class ProcessUse:
-    """This process's CPU time and resident memory."""
+    """Measures this process's CPU time and resident memory. One thread owns it."""
 
     def __init__(self) -> None:
         self._at = clock.now()
@@ -62,48 +65,75 @@ class ProcessUse:
         return pct, psutil.Process().memory_info().rss
 
 
+class _Counters(NamedTuple):
+    """What one worker has used since it started."""
+
+    cpu_s_by_thread: dict[int, float]
+    read_bytes: int
+
+
 class Workers:
-    """Watches the loader's worker processes. A look takes milliseconds, so take few."""
+    """Measures the loader's worker processes. One thread owns it. A call takes milliseconds."""
 
     def __init__(self) -> None:
         self._at = 0.0
-        self._before: dict[int, tuple[dict[int, float], int]] = {}
+        self._counters: dict[int, _Counters] = {}
 
     def look(self) -> LoaderLoad | None:
-        """What the workers that were there last time have done since."""
-        before, self._before = self._before, {}
-        started, self._at = self._at, clock.now()
+        """What the workers that were there at the last call have done since."""
+        now = clock.now()
+        seconds = now - self._at
+        previous = self._counters
+        self._at = now
+        self._counters = {}
         cpu_s = 0.0
-        read = 0
+        read_bytes = 0
         busy_threads = 0
-        on_disk = []
+        waits_for_disk = []
         for pid in _worker_pids():
             with contextlib.suppress(psutil.Error, OSError):
                 worker = psutil.Process(pid)
-                threads = {t.id: t.user_time + t.system_time for t in worker.threads()}
-                counters = worker.io_counters() if hasattr(worker, "io_counters") else None
-                chars = getattr(counters, "read_chars", getattr(counters, "read_bytes", 0))
-                self._before[pid] = (threads, chars)
-                if pid in before:
-                    old, old_chars = before[pid]
-                    used = [max(s - old.get(thread, 0), 0) for thread, s in threads.items()]
-                    cpu_s += sum(used)
-                    read += chars - old_chars
-                    # A pool's threads work about equally. Those that pass batches on do far less.
-                    least_s = max(max(threads.values(), default=0) / 4, 0.025)
-                    busy = sum(seconds > least_s for seconds in threads.values())
-                    busy_threads = max(busy_threads, busy)
-                    on_disk.append(worker.status() == psutil.STATUS_DISK_SLEEP)
-        if not on_disk:
+                counters = _read_counters(worker)
+                self._counters[pid] = counters
+                if before := previous.get(pid):
+                    cpu_s += _cpu_s_between(before, counters)
+                    read_bytes += counters.read_bytes - before.read_bytes
+                    busy_threads = max(busy_threads, _busy_threads(counters))
+                    waits_for_disk.append(worker.status() == psutil.STATUS_DISK_SLEEP)
+        if not waits_for_disk:
             return None
-        seconds = self._at - started
-        return LoaderLoad(seconds, cpu_s, seconds * sum(on_disk) / len(on_disk), read, busy_threads)
+        disk_s = seconds * sum(waits_for_disk) / len(waits_for_disk)
+        return LoaderLoad(seconds, cpu_s, disk_s, read_bytes, busy_threads)
+
+
+def _read_counters(worker: psutil.Process) -> _Counters:
+    cpu_s = {thread.id: thread.user_time + thread.system_time for thread in worker.threads()}
+    io = worker.io_counters() if hasattr(worker, "io_counters") else None
+    return _Counters(cpu_s, getattr(io, "read_chars", getattr(io, "read_bytes", 0)))
+
+
+def _cpu_s_between(before: _Counters, after: _Counters) -> float:
+    return sum(
+        max(seconds - before.cpu_s_by_thread.get(thread, 0), 0)
+        for thread, seconds in after.cpu_s_by_thread.items()
+    )
+
+
+def _busy_threads(counters: _Counters) -> int:
+    """How many of a worker's threads compute.
+
+    A pool's threads work about equally. Those that pass batches on do far less.
+    """
+    cpu_s = counters.cpu_s_by_thread.values()
+    threshold_s = max(max(cpu_s, default=0) / 4, _MIN_BUSY_S)
+    return sum(seconds > threshold_s for seconds in cpu_s)
 
 
 def _worker_pids() -> list[int]:
-    """Loaders start daemons through `multiprocessing`. Other children may be ranks or loggers.
+    """The PIDs of the loaders' workers, which are daemons started through `multiprocessing`.
 
-    `active_children` would also reap them, which is for the thread that started them to do.
+    Other children may be ranks or loggers. `active_children` is not used, as it would also reap
+    them, which is for the thread that started them to do.
     """
     children = list(getattr(multiprocessing.process, "_children", ()))
     with contextlib.suppress(ValueError):  # one was closed meanwhile

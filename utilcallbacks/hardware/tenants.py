@@ -1,7 +1,7 @@
 """Finds the GPUs that this process and its descendants use, when no framework is there to say."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import psutil
 
@@ -15,8 +15,7 @@ _MIN_CONTEXT_BYTES = 64 * MIB  # the smallest CUDA context is larger
 _MIN_WORKING_PCT = 5
 
 
-@dataclass
-class Tenancy:
+class Tenancy(NamedTuple):
     """A GPU or partition that the command has used, as of the latest check."""
 
     device: Device
@@ -37,19 +36,16 @@ class _Candidate:
         self.earlier_memory = handle.memory()
         self.used = False
         self.listed = False
-        self._latest = Tenancy(device, False, None, 0, 0)
 
     def tenancy(self, processes: dict[int, int | None], own: set[int]) -> Tenancy:
         strangers = processes.keys() - own
-        latest = Tenancy(
+        return Tenancy(
             self.device,
             listed=self.listed,
             own_bytes=sum(processes[pid] or 0 for pid in own) or None,
             strangers=len(strangers),
             strangers_bytes=sum(processes[pid] or 0 for pid in strangers),
         )
-        vars(self._latest).update(vars(latest))
-        return self._latest
 
 
 class Tenants:

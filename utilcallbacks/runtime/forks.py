@@ -4,10 +4,7 @@ The run never ends there, so the patches that the child inherits would otherwise
 """
 
 import os
-import warnings
 from collections.abc import Callable
-
-_PACKAGE = __name__.partition(".")[0]
 
 _pending: dict[object, Callable[[], None]] = {}
 # These keep the parent's objects alive in the child, where freeing a device event would crash.
@@ -29,9 +26,6 @@ def _after_fork() -> None:
         _, undo = _pending.popitem()
         _done.append(undo)
         undo()
-    # A filter whose pattern is an object of ours only listens to torch's warnings.
-    filters: list[tuple[object, ...]] = warnings.filters  # type: ignore[assignment]
-    filters[:] = [f for f in filters if type(f[1]).__module__.partition(".")[0] != _PACKAGE]
 
 
 if hasattr(os, "register_at_fork"):

@@ -57,3 +57,5 @@ def test_a_command_is_found_on_the_gpu_that_it_uses(pid, listed):
     (tenancy,) = tenants.look()
     assert (tenancy.device.label, tenancy.listed, tenancy.own_bytes) == ("GPU 1", listed, 700)
     assert (tenancy.strangers, tenancy.strangers_bytes) == (1, 300)
+    backend.gpus[1].processes[pid] = 900
+    assert [tenancy.own_bytes, tenants.look()[0].own_bytes] == [700, 900]
