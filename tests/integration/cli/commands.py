@@ -8,6 +8,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
 CLI = [sys.executable, "-m", "utilcallbacks"]
+# Source that makes a framework quicker to import, which sets off many full garbage collections.
+NO_GC = "import gc; gc.disable()\n"
 
 
 def environment(*first_on_path, **variables):

@@ -3,11 +3,12 @@
 import json
 import signal
 import subprocess
+import textwrap
 
 import psutil
 import pytest
 
-from tests.integration.cli.commands import CLI, environment, simulated_driver, write
+from tests.integration.cli.commands import CLI, NO_GC, environment, simulated_driver, write
 from tests.integration.kit import wait_until
 from utilcallbacks.cli import probe
 from utilcallbacks.cli.main import main
@@ -47,8 +48,9 @@ def pid_of_hung_import(tmp_path):
     return int(file.read_text())
 
 
-def test_every_installed_framework_is_probed(doctor):
+def test_every_installed_framework_is_probed(doctor, tmp_path):
     """The mask hides a physical GPU from builds that could use one."""
+    write(tmp_path / "sitecustomize.py", NO_GC)
     code, out = doctor("--json", CUDA_VISIBLE_DEVICES="")
     answer = json.loads(out)
     assert (code, answer["ok"]) == (1, False)
@@ -75,7 +77,7 @@ def test_a_working_gpu_runs_the_op(doctor, engine, simulator, device, tmp_path):
             from tools.simgpu import {simulator}
             {simulator}.install()
     """
-    write(tmp_path / "sitecustomize.py", source)
+    write(tmp_path / "sitecustomize.py", NO_GC + textwrap.dedent(source))
     code, out = doctor(engine)
     assert code == 0, out
     assert "GPU 0: Simulated GPU" in out

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 
 import utilcallbacks
-from tests.integration.cli.commands import CLI, cli, environment, write
+from tests.integration.cli.commands import CLI, NO_GC, cli, environment, write
 from utilcallbacks.records.reader import read_start
 
 NEEDS_TF_KERAS = pytest.mark.skipif(not find_spec("tf_keras"), reason="tf_keras is not installed")
@@ -72,6 +72,12 @@ if __name__ == "__main__":
 """
 
 KERAS = """
+import os
+import sys
+
+if os.environ["KERAS_BACKEND"] != "tensorflow":
+    sys.modules["tensorflow"] = None  # as if not installed, or Keras spends seconds importing it
+
 import numpy as np
 import {package} as keras
 
@@ -97,7 +103,7 @@ model.fit(x, x[:, 0], verbose=0, callbacks=(GPUMonitor(), Count()))
 
 def run(tmp_path, source, *before, **variables):
     """Run a script under `run`, and return the finished process and the records in `out/`."""
-    script = write(tmp_path / "train.py", source)
+    script = write(tmp_path / "train.py", NO_GC + source)
     env = environment(CUDA_VISIBLE_DEVICES="", **variables)
     done = cli(
         "run", "--output-dir", "out", "--", *before, sys.executable, script, env=env, cwd=tmp_path

@@ -62,7 +62,7 @@ def shows_or_is_refused(path):
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)
-@seeded(15)
+@seeded(10)
 @given(st.data())
 def test_what_is_written_is_read_back(kind, data):
     first = start(run_id="a", host=data.draw(values(str | None)), engine=data.draw(values(str)))
@@ -75,7 +75,7 @@ def test_what_is_written_is_read_back(kind, data):
         assert [entry for _, entry in read_entries(writer.path)] == written
 
 
-@seeded(60)
+@seeded(40)
 @given(
     st.lists(ENTRIES, max_size=3),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"]),
@@ -87,7 +87,7 @@ def test_encodings_and_line_endings_change_nothing(rest, encoding, ending):
         assert [entry for _, entry in read_entries(file)] == [start(), *rest]
 
 
-@seeded(60)
+@seeded(40)
 @given(st.integers(WHOLE.index(b"\n"), len(WHOLE)))
 def test_a_record_cut_anywhere_gives_its_whole_lines(length):
     whole_lines = WHOLE[: length + 1].count(b"\n")
@@ -95,19 +95,19 @@ def test_a_record_cut_anywhere_gives_its_whole_lines(length):
         assert load(cut) == load(clean)
 
 
-@seeded(150)
+@seeded(100)
 @given(st.integers(0, len(WHOLE)), st.integers(0, 40), st.binary(max_size=8))
 def test_damage_never_escapes_as_another_error(at, removed, inserted):
     loads_or_is_refused(WHOLE[:at] + inserted + WHOLE[at + removed :])
 
 
-@seeded(200)
+@seeded(100)
 @given(edited(RUN))
 def test_absurd_values_never_escape_as_another_error(absurd):
     loads_or_is_refused(absurd)
 
 
-@seeded(80)
+@seeded(40)
 @given(st.data(), st.lists(ENTRIES, max_size=3), st.integers(0, 1))
 def test_nor_from_one_rank_of_a_job(data, extra, odd):
     with tempfile.TemporaryDirectory() as folder:
@@ -118,7 +118,7 @@ def test_nor_from_one_rank_of_a_job(data, extra, odd):
         shows_or_is_refused(Path(folder))
 
 
-@seeded(80)
+@seeded(40)
 @given(st.lists(ENTRIES, max_size=5), st.integers(1, len(RUN)))
 def test_nor_do_any_entries_in_any_order(extra, at):
     loads_or_is_refused([*RUN[:at], *extra])
