@@ -1,4 +1,4 @@
-"""All that is known of one process's fit: its entries, folded. Rules read nothing else."""
+"""One process's fit, with its record's entries added up. Rules read nothing else."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -36,15 +36,20 @@ class SeenWork(NamedTuple):
 
 @dataclass
 class _Sightings:
+    """The traced steps in which one piece of host work was seen."""
+
     work: HostWork
     first: dict[Mode, int] = field(default_factory=dict)  # the trace in which it first showed
     count: int = 0
-    burst: tuple[Mode, int] | None = None
+    burst: tuple[Mode, int] | None = None  # the run of consecutive traces that it was last seen in
     recurs: bool = False
 
 
 class Run:
-    """Feed it a record's entries, live or from a file."""
+    """All that is known of one process's fit, in memory that grows only by a row an epoch.
+
+    It is given a record's entries one at a time through `add`, live or from a file.
+    """
 
     def __init__(self, start: Start) -> None:
         self.start = start
@@ -58,13 +63,13 @@ class Run:
         self.pipelines: dict[Mode, Pipeline] = {}
         self.settings = Settings()
         self.traces: dict[Mode, Trace] = {}  # the latest that counted ops
-        self.unseen: list[str] = []
+        self.unseen: list[str] = []  # what tracing could not see, and why
         self.warm_up = Totals()
         self.steady = Totals()
         self.latest = Latest()
-        self.uses: dict[str, GpuUse] = {}
+        self.uses: dict[str, GpuUse] = {}  # by the GPU's label, over the whole run
         self.allocator: Allocator | None = None
-        self.steady_retries = 0
+        self.steady_retries = 0  # of the allocator, after warm-up
         self.peak_bytes: int | None = None
         self.reserved_bytes: int | None = None
         # Memory in use after steps: through each of the latest epochs, and at each epoch's end.
@@ -86,6 +91,7 @@ class Run:
         self._bursts = dict(self._traced)
 
     def add(self, entry: AnyEntry) -> None:
+        """Take in the record's next entry."""
         match entry:
             case Window():
                 self._add_window(entry)
@@ -138,23 +144,45 @@ class Run:
 
     @property
     def capacity(self) -> int | None:
-        """The memory of the run's cards, in bytes."""
-        return sum(card.capacity or 0 for card in self.cards) or None
+        """The memory of the run's GPUs, in bytes."""
+        return sum(gpu.capacity or 0 for gpu in self.cards) or None
 
     @property
     def device_bytes(self) -> int | None:
-        """The most that those cards held, for all processes."""
+        """The most that those GPUs held, for all processes."""
         return sum(use.used_bytes or 0 for use in self.uses.values()) or None
 
     @property
     def util_pct(self) -> float | None:
-        """How busy the cards were: after warm-up, if enough of that was measured."""
+        """How busy the GPUs were: after warm-up, if enough of that was measured."""
         if self.steady.measured_s >= 1:
             return 100 * self.steady.busy_s / self.steady.measured_s
         measured = sum(use.measured_s for use in self.uses.values())
         if measured < LIMITS.least_reading_s * max(len(self.uses), 1):
             return None
         return 100 * sum(use.busy_s for use in self.uses.values()) / measured
+
+    @property
+    def has_slowed(self) -> bool:
+        """Whether steps have become slower, for long enough to judge the time since by itself."""
+        latest = self.latest.totals
+        before_s = self.latest.step_s_before
+        if not before_s or (latest.step_s or 0) <= (1 + LIMITS.step_change) * before_s:
+            return False
+        lasting_s = min(LIMITS.warn_cost * self.steady.seconds, LIMITS.new_fault_s)
+        return latest.seconds >= max(lasting_s, LIMITS.certain_after_s)
+
+    def pipeline(self, mode: Mode) -> Pipeline:
+        """The source of this mode's batches. If none was recorded, one with nothing known."""
+        return self.pipelines.get(mode) or Pipeline(mode, "other")
+
+    def gpu_uses(self) -> list[tuple[Gpu, GpuUse]]:
+        """Each of the run's GPUs that has readings, with those over the whole run."""
+        return [(gpu, use) for gpu in self.cards if (use := self.uses.get(gpu.device.label))]
+
+    def share_of_elapsed(self, seconds: float) -> float:
+        """These seconds as a share of the whole run so far, warm-up included."""
+        return min(seconds / max(self.elapsed_s, 1e-9), 1)
 
     def work(self) -> list[SeenWork]:
         """The host work in the traced steps."""
@@ -220,7 +248,7 @@ class Run:
 
 
 def reserved_bytes(window: Window) -> int | None:
-    """The allocator's pool. Where the framework does not tell, what NVML gives for the process."""
+    """The allocator's pool. Where the engine does not say, the driver's figure for the process."""
     if window.allocator is None:
         return None
     if window.allocator.reserved_bytes is not None:

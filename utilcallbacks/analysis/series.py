@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 
 from ..records.events import Epoch
 from ..records.timing import Moment
+from .totals import highest
 
 _Item = TypeVar("_Item")
 
@@ -14,8 +15,8 @@ _Item = TypeVar("_Item")
 class Thinned(Generic[_Item]):
     """An even selection from a sequence of any length, with its latest item."""
 
-    def __init__(self, most: int) -> None:
-        self._most = most
+    def __init__(self, max_items: int) -> None:
+        self._max_items = max_items
         self._stride = 1
         self._seen = 0
         self._kept: list[_Item] = []
@@ -28,8 +29,9 @@ class Thinned(Generic[_Item]):
             self._kept.append(item)
             self._latest = []
         self._seen += 1
-        if len(self._kept) > self._most:
-            self._kept, self._latest = self._kept[::2], [] if len(self._kept) % 2 else [item]
+        if len(self._kept) > self._max_items:
+            self._latest = [] if len(self._kept) % 2 else [item]
+            self._kept = self._kept[::2]
             self._stride *= 2
 
     def items(self) -> list[_Item]:
@@ -37,10 +39,10 @@ class Thinned(Generic[_Item]):
 
 
 class Chart:
-    """Moments over the whole run. When there are too many, neighbours are merged."""
+    """The points of the run's charts. When there are too many, neighbours are merged."""
 
-    def __init__(self, most: int = 2000) -> None:
-        self._most = most
+    def __init__(self, max_items: int = 2000) -> None:
+        self._max_items = max_items
         self._width_s = 0.0
         self._bins: list[tuple[Moment, int]] = []
 
@@ -49,10 +51,12 @@ class Chart:
             self._bins[-1] = _merged(*self._bins[-1], moment, count)
         else:
             self._bins.append((moment, count))
-        if len(self._bins) > self._most:
-            bins, self._bins = self._bins, []
+        if len(self._bins) > self._max_items:
+            bins = self._bins
+            self._bins = []
             times = [moment.at_s for moment, _ in bins]
-            self._width_s = max(2 * (max(times) - min(times)) / self._most, 2 * self._width_s, 1e-3)
+            half_full_s = 2 * (max(times) - min(times)) / self._max_items
+            self._width_s = max(half_full_s, 2 * self._width_s, 1e-3)
             for old in bins:
                 self.add(*old)
 
@@ -61,19 +65,17 @@ class Chart:
 
 
 def _merged(old: Moment, had: int, new: Moment, count: int) -> tuple[Moment, int]:
-    """Utilization is averaged; memory keeps its peak."""
+    """Merge two points, of `had` and `count` readings. Utilization is averaged; memory peaks."""
     util = new.util_pct if old.util_pct is None else old.util_pct
     if old.util_pct is not None and new.util_pct is not None:
         util = (old.util_pct * had + new.util_pct * count) / (had + count)
-    in_use, device = (
-        max((value for value in pair if value is not None), default=None)
-        for pair in ((old.in_use_mib, new.in_use_mib), (old.device_mib, new.device_mib))
-    )
+    in_use = highest(old.in_use_mib, new.in_use_mib)
+    device = highest(old.device_mib, new.device_mib)
     return Moment(old.at_s, util, in_use, device), had + count
 
 
 class EpochTable:
-    """Every epoch's figures, at eight bytes each."""
+    """Every epoch's metrics, at eight bytes each."""
 
     def __init__(self) -> None:
         self._numbers = array("q")

@@ -1,4 +1,4 @@
-"""Windows added up, in memory that does not grow with the run."""
+"""Adds up a record's windows, in memory that does not grow with the run."""
 
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -21,7 +21,7 @@ def highest(*values: _Number | None) -> _Number | None:
 
 @dataclass
 class StepCounts:
-    """Fields mean what they do in `Window`."""
+    """Counts and times of steps, validations and compiles. Fields mean what they do in `Window`."""
 
     steps: int = 0
     epoch_starts: int = 0
@@ -44,13 +44,14 @@ class Totals(StepCounts):
     input_seen: bool = True
     queue_seen: bool = False
     syncs_seen: bool = False
-    cards: GpuUse = field(default_factory=lambda: GpuUse(""))  # with the time set aside
+    cards: GpuUse = field(default_factory=lambda: GpuUse(""))  # tracing and compiling included
     loader: LoaderLoad | None = None
     phases: dict[object, PhaseTime] = field(default_factory=dict)
     next_longest_s: dict[object, float] = field(default_factory=dict)  # by phase, in other windows
     stacks: dict[object, StackTime] = field(default_factory=dict)
 
     def add(self, window: Window) -> None:
+        """Add a window to the sum."""
         self.seconds += window.seconds
         self.steps += window.steps
         self.epoch_starts += window.epoch_starts
@@ -78,7 +79,7 @@ class Totals(StepCounts):
 
     @property
     def step_s(self) -> float | None:
-        """From one step's end to the next's, so with its batch's fetch."""
+        """The mean time from one step's end to the next's, so with its batch's fetch."""
         return self.timed_s / self.timed_steps if self.timed_steps else None
 
     def host_s(self, *kinds: str) -> float:
@@ -112,7 +113,7 @@ class Totals(StepCounts):
         self.stacks[_place(new)] = new
 
     def _forget_a_stack(self) -> None:
-        """The rarest loses its lines, so that a fault that begins late still gets a place."""
+        """Drop the lines of the rarest stack, so that a fault that begins late finds room."""
         named = (stack for stack in self.stacks.values() if stack.sites or stack.library)
         if rarest := min(named, key=lambda stack: stack.seconds, default=None):
             del self.stacks[_place(rarest)]
@@ -127,6 +128,7 @@ class Latest:
     step_s_before: float | None = None
 
     def add(self, window: Window) -> None:
+        """Add a window, or start again from it if its steps differ in length."""
         before = self.totals.step_s
         if before and window.timed_steps >= LIMITS.least_steady_steps:
             change = window.timed_s / window.timed_steps / before - 1
@@ -143,7 +145,7 @@ def _place(stack: StackTime) -> object:
 
 
 def add_compile(compiles: dict[str, Compile], new: Compile) -> None:
-    """Add to the entry for the same cause."""
+    """Add `new` to the entry of `compiles` that has the same cause."""
     if old := compiles.get(new.cause):
         seconds = (old.seconds or 0) + (new.seconds or 0)
         new = Compile(new.cause, seconds, old.count + new.count, new.detail or old.detail)
@@ -151,29 +153,29 @@ def add_compile(compiles: dict[str, Compile], new: Compile) -> None:
 
 
 def add_loads(old: LoaderLoad, new: LoaderLoad) -> LoaderLoad:
-    """Two stretches of the same workers."""
+    """The sum of two stretches of the same workers."""
     return LoaderLoad(
-        old.seconds + new.seconds,
-        old.cpu_s + new.cpu_s,
-        old.disk_wait_s + new.disk_wait_s,
-        old.read_bytes + new.read_bytes,
-        max(old.busy_threads, new.busy_threads),
+        seconds=old.seconds + new.seconds,
+        cpu_s=old.cpu_s + new.cpu_s,
+        disk_wait_s=old.disk_wait_s + new.disk_wait_s,
+        read_bytes=old.read_bytes + new.read_bytes,
+        busy_threads=max(old.busy_threads, new.busy_threads),
     )
 
 
 def add_uses(old: GpuUse, new: GpuUse) -> GpuUse:
-    """Two stretches of the same card."""
+    """The sum of two stretches of the same GPU."""
     return GpuUse(
-        new.label,
-        old.measured_s + new.measured_s,
-        old.busy_s + new.busy_s,
-        highest(old.used_bytes, new.used_bytes),
-        highest(old.own_bytes, new.own_bytes),
-        old.throttled_s + new.throttled_s,
-        old.throttle_reasons | new.throttle_reasons,
-        new.throttled_clock_mhz or old.throttled_clock_mhz,
-        highest(old.throttled_temperature_c, new.throttled_temperature_c),
-        max(old.strangers, new.strangers),
-        max(old.strangers_bytes, new.strangers_bytes),
-        old.strangers_busy_s + new.strangers_busy_s,
+        label=new.label,
+        measured_s=old.measured_s + new.measured_s,
+        busy_s=old.busy_s + new.busy_s,
+        used_bytes=highest(old.used_bytes, new.used_bytes),
+        own_bytes=highest(old.own_bytes, new.own_bytes),
+        throttled_s=old.throttled_s + new.throttled_s,
+        throttle_reasons=old.throttle_reasons | new.throttle_reasons,
+        throttled_clock_mhz=new.throttled_clock_mhz or old.throttled_clock_mhz,
+        throttled_temperature_c=highest(old.throttled_temperature_c, new.throttled_temperature_c),
+        strangers=max(old.strangers, new.strangers),
+        strangers_bytes=max(old.strangers_bytes, new.strangers_bytes),
+        strangers_busy_s=old.strangers_busy_s + new.strangers_busy_s,
     )

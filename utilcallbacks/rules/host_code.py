@@ -1,86 +1,168 @@
-"""Which of the sampled code in a step is host code, and which samples are one piece of it."""
+"""Python, NumPy or another library runs in the step while the GPU's queue is empty.
+
+The GPU has nothing to do until that code returns. The evidence is samples of the stack, and the
+finding names your hottest line. Compute it with tensors on the device, move it into the loader, or
+run it less often.
+
+```python
+# Before
+accuracy = accuracy_score(y.cpu(), logits.argmax(1).cpu())
+# After
+accuracy = (logits.argmax(1) == y).float().mean()
+```
+"""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from ..analysis.idle_time import IdleTimeModel, Sampled
+from ..analysis.idle_time import IdleTimeModel, Sampled, severity
+from ..analysis.ignoring import is_ignored_at
+from ..analysis.op_costs import samples_of
+from ..analysis.samples import Function, function_of, hottest, idle_s, recurs
 from ..records.base import Site
+from ..records.findings import Finding, at
 from ..records.thresholds import LIMITS
+from ..records.units import duration
+from .core.context import Candidate, Context
+from .core.rule import Check, Rule, Stage, one_per_run
+from .core.settling import when_cost_is_clear
+from .shared.between_epochs import findings_between_epochs
 
-Function = tuple[str, str]
-_LAUNCHING = ("launch", "framework")
+CODE = "host-code"
+# A helper function is host code as a whole if it launches ops for at most this share of its time.
+MAX_LAUNCH_SHARE = 0.10
 
 
-def pieces(budget: IdleTimeModel, explained: Collection[Sampled]) -> list[list[Sampled]]:
+def check_step(context: Context) -> Iterator[Candidate]:
+    """Find the host code in the step that no op explains. Small pieces are added up into one."""
+    if not context.run.on_gpu:
+        return
+    timing = context.timing
+    large: list[list[Sampled]] = []
+    small: list[Sampled] = []
+    for piece in _pieces(context):
+        if timing.share(exposed_s(timing, piece)) >= LIMITS.warn_cost:
+            large.append(piece)
+        elif idle_s(piece) >= LIMITS.least_wait_s / 4 * timing.steps:
+            small += piece
+    for samples in (*large, small):
+        seconds = exposed_s(timing, samples)
+        if severity(timing.share(seconds)):
+            finding = finding_for(timing, samples, seconds)
+            yield Candidate(finding, samples=samples, explains_step=True, exposed_by_sync=True)
+
+
+def check_between_epochs(context: Context) -> Iterator[Candidate]:
+    """Find the host code between the epochs of a hand-written loop."""
+    findings = findings_between_epochs(
+        context.timing,
+        "code",
+        code=CODE,
+        cause=None,
+        waits_for="{whose} code",
+        advice="Run it less often or in the background, or compute it on the device. If it is "
+        "validation, pass its loader through monitor.validation() to see its cause.",
+    )
+    return (Candidate(finding, exposed_by_sync=True) for finding in findings)
+
+
+def finding_for(
+    timing: IdleTimeModel, samples: Sequence[Sampled], seconds: float, on_copied_data: bool = False
+) -> Finding:
+    """The finding for one piece of host code, whose removal would give back `seconds`."""
+    hot = hottest(samples).stack
+    whose = hot.library if hot.library and hot.library != "python" else "host"
+    where = next((s.function for s in hot.sites if s.function != "<lambda>"), "a lambda")
+    if len(hot.sites) > 1:
+        where += f", called from {hot.sites[-1]}"
+    if on_copied_data:
+        where += ", on data copied from the GPU"
+    cost = timing.share(seconds)
+    return Finding(
+        code=CODE,
+        severity=severity(cost) or "info",
+        message=f"The GPU waits {idle_each_time(timing, samples)} for {whose} code in {where}.",
+        advice="Compute it with tensors on the device instead. If it has to run on the host, run "
+        "it less often, or outside the training thread.",
+        cost=cost,
+        **at(hot.sites[0]),
+    )
+
+
+def exposed_s(timing: IdleTimeModel, samples: Sequence[Sampled]) -> float:
+    """The seconds that removing this code would give back."""
+    idle = idle_s(samples)
+    if idle < LIMITS.least_wait_s / 2 * timing.steps:  # any step's Python takes this long
+        return 0
+    hidden = sum(sample.hidden_s for sample in samples if sample.stack.mode == "train")
+    seconds = timing.exposed_s(idle, idle + hidden)
+    return seconds if seconds > idle or timing.idle_share is None else min(idle, timing.step_idle_s)
+
+
+def idle_each_time(timing: IdleTimeModel, samples: Sequence[Sampled]) -> str:
+    """How long the GPU idles for this code, as in "12 ms a step"."""
+    if all(sample.stack.mode == "validation" for sample in samples):
+        return f"{duration(idle_s(samples) / max(timing.steady.validations, 1))} a validation"
+    return f"{duration(idle_s(samples) / timing.steps)} a step"
+
+
+def _pieces(context: Context) -> list[list[Sampled]]:
     """Samples of host code, grouped as a user would remove them: a helper with all it calls."""
-    in_step = [s for s in budget.sampled if s.stack.phase == "step" and s.stack.sites]
-    code = [s for s in in_step if s.stack.activity == "code"]
-    launching = [s for s in in_step if s.stack.activity in _LAUNCHING]
-    coding_at = _by_line(code)
-    launching_at = _by_line(launching)
-    coding_in = _by_function(code)
-    launching_in = _by_function(launching)
+    timing = context.timing
+    # An op whose finding a comment drops still explains its lines.
+    works = (work for group in context.op_groups for work in group.works)
+    of_ops = {sample for work in works for sample in samples_of(timing, work)}
+    in_step = [sample for sample in timing.samples_in("step") if sample.stack.sites]
+    code = [sample for sample in in_step if sample.stack.activity == "code"]
+    launching = [sample for sample in in_step if sample.stack.activity in ("launch", "framework")]
+    code_at = _seconds_by_line(code)
+    launching_at = _seconds_by_line(launching)
+    code_in = _seconds_by_function(code)
+    launching_in = _seconds_by_function(launching)
     # With no traced step, a line of the user's that launches an op looks like any other.
-    unknown = budget.run.start.engine == "torch" and not budget.run.traces
-    least_s = LIMITS.least_wait_s * budget.steps if unknown else 0
+    launches_unknown = context.run.engine.is_eager and not context.run.traces
+    min_own_s = LIMITS.least_wait_s * timing.steps if launches_unknown else 0
     groups: dict[object, list[Sampled]] = defaultdict(list)
     for sample in code:
-        sites = sample.stack.sites
-        line = sample.stack.sites[0]
+        line, *callers = sample.stack.sites
         # The Python around a model's ops is the cost of launching them.
-        glue = coding_at[line] < max(launching_at[line], 0 if sample.stack.library else least_s)
-        # A line that the user has silenced stays silent under another code.
-        if glue or sample in explained or any(site.ignored for site in sites):
+        is_glue = code_at[line] < max(launching_at[line], 0 if sample.stack.library else min_own_s)
+        if is_glue or sample in of_ops or is_ignored_at(CODE, line, *callers):
             continue
-        helpers = map(function_of, reversed(sites[:-1]))
-        alone = (f for f in helpers if launching_in[f] <= LIMITS.host_only * coding_in[f])
-        groups[sample.stack.mode, next(alone, function_of(line))].append(sample)
+        if sample.stack.calls_synchronize and is_ignored_at("host-sync", line):
+            continue  # a wait that is not made through torch's Python is sampled as code
+        helpers = map(function_of, reversed(sample.stack.sites[:-1]))
+        host_only = (f for f in helpers if launching_in[f] <= MAX_LAUNCH_SHARE * code_in[f])
+        groups[sample.stack.mode, next(host_only, function_of(line))].append(sample)
     return [group for group in groups.values() if recurs(group)]
 
 
-def recurs(samples: Iterable[Sampled]) -> bool:
-    """What one step does, such as an import or a first plot, is warm-up however late it comes."""
-    return any(sample.stack.visits > 1 for sample in samples)
-
-
-def hottest(samples: Iterable[Sampled]) -> Sampled:
-    """The main sample of the line that most of the idle time falls on."""
-    by_line: dict[tuple[Site, ...], list[Sampled]] = defaultdict(list)
-    for sample in samples:
-        by_line[sample.stack.sites[:1]].append(sample)
-    line = max(by_line.values(), key=lambda group: sum(_weight(sample) for sample in group))
-    return max(line, key=_weight)
-
-
-def comes_before(copies: Iterable[Sequence[Site]], code: Iterable[Sampled]) -> bool:
-    """Whether a copy, given by its stack, is made on the way to that code, or within it."""
-    reached: dict[Function, int] = defaultdict(int)
-    for site in (site for sample in code for site in sample.stack.sites):
-        reached[function_of(site)] = max(reached[function_of(site)], site.line)
-    shared = (next((s for s in stack if function_of(s) in reached), None) for stack in copies)
-    # A call's arguments may be on the lines after it.
-    return any(site and site.line <= reached[function_of(site)] + 2 for site in shared)
-
-
-def function_of(site: Site) -> Function:
-    return site.file, site.function
-
-
-def _weight(sample: Sampled) -> float:
-    return sample.idle_s + sample.hidden_s / 10
-
-
-def _by_line(samples: Iterable[Sampled]) -> dict[Site, float]:
+def _seconds_by_line(samples: Iterable[Sampled]) -> dict[Site, float]:
     seconds: dict[Site, float] = defaultdict(float)
     for sample in samples:
         seconds[sample.stack.sites[0]] += sample.seconds
     return seconds
 
 
-def _by_function(samples: Iterable[Sampled]) -> dict[Function, float]:
+def _seconds_by_function(samples: Iterable[Sampled]) -> dict[Function, float]:
     """Each function's time, with that of the functions that it calls."""
     seconds: dict[Function, float] = defaultdict(float)
     for sample in samples:
         for function in set(map(function_of, sample.stack.sites)):
             seconds[function] += sample.seconds
     return seconds
+
+
+RULE = Rule(
+    code=CODE,
+    checks=(
+        Check(check_step, Stage.TIME),
+        Check(check_between_epochs, Stage.TIME, "the rule about work between epochs"),
+    ),
+    order=60,
+    is_settled=when_cost_is_clear,
+    subject=one_per_run,
+    only_for_cost=True,
+    can_begin_late=True,
+    limited_by_input=True,
+)

@@ -1,29 +1,31 @@
 """A rule that raises costs its own findings, and no others."""
 
+import dataclasses
 import logging
 
 import pytest
 from msgspec.structs import replace
 
 from benchmarks.ranks.synthetic import run_of_rank_0
-from tests.integration.kit import name
 from tests.unit.distributed.test_rules import rank, warning
 from tests.unit.reports.records import SVD, start
-from tests.unit.rules.test_time import phase, window
+from tests.unit.rules.builder import phase, run_of, window
 from utilcallbacks import load
-from utilcallbacks.distributed.merge import job_findings
 from utilcallbacks.distributed.single_process import SingleProcess
 from utilcallbacks.distributed.summary import summarize
 from utilcallbacks.monitor.options import Options
 from utilcallbacks.monitor.recorder import Recorder
-from utilcallbacks.records.events import End, OutOfMemory, Stall
+from utilcallbacks.records.events import Degraded, End, OutOfMemory, Stall
 from utilcallbacks.records.gpus import Gpu, Gpus, GpuUse
 from utilcallbacks.records.ops import HostWork, Trace
 from utilcallbacks.records.placement import Device, Placement, Stray
 from utilcallbacks.records.setup import Compile, Pipeline
 from utilcallbacks.records.timing import StackTime
 from utilcallbacks.records.units import GIB
-from utilcallbacks.rules.verdict import verdict
+from utilcallbacks.rules.core.registry import rules
+from utilcallbacks.rules.diagnose import attribution
+from utilcallbacks.rules.diagnose.job import job_findings
+from utilcallbacks.rules.diagnose.verdict import verdict
 from utilcallbacks.runtime.guard import Guard
 
 ON_GPU = Placement(4000, 0, 1000, devices=("cuda:0",))
@@ -50,101 +52,120 @@ FAULTS = (
     Stall(60, 100, "step"),
 )
 END = End(100, "failed", "OutOfMemoryError", OutOfMemory())
-# Where each rule is looked up, and what it finds in `FAULTS`.
-RULES = {
-    "host.op_findings": "cpu-op/cpu-inputs",
-    "host_code.pieces": "host-code",
-    "input._input_bound": "input-bound/no-workers",
-    "steps.recompiling": "recompiling/torch-compile",
-    "loop.hook_findings": "loop-overhead/checkpoint",
-    "card._throttled": "throttled",
-    "loop._collections": "loop-overhead/garbage-collection",
-    "card._shared": "gpu-shared",
-    "memory._out_of_memory": "out-of-memory",
-    "diagnose.stall_findings": "stalled",
-    **dict.fromkeys(
-        (
-            "host._untraced_syncs",
-            "prices.Prices.of",
-            "steps.slow_settings",
-            "steps.arithmetic",
-            "steps.per_sample_loop",
-            "steps.small_steps",
-            "input._transfer",
-            "input._epoch_start",
-            "loop._empty_cache",
-            "loop._validation",
-            "loop._no_async_dispatch",
-            "speed.between_findings",
-            "speed.logged_reads",
-            "speed._is_symptom",
-            "speed._beside",
-            "speed._behind_a_sync",
-            "speed._behind_the_loader",
-            "speed._with_new_faults",
-            "speed._silenced",
-            "memory.memory_growth",
-            "memory._spill",
-            "memory._second_framework",
-            "memory._fragmentation",
-            "memory._preallocated",
-            "unused._gpus_unused",
-            "unused._stray",
-            "diagnose.without_waiting",
-            "diagnose.reading_findings",
-        )
-    ),
+# What each check finds in `FAULTS`, by its code and its function. The others find nothing there.
+FINDS = {
+    "cpu-op.check": "cpu-op/cpu-inputs",
+    "host-code.check_step": "host-code",
+    "input-bound.check_fetch": "input-bound/no-workers",
+    "recompiling.check": "recompiling/torch-compile",
+    "loop-overhead.check_hooks": "loop-overhead/checkpoint",
+    "loop-overhead.check_garbage_collection": "loop-overhead/garbage-collection",
+    "throttled.check": "throttled",
+    "gpu-shared.check": "gpu-shared",
+    "out-of-memory.check": "out-of-memory",
+    "stalled.check": "stalled",
 }
-EXPECTED = set(filter(None, RULES.values()))
+EXPECTED = set(FINDS.values())
+CHECKS = [
+    f"{code}.{check.find.__name__}"
+    for code, rule in rules().items()
+    if not rule.reports_failure
+    for check in rule.checks
+]
+PASSES = {
+    one.apply.__name__: name
+    for name in ("AFTER_TIME", "AFTER_REMAINDER", "AFTER_STRETCH", "LAST")
+    for one in getattr(attribution, name)
+}
+# The steps of `diagnose` that are neither, and what is lost with each.
+STEPS = {
+    "diagnose.op_groups": "cpu-op/cpu-inputs",
+    "diagnose.OpCosts.of": None,
+    "diagnose._add_late_faults": None,
+}
+
+
+def raises(*_):
+    raise RuntimeError("injected")
 
 
 @pytest.fixture
 def fail(monkeypatch):
-    def raises(*_):
-        raise RuntimeError("injected")
+    """Makes a pass, a check ("code.function") or something else in `rules` raise."""
 
-    return lambda rule: monkeypatch.setattr(f"utilcallbacks.rules.{rule}", raises)
+    def with_broken(checks, function):
+        return tuple(c._replace(find=raises) if c.find.__name__ == function else c for c in checks)
+
+    def fail(target):
+        code, _, function = target.partition(".")
+        if target in PASSES:
+            passes = [
+                one._replace(apply=raises) if one.apply.__name__ == target else one
+                for one in getattr(attribution, PASSES[target])
+            ]
+            monkeypatch.setattr(attribution, PASSES[target], passes)
+        elif (rule := rules().get(code)) and function.startswith("check"):
+            broken = dataclasses.replace(
+                rule,
+                checks=with_broken(rule.checks, function),
+                job_checks=with_broken(rule.job_checks, function),
+            )
+            monkeypatch.setitem(rules(), code, broken)
+        else:
+            monkeypatch.setattr(f"utilcallbacks.rules.{target}", raises)
+
+    return fail
 
 
-def journal_of(*entries, folder=None, ignore=()):
-    journal = Recorder(start(ignore=ignore), Options(folder, ignore), Guard(), SingleProcess())
+def recorder_of(*entries, folder=None, ignore=()):
+    recorder = Recorder(start(ignore=ignore), Options(folder, ignore), Guard(), SingleProcess())
     for entry in entries:
-        journal.add(entry)
-    return journal
+        recorder.add(entry)
+    return recorder
 
 
 def names(report):
-    return [name(finding) for finding in report.findings]
+    return [f"{f.code}/{f.cause}" if f.cause else f.code for f in report.findings]
 
 
 def test_the_faults_are_found_when_no_rule_fails():
-    assert sorted(names(journal_of(*FAULTS, END).close())) == sorted(EXPECTED)
+    assert sorted(names(recorder_of(*FAULTS, END).close())) == sorted(EXPECTED)
 
 
 @pytest.mark.parametrize("late", [False, True], ids=["from the start", "late"])
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", [*CHECKS, *PASSES, *STEPS])
 def test_each_rule_in_turn(rule, late, fail, tmp_path, caplog):
     caplog.set_level(logging.INFO)
-    journal = journal_of(*FAULTS, folder=tmp_path)
+    recorder = recorder_of(*FAULTS, folder=tmp_path)
     if late:
-        journal.review()
+        recorder.review()
     fail(rule)
-    journal.review()
-    journal.add(END)
-    report = journal.close()
-    assert sorted(names(report)) == sorted(EXPECTED - {RULES[rule]} | {"monitor-degraded"})
+    recorder.review()
+    recorder.add(END)
+    report = recorder.close()
+    assert sorted(names(report)) == sorted(
+        EXPECTED - {(FINDS | STEPS).get(rule)} | {"monitor-degraded"}
+    )
     assert report.verdict.ran_on == "mixed"
     assert "did not hold" not in caplog.text
-    if rule != "memory._out_of_memory":  # it first runs once the record has ended
-        assert load(tmp_path) == report
+    assert load(tmp_path) == report
 
 
 def test_ops_are_still_found_when_time_cannot_be_shared_out(fail):
-    fail("speed.IdleTimeModel")
-    assert "cpu-op/cpu-inputs" in names(journal_of(*FAULTS).report())
+    fail("core.context.IdleTimeModel")
+    assert "cpu-op/cpu-inputs" in names(recorder_of(*FAULTS).report())
 
 
-@pytest.mark.parametrize("rule", ["host.op_findings", "diagnose.speed_findings", "diagnose.ranked"])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "cpu-op.check",
+        "cpu-tensor.check",
+        "diagnose.op_groups",
+        "diagnose._speed_candidates",
+        "diagnose.ranked",
+    ],
+)
 @pytest.mark.parametrize(
     ("evidence", "ignore", "ran_on"),
     [
@@ -161,16 +182,17 @@ def test_ops_are_still_found_when_time_cannot_be_shared_out(fail):
     ],
 )
 def test_the_verdict_stays_as_it_was(rule, evidence, ignore, ran_on, fail):
-    journal = journal_of(ON_GPU, evidence, ignore=ignore)
-    assert journal.report().verdict.ran_on == ran_on
+    recorder = recorder_of(ON_GPU, evidence, ignore=ignore)
+    assert recorder.report().verdict.ran_on == ran_on
     fail(rule)
-    assert journal.report().verdict.ran_on == ran_on
+    assert recorder.report().verdict.ran_on == ran_on
 
 
-@pytest.mark.parametrize("rule", ["straggler", "communication"])
+@pytest.mark.parametrize("rule", ["straggler.find_lag", "communication-bound.check"])
 def test_a_jobs_rule_leaves_the_ranks_findings(rule, fail):
-    fail(f"job.merge.{rule}")
-    guard, job = Guard(), [rank(0, 0.05), rank(1, 0.05, warning("cpu-op"))]
+    fail(rule)
+    guard = Guard()
+    job = [rank(0, 0.05), rank(1, 0.05, warning("cpu-op"))]
     assert [(f.code, f.ranks) for f in job_findings(run_of_rank_0(2), job, guard.run)] == [
         ("cpu-op", [1])
     ]
@@ -180,7 +202,23 @@ def test_a_jobs_rule_leaves_the_ranks_findings(rule, fail):
 def test_a_job_stays_mixed_when_another_ranks_finding_is_lost(fail):
     unmerged = [rank(0, 0.05), rank(1, 0.05, warning("cpu-op"))]
     assert verdict(run_of_rank_0(2), [], unmerged).ran_on == "mixed"
-    fail("host.op_findings")
-    other = journal_of(*FAULTS)
+    fail("cpu-op.check")
+    other = recorder_of(*FAULTS)
     job = [rank(0, 0.05), replace(summarize(other.run, other.own_findings()), rank=1)]
     assert verdict(run_of_rank_0(2), [], job).ran_on == "mixed"
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        "the rules",
+        "the rules about ops and time",
+        "the rule about ops and tensors on the CPU",
+        "the costs of ops on the CPU",
+        "the shares of time",
+    ],
+)
+def test_the_parts_that_stored_records_name_keep_their_meaning(part):
+    evidence = (ON_GPU, Trace("train", 9, 1, (CPU_OP,), static=True))
+    assert verdict(run_of(*evidence, Degraded(part, "Error")), []).ran_on == "mixed"
+    assert verdict(run_of(*evidence, Degraded("the watchdog", "Error")), []).ran_on == "gpu"

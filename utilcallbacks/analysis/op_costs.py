@@ -1,0 +1,76 @@
+"""What the work that a traced step found on the host costs."""
+
+from collections.abc import Sequence
+
+from ..records.base import Site
+from ..records.ops import HostWork
+from ..records.thresholds import LIMITS
+from .idle_time import IdleTimeModel, Sampled
+from .samples import function_of, idle_s
+
+
+class OpCosts:
+    """Gives the cost of a piece of work: its own time, and the time blocked in its copies."""
+
+    def __init__(self, timing: IdleTimeModel) -> None:
+        self._timing = timing
+        self._seen = {seen.work.key: seen for seen in timing.run.work()}
+
+    def of(self, work: HostWork) -> float | None:
+        """The share of the run that removing this work would give back, if that can be told."""
+        timing = self._timing
+        if not timing.judged:
+            return None
+        if not timing.run.engine.is_eager:
+            return self._in_graph()
+        samples = samples_of(timing, work)
+        waits = [sample for sample in samples if sample.waits]
+        if work.code == "host-sync":
+            return timing.share(timing.blocked_s(waits))
+        seen = self._seen.get(work.key)
+        steps = timing.steps * seen.rate if seen and "train" in seen.modes else 0
+        traced_s = (work.seconds or 0) * steps
+        sampled_s = idle_s(
+            s for s in samples if s.stack.activity != "launch" or work.code != "host-transfer"
+        )
+        # Without its wait, the host could also use the time that the work spent hidden.
+        cost = timing.share(timing.blocked_s(samples if waits else (), max(traced_s, sampled_s)))
+        if not work.from_gpu and cost < LIMITS.warn_cost:
+            return timing.share(min(traced_s, timing.cycle_idle_s))  # too small for samples to tell
+        return cost
+
+    def _in_graph(self) -> float | None:
+        """An equal part of the step's idle time, as a graph's ops cannot be timed one by one."""
+        timing = self._timing
+        if timing.idle_share is None:
+            return None
+        lines = len({seen.work.site for seen in self._seen.values()}) or 1
+        return timing.share(timing.avoidable_step_idle_s / lines)
+
+
+def samples_of(timing: IdleTimeModel, work: HostWork) -> list[Sampled]:
+    """The stack samples that fell on the lines of this work."""
+    lines = [site for site in (work.site, *work.related) if site]
+    if work.code == "host-sync" or work.cause == "download":
+        waits = (sample for sample in timing.sampled if sample.waits and sample.stack.sites)
+        return [sample for sample in waits if _is_one_of(sample.stack.sites[0], lines)]
+
+    def belongs(site: Site) -> bool:
+        return _is_one_of(site, lines) or (work.cause == "round-trip" and _is_between(site, lines))
+
+    return [
+        sample
+        for sample in timing.sampled
+        if any(map(belongs, sample.stack.sites))
+        # A library is called by a line that does much else, the rest of the model perhaps.
+        and (not work.library or sample.waits)
+    ]
+
+
+def _is_one_of(site: Site, lines: Sequence[Site]) -> bool:
+    return any((line.file, line.line) == (site.file, site.line) for line in lines)
+
+
+def _is_between(site: Site, lines: Sequence[Site]) -> bool:
+    numbers = [line.line for line in lines if function_of(line) == function_of(site)]
+    return bool(numbers) and min(numbers) < site.line < max(numbers)

@@ -1,0 +1,84 @@
+"""What a rule's check is given, and what it gives back."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from ...analysis.idle_time import IdleTimeModel, Sampled
+from ...analysis.op_groups import OpGroup
+from ...analysis.run import Run
+from ...analysis.totals import Totals
+from ...records.findings import Finding
+from ...records.ops import HostWork
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """A finding before attribution, with the evidence that attribution weighs it by.
+
+    A check that has none of this to add yields the bare `Finding`.
+    """
+
+    finding: Finding
+    works: Sequence[HostWork] = ()  # the traced work that it covers
+    samples: Sequence[Sampled] = ()  # the stack samples of its code
+    # Its cost is a part of the GPU's idle time inside the step.
+    explains_step: bool = False
+    # It accounts for all of that idle time, so no remainder is left to explain.
+    explains_whole_step: bool = False
+    # It is host work that queued GPU work could hide, if no sync emptied the queue first.
+    exposed_by_sync: bool = False
+    # Its cost was not timed: it is the idle time that the other findings leave.
+    inferred: bool = False
+
+    @property
+    def code(self) -> str:
+        return self.finding.code
+
+    @property
+    def cause(self) -> str | None:
+        return self.finding.cause
+
+    @property
+    def cost(self) -> float:
+        """The finding's cost, or 0 if that is not known."""
+        return self.finding.cost or 0
+
+    @property
+    def is_warning(self) -> bool:
+        return self.finding.severity == "warning"
+
+    def revised(self, **fields: Any) -> "Candidate":
+        """A copy with these fields of its finding changed."""
+        return dataclasses.replace(self, finding=msgspec.structs.replace(self.finding, **fields))
+
+
+def total_cost(candidates: Iterable[Candidate]) -> float:
+    """The sum of the costs that are known."""
+    return sum(candidate.cost for candidate in candidates)
+
+
+class Context:
+    """The evidence of one run, and the candidates that earlier checks have found in it.
+
+    Time is judged over `stretch`, which by default is the whole steady part of the run.
+    """
+
+    def __init__(self, run: Run, stretch: Totals | None = None) -> None:
+        self.run = run
+        self.op_groups: Sequence[OpGroup] = ()  # filled in before `Stage.OPS`
+        self.candidates: list[Candidate] = []
+        self._stretch = stretch
+
+    @functools.cached_property
+    def timing(self) -> IdleTimeModel:
+        """How the time divides, and what each part of it costs."""
+        return IdleTimeModel(self.run, self._stretch)
+
+    def found(self, *codes: str) -> list[Candidate]:
+        """The candidates so far that have one of these codes."""
+        return [candidate for candidate in self.candidates if candidate.code in codes]

@@ -1,0 +1,127 @@
+"""Part of the model stays on the CPU while the rest trains on the GPU.
+
+Every step then computes that part on the CPU and copies data both ways, and nothing raises. The
+finding names the outermost layer with nothing on the GPU, its bytes, and the line that uses it.
+More than three layers of one kind are one finding.
+
+- `weight`: a parameter's or variable's device is the CPU. Create the layer on the GPU, and remove
+  what moves it or its inputs to the CPU.
+- `buffer`: a buffer's device is the CPU. Let it move with the model.
+- `optimizer-state`: state is on the CPU for weights on the GPU; step counters do not count. Create
+  or load the optimizer after the model has moved.
+- `metric-state`: a metric's state is on the CPU. Make it an attribute of the model (several go in
+  a `MetricCollection`), and pass it GPU tensors.
+- `unregistered`: a traced step computes with a module or tensor that `.to()` missed: in a list, a
+  dict, a plain attribute or a helper object, or a module outside the model. Use `nn.ModuleList`,
+  `nn.ModuleDict`, `register_buffer` or `nn.Parameter`; for a module outside, `.to(device)` once.
+
+```python
+# Before
+self.heads = [nn.Linear(256, 10) for _ in range(4)]
+# After
+self.heads = nn.ModuleList(nn.Linear(256, 10) for _ in range(4))
+```
+"""
+
+from collections.abc import Iterator
+
+from ..analysis.op_groups import OpGroup
+from ..records.findings import Finding
+from ..records.thresholds import LIMITS
+from ..records.units import plural, size
+from .core.context import Candidate, Context
+from .core.rule import Check, Rule, Stage, Subject, Topic
+from .core.settling import Progress, if_warning
+from .shared.ops import Wording, groups_of, how_often, stray_candidate, with_copies, work_candidates
+
+CODE = "cpu-tensor"
+MAX_NAMED_LAYERS = 3
+
+_NOUNS = {
+    "weight": "weights",
+    "buffer": "buffers",
+    "optimizer-state": "optimizer state",
+    "metric-state": "metric state",
+}
+_ADVICE = {
+    "weight": "Create the layer on the GPU with the rest of the model, and remove what moves it or "
+    "its inputs to the CPU. If it does not fit there, ignore this finding.",
+    "buffer": "Let the buffer move with the model: remove what puts it on the CPU.",
+    "optimizer-state": "Create or load the optimizer after the model is on the GPU, so that its "
+    "state follows the weights.",
+    "metric-state": "Make the metric an attribute of the model (several go in a MetricCollection "
+    "or nn.ModuleDict) so that it moves with it, and pass it GPU tensors. In Keras, create it "
+    "outside any CPU device scope.",
+}
+
+
+def check(context: Context) -> Iterator[Candidate]:
+    """Find the tensors that the model lists on the CPU, and those that only a step shows."""
+    for group in groups_of(context, CODE):
+        if group.strays:
+            first = group.strays[0]
+            yield stray_candidate(group, first.kind, first.layer, _describe_strays(group))
+    yield from work_candidates(context, CODE, _describe_work)
+
+
+def _describe_strays(group: OpGroup) -> Wording:
+    strays = group.strays
+    kind = strays[0].kind
+    amount = size(sum(stray.bytes for stray in strays))
+    tensors = plural(sum(stray.tensors for stray in strays), "tensor")
+    message = (
+        f"{amount} of {_NOUNS[kind]} ({tensors}) is on the CPU while the model trains on the GPU"
+    )
+    if len(strays) > 1:
+        names = ", ".join(stray.layer for stray in strays[:MAX_NAMED_LAYERS])
+        message += f", in {len(strays)} layers such as {names}"
+    down_bytes = sum(work.down_bytes for work in group.works)
+    up_bytes = sum(work.up_bytes for work in group.works)
+    if copies := with_copies(down_bytes, up_bytes):
+        message += f"{copies} in a step"
+    return Wording(f"{message}.", _ADVICE[kind])
+
+
+def _describe_work(group: OpGroup) -> Wording:
+    work = group.works[0]
+    name = work.holder or "A tensor"
+    used = f"{work.op} runs there" if work.op else "it is used"
+    copies = with_copies(work.down_bytes, work.up_bytes)
+    message = f"{name} is on the CPU, and {used} {how_often(group)}{copies}."
+    if work.cause in _ADVICE:
+        return Wording(message, _ADVICE[work.cause])
+    if work.detail == "outsider":
+        advice = "Move it to the GPU once with .to(device), or make it an attribute of the model."
+        return Wording(message, f"{advice} Then drop the copies.")
+    if work.detail == "module":
+        fix = "Keep the modules in an nn.ModuleList or nn.ModuleDict"
+    else:
+        fix = "Register it with register_buffer (nn.Parameter or nn.ParameterList if it is trained)"
+    advice = f"{fix}: .to() skips lists, dicts and plain tensors. Then drop the copies."
+    return Wording(message, advice)
+
+
+def _is_settled(finding: Finding, progress: Progress) -> bool:
+    """Wait for a traced step to give the finding its line, which may have an ignore comment."""
+    if finding.file is not None or not progress.traces_ops:
+        return if_warning(finding, progress)
+    run = progress.run
+    has_traced = bool(run.traces or run.unseen or len(run.epochs))
+    return has_traced or progress.steady_s >= LIMITS.certain_after_s
+
+
+def _subject(finding: Finding) -> Subject:
+    """The layer and not the line, which the finding gains later, from a traced step."""
+    return (finding.cause, finding.layer)
+
+
+RULE = Rule(
+    code=CODE,
+    causes=(*_ADVICE, "unregistered"),
+    checks=(Check(check, Stage.OPS),),
+    topic=Topic.PLACEMENT,
+    order=20,
+    is_settled=_is_settled,
+    subject=_subject,
+    makes_mixed=True,
+)

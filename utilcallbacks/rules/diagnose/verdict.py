@@ -1,0 +1,145 @@
+"""The verdict: where the run trained and what held it back most, in a few sentences."""
+
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+
+from ...analysis.idle_time import IdleTimeModel
+from ...analysis.ignoring import is_ignored, without_ignored
+from ...analysis.job import missing_ranks
+from ...analysis.run import Run
+from ...records.findings import Finding, RanOn, Verdict
+from ...records.job import Summary
+from ...records.thresholds import LIMITS
+from ...records.units import coverage, percent, plural, ranks
+from ..core.parts import ALL_RULES, OP_COSTS, OP_GROUPS, SPEED_RULES, TIME_SHARES
+from ..core.registry import rule_for, rules
+
+_MAX_UNSEEN = 3
+_ENDINGS = {"failed": "Stopped by {error}.", "interrupted": "Interrupted.", "finished": ""}
+
+
+def verdict(run: Run, findings: Sequence[Finding], job: Sequence[Summary] = ()) -> Verdict:
+    """Sum up a run from the findings that stand. `job` has the known ranks of its job."""
+    warnings = [finding for finding in findings if finding.severity == "warning"]
+    ran_on = _ran_on(run, warnings, job)
+    costly = [finding for finding in warnings if (finding.cost or 0) >= LIMITS.warn_cost]
+    top = max(costly, key=lambda finding: finding.cost or 0, default=None)
+    sentences = [_where(run, ran_on, job), _how_busy(run, job)]
+    if top:
+        sentences.append(_held_back_by(top, job))
+    elif warnings:
+        sentences.append(f"{plural(len(warnings), 'warning')}.")
+    elif run.on_gpu and not IdleTimeModel(run).judged:
+        sentences.append("Too short to judge its speed.")
+    sentences.append(_not_seen(run))
+    if job and (missing := missing_ranks(job, run.start.world_size)):
+        sentences.append(f"Missing: {ranks(missing)}.")
+    if run.end:
+        sentences.append(_ENDINGS[run.end.outcome].format(error=run.end.error))
+    sentences += _other_endings(run, job)
+    return Verdict(ran_on, top.code if top else None, " ".join(filter(None, sentences)))
+
+
+def has_unjudged_cpu_work(run: Run) -> bool:
+    """Whether tensors or recurring ops were seen on the CPU, and a failure may have hidden that.
+
+    This keeps a failed rule from turning `mixed` into `gpu`, so it uses none of the rules' code.
+    """
+    deciding = [rule for rule in rules().values() if rule.makes_mixed]
+    # The costs are needed too: small work, and a library's, is a warning only by its cost.
+    needed = {ALL_RULES, SPEED_RULES, OP_GROUPS, OP_COSTS, TIME_SHARES}
+    needed.update(rule.part_of(check) for rule in deciding for check in rule.checks)
+    if not any(failure.part in needed for failure in run.degraded):
+        return False
+    strays = run.worst_placement.strays if run.worst_placement else ()
+    if any(not stray.offloaded for stray in strays) and not is_ignored("cpu-tensor", run):
+        return True
+    return any(
+        rule_for(work.code).makes_mixed
+        and work.cause != "offload"
+        and not is_ignored(work.code, run, work.site, *work.related)
+        for work in (seen.work for seen in run.work() if seen.recurs)
+    )
+
+
+def _ran_on(run: Run, warnings: Sequence[Finding], job: Sequence[Summary]) -> RanOn:
+    on_gpu = {rank.standing.on_gpu for rank in job} | {run.on_gpu if run.placement else None}
+    if True not in on_gpu:
+        return "cpu" if False in on_gpu else "unknown"
+    # The ranks' own findings count even if the rule that merges them has failed.
+    found = [*warnings, *(finding for rank in job for finding in rank.notes.findings)]
+    has_cpu_work = any(
+        finding.severity == "warning" and rule_for(finding.code).makes_mixed
+        for finding in without_ignored(run, found)
+    )
+    unjudged = has_unjudged_cpu_work(run) or any(rank.notes.unjudged_cpu_work for rank in job)
+    return "mixed" if False in on_gpu or has_cpu_work or unjudged else "gpu"
+
+
+def _where(run: Run, ran_on: RanOn, job: Sequence[Summary]) -> str:
+    """The first sentence: where it ran, with the evidence."""
+    if run.framework.watched_from_outside:
+        return (
+            "the program was watched from outside, so the placement of its weights and ops was "
+            "not seen."
+        )
+    if ran_on == "unknown":
+        return "the weights could not be read, so where it ran is not known."
+    who = f"{coverage(len(job), run.start.world_size)} " if job else ""
+    if ran_on == "cpu":
+        return f"{who}ran on the CPU: 0% of the weights were on a GPU."
+    trace = run.traces.get("train")
+    weights = _lowest(
+        run.placement.on_gpu_pct if run.placement else None,
+        (rank.standing.weights_on_gpu_pct for rank in job),
+    )
+    ops = _lowest(
+        trace.on_gpu_pct if trace else None, (rank.standing.ops_on_gpu_pct for rank in job)
+    )
+    evidence = f"{percent(weights or 0)} of weights"
+    if ops is not None:
+        evidence += f" and {percent(ops)} of ops"
+    mixed = ", with some work on the CPU" if ran_on == "mixed" else ""
+    return f"{who}ran on the GPU{mixed} ({evidence} there)."
+
+
+def _lowest(own: float | None, others: Iterable[float | None]) -> float | None:
+    return min((value for value in (own, *others) if value is not None), default=None)
+
+
+def _how_busy(run: Run, job: Sequence[Summary]) -> str:
+    by_rank = {r.rank: r.standing.util_pct for r in job if r.standing.util_pct is not None}
+    if len(by_rank) < 2:
+        util = next(iter(by_rank.values()), run.util_pct)
+        return "" if util is None else f"GPU busy {util:.0f}% of the time."
+    lowest = min(by_rank, key=lambda rank: by_rank[rank])
+    return (
+        f"GPUs busy {fmean(by_rank.values()):.0f}% of the time "
+        f"(lowest {by_rank[lowest]:.0f}%, rank {lowest})."
+    )
+
+
+def _held_back_by(top: Finding, job: Sequence[Summary]) -> str:
+    cause = f"/{top.cause}" if top.cause else ""
+    on = f" on {ranks(top.ranks)}" if top.ranks and len(top.ranks) < len(job) else ""
+    return f"Held back most by {top.code}{cause}{on}, at about {top.cost:.0%} of the run."
+
+
+def _not_seen(run: Run) -> str:
+    unseen = run.unseen[:_MAX_UNSEEN]
+    if any(gpu.unanswered for gpu in run.cards):
+        unseen.append("the card's readings, as its driver had not answered")
+    return f"Not seen: {'; '.join(unseen).rstrip('.')}." if unseen else ""
+
+
+def _other_endings(run: Run, job: Sequence[Summary]) -> list[str]:
+    """A sentence for each way in which other ranks ended differently from this one."""
+    own = (run.end.outcome, run.end.error) if run.end else (None, None)
+    by_ending: dict[str, list[int]] = {}
+    for rank in job:
+        outcome = rank.standing.outcome
+        error = rank.standing.error
+        if outcome != "finished" and (outcome, error) != own:
+            ending = f"stopped by {error}" if outcome else "not seen to finish"
+            by_ending.setdefault(ending, []).append(rank.rank)
+    return [f"{ranks(who).capitalize()}: {ending}." for ending, who in by_ending.items()]

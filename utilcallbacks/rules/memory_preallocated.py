@@ -1,0 +1,61 @@
+"""TensorFlow or JAX took half of the card or more, and uses at most half of that (info).
+
+`nvidia-smi` then shows a full card, which says nothing of how busy it is. Nothing needs fixing. To
+share the card, set `TF_FORCE_GPU_ALLOW_GROWTH=true` or `XLA_PYTHON_CLIENT_PREALLOCATE=false`.
+
+```sh
+# Before
+python train.py
+# After
+TF_FORCE_GPU_ALLOW_GROWTH=true python train.py
+```
+"""
+
+from collections.abc import Iterator
+
+from ..records.findings import Finding
+from ..records.units import size
+from .core.context import Context
+from .core.rule import Check, Rule, Topic
+from .core.settling import at_once
+
+CODE = "memory-preallocated"
+# A pool of half the GPU, half of it empty, is what makes nvidia-smi mislead.
+MIN_POOL_SHARE = 0.50
+MAX_USED_SHARE = 0.50
+
+
+def check(context: Context) -> Iterator[Finding]:
+    """Find a large pool that was taken up front and is mostly empty."""
+    run = context.run
+    allocator = run.allocator
+    if not (run.on_gpu and allocator):
+        return
+    if run.engine.allocates_on_demand and not allocator.preallocates:
+        return
+    pool = run.reserved_bytes or (run.device_bytes if allocator.preallocates else None)
+    peak = run.peak_bytes
+    if not pool or not run.capacity or peak is None:
+        return
+    if pool < MIN_POOL_SHARE * run.capacity or peak > MAX_USED_SHARE * pool:
+        return
+    advice = None
+    if setting := run.engine.on_demand_setting:
+        advice = f"Nothing is wrong. To leave room for other programs, set {setting}."
+    yield Finding(
+        code=CODE,
+        severity="info",
+        message=f"the card looks full because {run.engine.title} reserved {size(pool)} up front, "
+        f"with {size(peak)} in use; memory taken or capped does not show or limit how busy it is",
+        advice=advice,
+    )
+
+
+RULE = Rule(
+    code=CODE,
+    checks=(Check(check),),
+    topic=Topic.MEMORY,
+    order=230,
+    is_settled=at_once,
+    fails_as_info=True,
+)

@@ -1,0 +1,1 @@
+"""The wording and the checks that several rules use."""

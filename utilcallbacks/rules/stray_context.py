@@ -1,0 +1,52 @@
+"""A torch process has a context on a card that it does not train on.
+
+The context takes memory from whoever does train there, and in a job every rank may leave one on
+the first card. It is info if that is small and the card is otherwise empty. Call
+`torch.cuda.set_device` first, and give `torch.load` a `map_location`.
+
+```python
+# Before
+state = torch.load(path)
+# After
+torch.cuda.set_device(local_rank)
+state = torch.load(path, map_location=f"cuda:{local_rank}")
+```
+"""
+
+from collections.abc import Iterator
+
+from ..records.findings import Finding
+from .core.context import Context
+from .core.rule import Check, Rule, Topic
+from .core.settling import after_a_long_look
+from .shared.other_gpus import amount_held, can_judge_use, holds_pool, idle_gpus, is_stray, numbered
+
+CODE = "stray-context"
+
+
+def check(context: Context) -> Iterator[Finding]:
+    """Find the GPUs that this process opened by mistake."""
+    run = context.run
+    gpus = [gpu for gpu in idle_gpus(run) if is_stray(run, gpu)]
+    if not gpus or not can_judge_use(run):
+        return
+    own = run.cards[0].device.label if run.cards else "device"
+    device = "local_rank" if run.start.world_size > 1 else repr(own)
+    yield Finding(
+        code=CODE,
+        # On a GPU that is otherwise empty, a context takes nothing from anybody.
+        severity="warning" if any(gpu.shared or holds_pool(gpu) for gpu in gpus) else "info",
+        message=f"This process trains on {own}, and also has a CUDA context that holds "
+        f"{amount_held(gpus)} on {numbered(gpus)}.",
+        advice=f"Call torch.cuda.set_device({device}) before any other CUDA call, and give "
+        'torch.load a map_location. Until then a bare "cuda" is the first card.',
+    )
+
+
+RULE = Rule(
+    code=CODE,
+    checks=(Check(check),),
+    topic=Topic.MANY_GPUS,
+    order=430,
+    is_settled=after_a_long_look,  # the GPU may yet get some work
+)
