@@ -64,6 +64,15 @@ def reading(blocked_s, *parts):
         warning("host-sync/data-dependent-shape", 0.2, line=7),
     ),
     case(
+        "a library's work does not join the line that calls it",
+        run_of(
+            traced(work("cpu-op/cpu-inputs"), work(READ, library="transformers")),
+            training(sample("sync", 2, line(7)), idle_s=3),
+        ),
+        warning("cpu-op/cpu-inputs", 0.2, line=7),
+        warning(READ, 0.2, line=7, says="Inside transformers"),
+    ),
+    case(
         "two lines are two findings",
         run_of(traced(work("cpu-op/cpu-inputs"), work(READ, site=line(9)))),
         warning("cpu-op/cpu-inputs", line=7),
@@ -295,6 +304,17 @@ SLOW = training(fetches(8))
         run_of(HOURS, [SLOW] * 12),
         warning("input-bound", 0.8, says="Steps took 20 ms before"),
     ),
+    case(
+        "in place of the whole run's info",
+        run_of(HOURS[:108], [SLOW] * 12),
+        warning("input-bound", 0.8),
+    ),
+    case(
+        "steps over 25% slower",
+        run_of([training(steps=126)] * 3000, [SLOW] * 12),
+        warning("input-bound", 0.8),
+    ),
+    case("under 25% slower", run_of([training(steps=124)] * 3000, [SLOW] * 12)),
     case("for less", run_of(HOURS, [SLOW] * 11)),
     case("and then ends", run_of(HOURS, [SLOW] * 12, HOURS[:9])),
     case("under 20% of the time since", run_of(HOURS, [training(fetches(1.9))] * 12)),

@@ -25,6 +25,7 @@ def rank(held_s, steps=100, **waits):
     ),
     case("25%", [rank(2.7), rank(2.7)], warning(BOUND, 0.25)),
     case("under 25%", [rank(2.6), rank(2.6)]),
+    case("over 10 ms a step", [rank(8, steps=700), rank(8, steps=700)], warning(BOUND, 0.66)),
     case("under 10 ms a step", [rank(8, steps=1000), rank(8, steps=1000)], info(BOUND, 0.6)),
     case("hidden behind the backward pass", [rank(0.2, aside_s=8), rank(0.2, aside_s=8)]),
     case(

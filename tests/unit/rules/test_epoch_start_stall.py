@@ -102,6 +102,9 @@ def one_start(first_s):
     case("it is far longer than the first", one_start(0.05)),
     case("50 ms in a DataLoader", stalling(each_s=0.05, starts=40), warning(STALL, 0.204)),
     case("50 ms in tf.data is Keras's own", stalling(each_s=0.05, starts=40, kind="tf.data")),
+    case(
+        "70 ms in tf.data", stalling(each_s=0.07, starts=40, kind="tf.data"), warning(STALL, 0.285)
+    ),
     case("arrays need no starting", stalling(kind="arrays")),
     case("Keras pauses to stop its threads", stalling(each_s=0.2, kind="pydataset", workers=4)),
     case(

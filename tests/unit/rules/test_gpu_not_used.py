@@ -142,6 +142,8 @@ def test_a_cpu_build_comes_first_and_tells_of_the_next_obstacle(machine, second)
 def test_a_container_that_may_list_gpus_but_not_compute():
     machine = replace(SOUND, container=True, variables={"NVIDIA_DRIVER_CAPABILITIES": "utility"})
     assert explain(machine, TORCH).cause == "no-container-access"
+    granted = replace(machine, variables={"NVIDIA_DRIVER_CAPABILITIES": "compute,utility"})
+    assert explain(granted, TORCH).cause is None
 
 
 @pytest.mark.parametrize("machine", [None, BARE, BOXED, HIDDEN, OLD_DRIVER, DRIVERLESS, MAC])

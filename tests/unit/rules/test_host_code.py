@@ -15,11 +15,21 @@ from tests.unit.rules.builder import (
     traced,
     training,
     warning,
+    window,
 )
 from utilcallbacks.rules.diagnose import diagnose
 
 SCORE = line(30, "score")
 CALLER = line(10)
+
+
+def helper_that_launches(seconds):
+    """`score` has 5 s of host code, some in `rank`, and launches ops for `seconds`."""
+    return in_step(
+        sample("code", 2, SCORE, CALLER),
+        sample("code", 3, line(40, "rank"), SCORE, CALLER),
+        sample("launch", seconds, line(31, "score"), CALLER, idle_s=0),
+    )
 
 
 def in_step(*samples, **options):
@@ -48,6 +58,16 @@ def in_step(*samples, **options):
     case("10%", in_step(sample("code", 1, SCORE)), warning("host-code", 0.1, line=30)),
     case("under 10%", in_step(sample("code", 0.9, SCORE)), info("host-code", 0.09, line=30)),
     case("under 5%", in_step(sample("code", 0.4, SCORE))),
+    case(
+        "0.3 s of samples stand for the whole run",
+        run_of(traced(), window(2, phase("step", 10), stacks=(sample("code", 0.3, SCORE),))),
+        warning("host-code", 0.8, line=30),
+    ),
+    case(
+        "fewer are not used",
+        run_of(traced(), window(2, phase("step", 10), stacks=(sample("code", 0.29, SCORE),))),
+        warning("small-steps", 0.8),
+    ),
     case("in one step only", in_step(sample("code", 3, SCORE, visits=1))),
     case("under 1 ms a step", run_of(traced(), training(sample("code", 3, SCORE), steps=4000))),
     case("on the CPU", in_step(sample("code", 6, SCORE), placement=ON_CPU)),
@@ -87,10 +107,14 @@ def test_code_in_the_step(run, expected):
 @table(
     case(
         "a helper and what it calls are one finding",
-        in_step(
-            sample("code", 2, SCORE, CALLER), sample("code", 3, line(40, "rank"), SCORE, CALLER)
-        ),
+        helper_that_launches(0.49),
         warning("host-code", 0.5, line=40),
+    ),
+    case(
+        "unless it launches ops for over a tenth of that time",
+        helper_that_launches(0.51),
+        warning("host-code", 0.3, line=40),
+        warning("host-code", 0.2, line=30),
     ),
     case(
         "two helpers are two",

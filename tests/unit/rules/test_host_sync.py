@@ -132,7 +132,8 @@ def logged(owner, idle_s=3, visits=5000):
     case("20%", logged(BAR, idle_s=2), warning(READ, 0.2)),
     case("under 20%", logged(BAR, idle_s=1.9), info(READ, 0.19)),
     case("under 10%", logged(BAR, idle_s=0.9)),
-    case("a bar that was sampled in few steps", logged(BAR, visits=40), warning(READ, 0.3)),
+    case("a bar that was sampled in 21 steps", logged(BAR, visits=21), warning(READ, 0.3)),
+    case("in 20", logged(BAR, visits=20)),
     case("a logger in few steps", logged("CSVLogger", visits=40)),
     case(
         "a logger in each step",

@@ -117,11 +117,21 @@ SERIAL = source(workers=0)
     ),
     case("on the CPU, under 10 ms a batch", starved(SERIAL, 0.9, placement=ON_CPU)),
     case(
+        "on the CPU, over 10 ms a batch",
+        starved(SERIAL, 1.1, placement=ON_CPU),
+        warning(NO_WORKERS, 0.11),
+    ),
+    case(
         "four steps are judged",
         run_of(SERIAL, training(phase("input", 7, waits=4), steps=4)),
         warning(NO_WORKERS, 0.7),
     ),
     case("three are too few", run_of(SERIAL, training(phase("input", 7, waits=3), steps=3))),
+    case(
+        "0.8 s is judged",
+        run_of(SERIAL, window(0.3, phase("step", 0.3), phase("input", 0.5, waits=10), steps=10)),
+        warning(NO_WORKERS, 0.625),
+    ),
     case(
         "0.7 s is too short",
         run_of(SERIAL, window(0.2, phase("step", 0.2), phase("input", 0.5, waits=10), steps=10)),
@@ -188,6 +198,8 @@ def handing_over(seconds):
         two_workers(cpu_s=20, busy_threads=2),
         warning(FEW_CORES, 0.7, advises="--cpus-per-task"),
     ),
+    case("workers that compute for over 30%", two_workers(cpu_s=6.1), warning(FEW_CORES, 0.7)),
+    case("for under 30%", two_workers(cpu_s=5.9), warning("input-bound", 0.7)),
     case(
         "three busy threads a worker",
         two_workers(cpu_s=20, busy_threads=3),
@@ -216,7 +228,7 @@ def handing_over(seconds):
     ),
     case(
         "idle workers that do not",
-        two_workers(cpu_s=1, read_bytes=MIB),
+        two_workers(cpu_s=1, read_bytes=1500 * 1024),
         warning("input-bound", 0.7, advises="network calls, locks or sleeps"),
     ),
     case("under 5 ms to hand a batch over", handing_over(4.9)),
@@ -362,6 +374,7 @@ def idle_in_step(idle_s, *phases, pipeline=None, framework=TENSORFLOW, **fields)
     case(
         "and the fetch too", idle_in_step(8.1, phase("input", 3, waits=100)), warning(PYTHON, 0.8)
     ),
+    case("over 15 ms a step", idle_in_step(7, steps=400), warning(PYTHON, 0.66)),
     case(
         "under 15 ms a step is not the GIL", idle_in_step(7, steps=500), warning("small-steps", 0.7)
     ),

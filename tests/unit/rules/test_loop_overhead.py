@@ -61,6 +61,16 @@ def run_with(*parts, **options):
     case("once", run_with(saving(4, waits=1))),
     case("one slow save among quick ones", run_with(saving(4, longest=3.7))),
     case(
+        "one save under three times the others",
+        run_with(saving(1.19, longest=0.29)),
+        warning(CHECKPOINT, 0.119),
+    ),
+    case(
+        "one over that counts as a usual one",
+        run_with(saving(1.39, longest=0.40)),
+        warning(CHECKPOINT, 0.11),
+    ),
+    case(
         "on the CPU",
         run_with(saving(4), placement=ON_CPU),
         warning(CHECKPOINT, 0.4, says="stops training"),

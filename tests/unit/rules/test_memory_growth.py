@@ -19,6 +19,12 @@ def epochs(*levels_by_epoch, **options):
     return run_of(gpu(), entries, **options)
 
 
+def creeping(mib):
+    """A run whose memory grows by `mib` in every thousand steps."""
+    points = tuple((1000 * n, n * mib * MIB) for n in range(10))
+    return run_of(gpu(), training(after_steps=points))
+
+
 def rising(by, steps=10, start=100):
     return [start + by * step for step in range(1, steps + 1)]
 
@@ -39,10 +45,8 @@ def rising(by, steps=10, start=100):
     case("five readings", epochs(rising(10, steps=5))),
     case("over 2 MiB in all", epochs(rising(0.25)), warning(GROWTH)),
     case("a list of losses", epochs(rising(0.2))),
-    case(
-        "over two million steps from full",
-        run_of(gpu(), training(after_steps=tuple((1000 * n, n * MIB) for n in range(1, 10)))),
-    ),
+    case("under two million steps from full", creeping(6), warning(GROWTH)),
+    case("over two million", creeping(5)),
     case("one jump", epochs([100] * 5 + [900] * 5)),
     case("it levels off", epochs(rising(10, steps=5) + [150] * 5)),
     case("batches of varying length", epochs([100, 400, 120, 200, 500, 150, 300, 600, 200, 400])),

@@ -32,6 +32,12 @@ IDLE = training(idle_s=8)
         "only the stream says idle",
         run_of(training(sample("launch", 8), measured_s=0, queue_seen=True)),
     ),
+    case(
+        "0.4 s of readings",
+        run_of(replace(IDLE, measured_s=0.4, busy_s=0.08)),
+        warning("small-steps", 0.8),
+    ),
+    case("fewer readings", run_of(replace(IDLE, measured_s=0.39, busy_s=0.08))),
     case("only the driver says idle", run_of(training(sample("launch", 1), idle_s=8))),
     case("one long step", run_of(window(1, phase("step", 4, longest=3)))),
     case(

@@ -14,6 +14,7 @@ from tests.unit.rules.builder import (
     traced,
     training,
     warning,
+    window,
     work,
 )
 from utilcallbacks.records.environment import Build
@@ -73,6 +74,13 @@ def starved(seconds):
         [rank(1.9, steps=training(steps=1000)), rank(0, steps=training(steps=1000))],
     ),
     case("the other rank's record is missing", [rank(2), None]),
+    case(
+        "too short to judge",
+        [
+            record_of(window(0.7, phase("step", 0.7)), Waits({"step": held_s}))
+            for held_s in (0.5, 0)
+        ],
+    ),
     case("one long wait", [record_of(training(), Waits({"step": 5}, longest_s=5)), rank(0)]),
     case("waiting for a checkpoint", [rank(0), record_of(training(), Waits({"checkpoint": 5}))]),
     case(
@@ -197,6 +205,15 @@ BLOCKED = training(sample("sync", 5, line(7)), idle_s=5)
         warning(GPU_WORK, 0.6),
     ),
     case("a loader that would", [rank(6, steps=starved(2)), rank(0)], warning(GPU_WORK, 0.6)),
+    case(
+        "an op on the CPU stands, though its fix would gain nothing",
+        [
+            rank(6, traced(work("cpu-op/cpu-inputs", seconds=0.02)), steps=training(idle_s=2)),
+            rank(0),
+        ],
+        warning(GPU_WORK, 0.6),
+        warning("cpu-op/cpu-inputs", 0, line=7, ranks=[0]),
+    ),
     case(
         "a fault of all ranks stands",
         [rank(1.5, steps=starved(6)), rank(0, steps=starved(6))],
