@@ -2,7 +2,6 @@
 
 import keras
 import numpy as np
-from typing_extensions import override
 
 from . import work
 
@@ -26,7 +25,6 @@ class Batches(keras.utils.PyDataset):
     def __len__(self):
         return self.count
 
-    @override
     def __getitem__(self, index):
         work.sleep(self.ms)
         return self.batch

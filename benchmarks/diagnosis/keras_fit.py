@@ -7,7 +7,6 @@ from pathlib import Path
 
 import keras
 import numpy as np
-from typing_extensions import override
 
 from utilcallbacks.keras import GPUMonitor
 
@@ -29,7 +28,6 @@ class Score(keras.metrics.Mean):
         super().__init__(name="score")
         self.setup = setup
 
-    @override
     def update_state(self, y_true, y_pred, sample_weight=None):
         if y_pred.device.type != "meta":
             work.KINDS[self.setup.host_by](self.setup.host, y_pred)
@@ -38,7 +36,6 @@ class Score(keras.metrics.Mean):
 class Retraced(keras.Sequential):
     """A model whose step is a plain `tf.function`, which is traced for each new shape."""
 
-    @override
     def make_train_function(self, force=False):
         import tensorflow as tf
 
@@ -54,15 +51,12 @@ class Timer(keras.callbacks.Callback):
         self.timer = timer
         self.count = count
 
-    @override
     def on_epoch_begin(self, epoch, logs=None):
         self.timer.epoch_begins()
 
-    @override
     def on_train_batch_begin(self, batch, logs=None):
         self.model.stop_training = self.timer.step_begins(self.count)
 
-    @override
     def on_epoch_end(self, epoch, logs=None):
         self.model.stop_training = self.timer.step_s is not None
 
@@ -75,7 +69,6 @@ class RemoteCheckpoint(keras.callbacks.ModelCheckpoint):
         super().__init__(f"{root}/model.weights.h5", save_weights_only=True, save_freq=every)
         self.ms = setup.chore_ms
 
-    @override
     def _save_model(self, *args, **kwargs):
         super()._save_model(*args, **kwargs)
         work.sleep(self.ms)
@@ -88,7 +81,6 @@ class EachStep(keras.callbacks.Callback):
         super().__init__()
         self.setup = setup
 
-    @override
     def on_train_batch_end(self, batch, logs=None):
         work.sleep(self.setup.chore_ms)
 
@@ -104,7 +96,6 @@ class EachEpoch(keras.callbacks.Callback):
         super().__init__()
         self.setup = setup
 
-    @override
     def on_epoch_end(self, epoch, logs=None):
         work.sleep(self.setup.chore_ms)
         if self.setup.chore == "gc":

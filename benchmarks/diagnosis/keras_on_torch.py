@@ -2,7 +2,6 @@
 
 import keras
 import torch
-from typing_extensions import override
 
 from tools.device import DEVICE, gpu
 
@@ -19,12 +18,10 @@ class Apply(keras.layers.Layer):
         super().__init__()
         self.function = function
 
-    @override
     def call(self, x):
         self.function(x)
         return x
 
-    @override
     def compute_output_shape(self, shape):
         return shape
 

@@ -12,7 +12,6 @@ import lightning.pytorch as pl
 import torch
 import torchmetrics
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from typing_extensions import override
 
 from tools.device import DEVICE, gpu, restore
 from utilcallbacks.lightning import GPUMonitor
@@ -31,11 +30,9 @@ class Score(torchmetrics.Metric):
         super().__init__()
         self.setup = setup
 
-    @override
     def update(self, outputs):
         work.KINDS[self.setup.host_by](self.setup.host, outputs)
 
-    @override
     def compute(self):
         return 0
 
@@ -53,16 +50,13 @@ class Net(pl.LightningModule):
         self.placed = place(setup)
         self.pool = torch.compile(lambda h: h.tanh().mean(), backend="eager", dynamic=False)
 
-    @override
     def on_fit_start(self):
         if self.config.placed == "layer":
             self.placed.cpu()
 
-    @override
     def forward(self, x):
         return self.more(self.body(x))
 
-    @override
     def training_step(self, batch, index):
         setup = self.config
         debugging = setup.slow == "anomaly-block"
@@ -116,31 +110,26 @@ class Net(pl.LightningModule):
         if self.config.host:
             work.KINDS[self.config.host_by](self.config.host, data)
 
-    @override
     def on_after_backward(self):
         if self.config.backward:
             gpu.launch(self.config.gpu * self.config.backward / 1e3)
 
-    @override
     def on_train_batch_end(self, outputs, batch, index):
         if self.config.host_in == "hook":
             self.host_work(outputs["loss"])
         if index + 1 == self.config.steps:
             self.epoch_loss = outputs["loss"].item()
 
-    @override
     def on_train_epoch_end(self):
         if self.config.chore_in == "hook":
             do_chore(self)
 
-    @override
     def validation_step(self, batch, index):
         hidden = self(batch[0])
         gpu.launch(self.config.gpu / 1e3)
         if self.config.host_in == "validation":
             self.host_work(hidden)
 
-    @override
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=1e-3)
 
@@ -164,7 +153,6 @@ def do_chore(net, loss=None):
 class EachStep(pl.Callback):
     """Does the chore after each step."""
 
-    @override
     def on_train_batch_end(self, trainer, net, *_):
         do_chore(net)
 
@@ -172,7 +160,6 @@ class EachStep(pl.Callback):
 class EachEpoch(pl.Callback):
     """Does the chore after each epoch."""
 
-    @override
     def on_train_epoch_end(self, trainer, net):
         do_chore(net)
 
@@ -187,11 +174,9 @@ class RemoteLogger(pl.loggers.Logger):
         super().__init__()
         self.ms = ms
 
-    @override
     def log_hyperparams(self, params):
         pass
 
-    @override
     def log_metrics(self, metrics, step=None):
         work.sleep(self.ms)
 
@@ -202,7 +187,6 @@ class RemoteCheckpoints(TorchCheckpointIO):
     def __init__(self, ms):
         self.ms = ms
 
-    @override
     def save_checkpoint(self, checkpoint, path, storage_options=None):
         super().save_checkpoint(checkpoint, path)
         work.sleep(self.ms)
@@ -214,15 +198,12 @@ class Timer(pl.Callback):
     def __init__(self, timer):
         self.timer = timer
 
-    @override
     def on_train_epoch_start(self, trainer, net):
         self.timer.epoch_begins()
 
-    @override
     def on_train_batch_start(self, trainer, *_):
         trainer.should_stop = self.timer.step_begins()
 
-    @override
     def on_train_epoch_end(self, trainer, net):
         trainer.should_stop = self.timer.step_s is not None
 

@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
-from typing_extensions import override
 
 from . import work
 
@@ -26,7 +25,6 @@ class Batches(Dataset):
     def __len__(self):
         return self.count
 
-    @override
     def __getitem__(self, index):
         if self.ms:
             work.KINDS[self.setup.load_by](self.ms)
@@ -56,7 +54,6 @@ class SlowDisk(io.BytesIO):
         super().__init__()
         self.ms = ms
 
-    @override
     def flush(self):
         work.sleep(self.ms)
         self.ms = 0
@@ -69,7 +66,6 @@ class Spectrum(torch.nn.Module):
         super().__init__()
         self.size = size
 
-    @override
     def forward(self, hidden):
         noise = torch.rand(self.size, self.size, device=hidden.device) + hidden.detach().mean()
         return torch.linalg.svd(noise.cpu())[1][-1].to(hidden.device)
@@ -78,7 +74,6 @@ class Spectrum(torch.nn.Module):
 class Mask(Spectrum):
     """Makes a mask on the CPU in each step."""
 
-    @override
     def forward(self, hidden):
         mask = torch.triu(torch.ones(self.size, self.size)).to(hidden.device)
         return hidden.mean() * mask[0, 0]
@@ -87,7 +82,6 @@ class Mask(Spectrum):
 class RoundTrip(Spectrum):
     """Takes its input through NumPy and back, which takes `size` milliseconds."""
 
-    @override
     def forward(self, hidden):
         values = hidden.detach().cpu().numpy()
         work.sleep(self.size)
@@ -101,7 +95,6 @@ class Table(torch.nn.Module):
         super().__init__()
         self.table = torch.ones(mib << 18)
 
-    @override
     def forward(self, hidden):
         return hidden.mean() * self.table.to(hidden.device)[0]
 
@@ -114,7 +107,6 @@ class Wide(torch.nn.Module):
         self.up = torch.nn.Linear(WIDTH, size)
         self.across = torch.nn.Linear(size, size)
 
-    @override
     def forward(self, hidden):
         return self.across(self.up(hidden.cpu())).to(hidden.device).square().mean()
 
