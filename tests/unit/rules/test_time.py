@@ -1,1 +1,0 @@
-from tests.unit.rules.builder import phase, window  # noqa: F401
