@@ -1,14 +1,13 @@
-"""What scenarios about time share. It imports no framework."""
+"""Checks on a report's findings about time. It imports no framework."""
 
-import contextlib
 import os
 import re
-import time
 
 import pytest
 
 from tests.integration.kit import find, warnings
 
+in_virtual_time = pytest.mark.usefixtures("virtual_time")
 needs_two_cores = pytest.mark.skipif(
     len(os.sched_getaffinity(0)) < 2, reason="the advice is different on one core"
 )
@@ -23,8 +22,20 @@ def blamed(report, wanted, *others):
 
 
 def silent(report):
+    """Check that nothing warns, in a run that was long enough for its speed to be judged."""
     assert warnings(report) == [], str(report)
     assert report.verdict.bottleneck is None
+    assert "Too short" not in str(report), str(report)
+
+
+def about(share):
+    """A share of the run, to within the two points that an epoch's first and last step take."""
+    return pytest.approx(share, abs=0.02)
+
+
+def sampled(share):
+    """A share that is estimated from stack samples, whose rate aims at an error of five points."""
+    return pytest.approx(share, abs=0.05)
 
 
 def said(finding):
@@ -38,21 +49,3 @@ def printed(caplog):
         for message in caplog.messages
     )
     return [match[1] or match[2] for match in found if match]
-
-
-def compute(seconds):
-    """Use this much CPU time, however long that takes beside other processes."""
-    end = time.thread_time() + seconds
-    while time.thread_time() < end:
-        sum(number * number for number in range(100))
-
-
-@contextlib.contextmanager
-def confined_to(count):
-    """Let this thread, and what it starts, use only so many cores."""
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, sorted(cores)[:count])
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, cores)

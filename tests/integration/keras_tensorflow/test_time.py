@@ -1,6 +1,5 @@
-"""Findings about time for Keras on TensorFlow."""
+"""Findings about time for Keras on TensorFlow, in virtual time."""
 
-import json
 import time
 
 import keras
@@ -8,22 +7,26 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.integration.kit import find, run_script, warnings
+from tests.integration.kit import find, warnings
 from tests.integration.kit_keras import BATCH, arrays, fit, model
-from tests.integration.kit_time import blamed, compute, needs_two_cores, said, silent
+from tests.integration.kit_time import about, blamed, needs_two_cores, said, silent
 from tests.integration.kit_time_keras import *  # noqa: F403
 from tests.integration.kit_time_keras import GPU_S
+from tests.marks import needs
+from tests.virtual.libraries import dispatch
 from tools.simgpu import tf_device
 from utilcallbacks.keras import GPUMonitor
+
+fetches_in_python = needs("keras", "3.16", "fetches in the graph")
 
 
 def batches(count):
     return tf.data.Dataset.from_tensor_slices(arrays(count)).batch(BATCH, drop_remainder=True)
 
 
-def through(work, seconds):
+def in_python(seconds):
     def prepare(x):
-        work(seconds)
+        time.sleep(seconds)
         return x
 
     return lambda x, y: (tf.ensure_shape(tf.py_function(prepare, [x], x.dtype), x.shape), y)
@@ -34,15 +37,17 @@ def fail(*args):
 
 
 def degraded_wait(**options):
-    monitor, data = GPUMonitor(), batches(15).map(through(time.sleep, 0.04))
-    model(0.002).fit(data, callbacks=[monitor], verbose=0, **options)
+    monitor = GPUMonitor()
+    data = batches(5).map(in_python(0.3)).prefetch(2)
+    model(GPU_S).fit(data, callbacks=[monitor], verbose=0, **options)
     assert find(monitor.report, "monitor-degraded")
     return monitor.report.epochs[-1].metrics["gpu/input_wait_pct"]
 
 
+@fetches_in_python
 def test_the_wait_for_input_outlives_a_failure_in_another_part(monkeypatch):
     monkeypatch.setattr("utilcallbacks.integrations.keras.loop.validation_iterator", fail)
-    assert degraded_wait(epochs=3, validation_data=arrays(1)) > 40
+    assert degraded_wait(epochs=2, validation_data=arrays(1)) > 40
 
 
 def test_fetches_that_cannot_be_timed_give_no_figure(monkeypatch):
@@ -59,34 +64,32 @@ def test_an_iterator_is_left_as_it_was_after_its_epoch():
         def on_epoch_end(self, epoch, logs=None):
             left.append([name for name, value in vars(iterators[-1]).items() if callable(value)])
 
-    iterators, left = [], []
+    iterators = []
+    left = []
     fit(model(0.002), batches(5), callbacks=[Spy()], epochs=2)
     assert left == [[], []]
 
 
-def test_python_in_a_pipeline_that_is_parallel_already():
-    data = batches(22).map(through(compute, 0.08), num_parallel_calls=2).prefetch(2)
-    finding = blamed(fit(model(0.02), data), "input-bound/python-in-pipeline")
+def test_python_in_a_pipeline():
+    data = batches(12).map(in_python(0.3)).prefetch(2)
+    finding = blamed(fit(model(GPU_S), data), "input-bound/python-in-pipeline")
+    assert finding.cost == about(0.75)
     assert "TensorFlow ops" in finding.advice
     assert "processes" in finding.advice
     assert "parallel" not in said(finding)
     assert "py_function" in finding.source
 
 
-@pytest.mark.parametrize("prefetch", [False, True])
-def test_a_pipeline_that_does_not_run_ahead(prefetch):
+def test_a_pipeline_that_does_not_run_ahead():
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False
-    data = batches(25).map(through(time.sleep, 0.03)).with_options(options)
-    report = fit(model(GPU_S), data.prefetch(2) if prefetch else data)
-    if prefetch:
-        silent(report)
-    else:
-        assert "prefetch" in blamed(report, "input-bound/no-prefetch").advice
+    data = batches(12).map(in_python(0.06)).with_options(options)
+    assert "prefetch" in blamed(fit(model(GPU_S), data), "input-bound/no-prefetch").advice
 
 
+@fetches_in_python
 def test_a_shuffle_buffer_after_a_slow_map():
-    slow = through(time.sleep, 0.03)
+    slow = in_python(0.06)
     report = fit(model(GPU_S), batches(10).map(slow).shuffle(10).prefetch(2), epochs=3)
     finding = blamed(report, "epoch-start-stall/shuffle-buffer")
     assert all(words in finding.advice for words in ("before", "cache", "mixes less well"))
@@ -108,7 +111,7 @@ def test_a_dataloader_gets_a_dataloaders_advice():
 
 
 def test_input_inside_the_graph_is_inferred_from_idle_time():
-    data = batches(40).map(through(time.sleep, 0.06)).prefetch(2)
+    data = batches(40).map(in_python(0.06)).prefetch(2)
     report = fit(model(0.02, steps_per_execution=4), data)
     assert "inferred" in blamed(report, "input-bound/python-in-pipeline").message
     assert report.epochs[0].metrics["gpu/input_wait_pct"] is None
@@ -116,22 +119,22 @@ def test_input_inside_the_graph_is_inferred_from_idle_time():
 
 
 def test_running_eagerly_takes_the_place_of_small_steps():
-    many = [keras.layers.LayerNormalization() for _ in range(5)]
-    report = fit(model(0, many, run_eagerly=True), 25)
+    launches = keras.layers.Lambda(lambda x: dispatch(GPU_S) or x)
+    report = fit(model(GPU_S / 10, [launches], run_eagerly=True), 14)
     assert "run_eagerly=True" in blamed(report, "slow-path/eager").message
 
 
-def test_recurrent_dropout_on_long_sequences():
+def test_recurrent_dropout():
     """The simulator has no cuDNN, so the twin is a layer that turns it down by name."""
 
     def train(steps, **options):
         layer = keras.layers.GRU(8, recurrent_dropout=0.2, name="memory", **options)
-        net = keras.Sequential([keras.Input((200, 4)), layer, keras.layers.Dense(4)])
+        net = keras.Sequential([keras.Input((5, 4)), layer, keras.layers.Dense(4)])
         net.compile("sgd", "mse", jit_compile=False)
-        data = tf.data.Dataset.from_tensors((np.ones((2, 200, 4), "f"), np.ones((2, 4), "f")))
+        data = tf.data.Dataset.from_tensors((np.ones((2, 5, 4), "f"), np.ones((2, 4), "f")))
         return fit(net, data.repeat(steps))
 
-    report = train(25)
+    report = train(4)
     assert warnings(report) == ["slow-path/no-cudnn-rnn"]
     finding = find(report, "slow-path")
     assert finding.layer == "memory"
@@ -148,7 +151,7 @@ def sequences():
 
 class Traced(keras.Sequential):
     def make_train_function(self, force=False):
-        step = tf.function(self.train_step)
+        step = tf.function(lambda batch: dispatch(0.2) or self.train_step(batch), autograph=False)
         self.train_function = lambda batches: step(next(batches))
 
 
@@ -156,17 +159,24 @@ def test_a_step_that_is_traced_again_for_each_length():
     pool = keras.layers.GlobalAveragePooling1D()
     net = Traced([keras.Input((None, 4)), pool, keras.layers.Dense(4)])
     net.compile("sgd", "mse", jit_compile=False)
-    report = fit(net, sequences(), steps_per_epoch=20, shuffle=False)
+    report = fit(net, sequences(), steps_per_epoch=18, shuffle=False)
     finding = blamed(report, "recompiling/retrace")
     assert "None" in finding.advice
     assert "bucket" in finding.advice
 
 
-def test_xla_compiles_for_each_new_length():
+def test_xla_compiles_for_each_new_length(monkeypatch):
+    execute = tf.__internal__.function.Function.__call__
+
+    def compile_and_execute(function, *args, **kwargs):
+        dispatch(0.2)  # XLA's own work takes no virtual time
+        return execute(function, *args, **kwargs)
+
+    monkeypatch.setattr(tf.__internal__.function.Function, "__call__", compile_and_execute)
     pool = keras.layers.GlobalAveragePooling1D()
     net = keras.Sequential([keras.Input((None, 4)), pool, keras.layers.Dense(4)])
     net.compile("sgd", "mse", jit_compile=True)
-    report = fit(net, sequences(), steps_per_epoch=25, shuffle=False)
+    report = fit(net, sequences(), steps_per_epoch=18, shuffle=False)
     assert "bucket" in blamed(report, "recompiling/xla").advice
 
 
@@ -180,7 +190,7 @@ def test_a_short_last_batch_is_not_recompiling():
 def test_a_starved_cnn_is_shown_to_run_on_the_gpu():
     def images():
         while True:
-            time.sleep(0.08)
+            time.sleep(0.15)
             yield np.ones((2, 8, 8, 3), "f"), np.ones((2, 4), "f")
 
     layers = keras.layers
@@ -189,37 +199,8 @@ def test_a_starved_cnn_is_shown_to_run_on_the_gpu():
     )
     net.compile("sgd", "mse", jit_compile=False)
     tf_device.set_matmul_seconds(0.001)
-    report = fit(net, images(), steps_per_epoch=22, shuffle=False)
+    report = fit(net, images(), steps_per_epoch=12, shuffle=False)
     blamed(report, "input-bound/no-workers")
     assert report.verdict.ran_on == "gpu"
     assert all(word in report.verdict.summary for word in ("weights", "ops", "busy"))
     assert not any(word in str(report) for word in ("cuFFT", "cuDNN"))
-
-
-@needs_two_cores
-def test_a_full_card_that_idles_between_reading_and_saving(tmp_path):
-    """The pool is taken once in a process, so this has its own."""
-    script = """
-        import json, pathlib
-        from tools.simgpu import tf_device
-        tf_device.install(pool=True)
-        from tests.integration.kit_keras import Batches, fit, model
-        from tests.integration.kit_time_keras import SlowCheckpoint
-
-        saves = SlowCheckpoint(pathlib.Path("."), 0.05, save_freq=1)
-        report = fit(model(0.005), Batches(9, 0.35), callbacks=[saves])
-        pathlib.Path("report.json").write_text(json.dumps(report.to_dict()))
-    """
-    ran = run_script(tmp_path, script)
-    assert ran.returncode == 0, ran.stderr
-    report = json.loads((tmp_path / "report.json").read_text())
-    found = [(f["code"], f["cause"], f["severity"]) for f in report["findings"]]
-    assert found == [
-        ("input-bound", "no-workers", "warning"),
-        ("loop-overhead", "checkpoint", "warning"),
-        ("memory-preallocated", None, "info"),
-    ]
-    assert "Fix the input too" in report["findings"][1]["advice"]
-    assert report["epochs"][0]["metrics"]["gpu/idle_pct"] > 40
-    assert report["verdict"]["ran_on"] == "gpu"
-    assert "CPU" not in report["verdict"]["summary"]

@@ -1,4 +1,4 @@
-"""Findings about time for Keras on torch."""
+"""Findings about time for Keras on torch, in virtual time."""
 
 import time
 
@@ -7,9 +7,11 @@ import torch
 from torch.utils.data import DataLoader
 
 from tests.integration.kit_keras import Batches, fit, model
-from tests.integration.kit_time import blamed, needs_two_cores, silent
+from tests.integration.kit_time import about, blamed, needs_two_cores, said, silent
 from tests.integration.kit_time_keras import *  # noqa: F403
 from tests.integration.kit_time_keras import GPU_S
+from tests.marks import needs
+from tests.virtual.libraries import dispatch
 
 
 class Prepared(torch.utils.data.Dataset):
@@ -25,21 +27,22 @@ class Prepared(torch.utils.data.Dataset):
 
 @needs_two_cores
 def test_a_dataloader_gets_a_dataloaders_advice():
-    report = fit(model(GPU_S), DataLoader(Prepared(16, 0.12), batch_size=None))
+    report = fit(model(GPU_S), DataLoader(Prepared(10, 0.3), batch_size=None))
     assert "num_workers=" in blamed(report, "input-bound/no-workers").advice
 
 
 @needs_two_cores
+@needs("keras", "3.16", "has one step at a time")
 def test_several_steps_an_execution():
-    report = fit(model(GPU_S, steps_per_execution=2), Batches(20, 0.12))
-    assert blamed(report, "input-bound/no-workers").cost > 0.4
+    report = fit(model(GPU_S, steps_per_execution=2), Batches(20, 0.3))
+    assert blamed(report, "input-bound/no-workers").cost == about(0.75)
 
 
 def test_numpy_in_a_custom_loss():
     def loss(wanted, got):
         if got.device.type != "meta":
             errors = keras.ops.convert_to_numpy(got - wanted)
-            time.sleep(0.06 + 0 * float(errors.sum()))
+            time.sleep(0.2 + 0 * float(errors.sum()))
         return keras.ops.mean(keras.ops.square(got - wanted))
 
     net = model(GPU_S)
@@ -47,13 +50,25 @@ def test_numpy_in_a_custom_loss():
     assert blamed(fit(net, 16), "host-code").source.startswith("time.sleep")
 
 
-def test_host_code_behind_queued_kernels_costs_nothing():
-    class Waits(keras.layers.Layer):
-        def call(self, x):
-            time.sleep(0.03)
-            return x
+class Spends(keras.layers.Layer):
+    def __init__(self, spend):
+        super().__init__()
+        self.spend = spend
 
-    net = model(0.08)
-    net.add(Waits())
+    def call(self, x):
+        self.spend()
+        return x
+
+
+def test_host_code_behind_queued_kernels_costs_nothing():
+    net = model(GPU_S)
+    net.add(Spends(lambda: time.sleep(GPU_S / 2)))
     net.compile("sgd", "mse")
     silent(fit(net, 18))
+
+
+def test_steps_that_take_longer_to_launch_than_to_run():
+    report = fit(model(GPU_S / 10, [Spends(lambda: dispatch(GPU_S))]), 18)
+    finding = blamed(report, "small-steps")
+    assert "steps_per_execution" in finding.advice
+    assert "workers" not in said(finding)

@@ -1,4 +1,4 @@
-"""Each epoch's figures, against the device's own truth."""
+"""Each epoch's metrics, against the simulated GPU's own truth, in virtual time."""
 
 import time
 
@@ -8,8 +8,11 @@ import torch
 
 from tests.integration.kit import CORE_METRICS, find, warnings
 from tests.integration.kit_lightning import Net, fit, loader
+from tests.integration.kit_time import in_virtual_time
 from tools.device import DEVICE, gpu
 from utilcallbacks.lightning import GPUMonitor
+
+pytestmark = in_virtual_time
 
 MIB = 1 << 20
 
@@ -37,15 +40,15 @@ def rest(seconds):
 
 @pytest.mark.parametrize(
     ("busy_s", "idle_s", "steps", "epochs", "within"),
-    [(0.03, 0, 70, 2, 6), (0.02, 0.02, 50, 2, 6), (0.25, 0.75, 2, 2, 6), (0.3, 0.7, 5, 1, 3)],
+    [(0.2, 0, 10, 2, 1), (0.1, 0.1, 10, 2, 1), (0.25, 0.75, 2, 2, 6), (0.3, 0.7, 5, 1, 3)],
     ids=["busy", "steady", "spiky", "long-spiky"],
 )
 def test_utilization(busy_s, idle_s, steps, epochs, within):
     truth = Truth()
     report = fit(Net(busy_s, rest(idle_s)), steps, callbacks=[truth], epochs=epochs)
-    figures = [epoch.metrics for epoch in report.epochs]
-    assert [f["gpu/util_pct"] for f in figures] == pytest.approx(truth.util, abs=within)
-    assert (figures[-1]["gpu/idle_pct"] > 30) == (idle_s > 0.5)
+    metrics = [epoch.metrics for epoch in report.epochs]
+    assert [f["gpu/util_pct"] for f in metrics] == pytest.approx(truth.util, abs=within)
+    assert (metrics[-1]["gpu/idle_pct"] > 30) == (idle_s > 0.5)
 
 
 def test_the_log_of_a_healthy_run(caplog):
@@ -58,26 +61,16 @@ def test_the_log_of_a_healthy_run(caplog):
     assert verdict.startswith("utilcallbacks: verdict: ran on the GPU (100% of weights")
     assert (report.verdict.ran_on, report.verdict.bottleneck, warnings(report)) == ("gpu", None, [])
     assert set(report.epochs[1].metrics) == CORE_METRICS
-    assert report.epochs[1].metrics["gpu/step_ms"] == pytest.approx(60, rel=0.2)
+    assert report.epochs[1].metrics["gpu/step_ms"] == pytest.approx(60)
 
 
-def test_a_host_that_is_a_whole_epoch_ahead_gives_no_step_time_of_its_own():
-    step_ms = fit(Net(0.1), 12).epochs[0].metrics["gpu/step_ms"]
-    assert step_ms is None or step_ms == pytest.approx(100, rel=0.2)
-
-
-def test_a_long_epoch_has_interim_lines(caplog):
-    fit(Net(0.02, rest(0)), 60, monitor=GPUMonitor(report_interval=0.3))
-    assert sum("epoch 0, step " in line for line in caplog.messages) >= 2
-
-
-def test_memory_is_three_figures_and_a_peak_inside_a_step_counts():
+def test_memory_is_three_metrics_and_a_peak_inside_a_step_counts():
     def spike(module, loss):
         if module.current_epoch == 0 and module.global_step == 6:
             torch.empty(300 * MIB, dtype=torch.uint8, device=DEVICE)
 
     gpu.set_caching(True)
-    first, second = (e.metrics for e in fit(Net(0.02, spike), loader(25, 0.02), epochs=2).epochs)
+    first, second = (e.metrics for e in fit(Net(0.05, spike), loader(10, 0.05), epochs=2).epochs)
     assert 300 <= first["gpu/mem_peak_mib"] < 380
     assert second["gpu/mem_peak_mib"] < 80 < 300 <= second["gpu/mem_reserved_mib"]
     assert second["gpu/mem_device_mib"] > second["gpu/mem_reserved_mib"] + 100
@@ -89,15 +82,15 @@ def test_a_peak_from_before_the_fit_does_not_count():
     assert fit().epochs[0].metrics["gpu/mem_peak_mib"] < 80
 
 
-def test_each_figure_is_from_the_card_that_trains(nvml):
+def test_each_metric_is_from_the_gpu_that_trains(nvml):
     gpu.set_nvml_index(2)
     try:
         for key, value in {"0.gpu": 3, "0.used": 5 << 30, "1.gpu": 40, "1.used": 6 << 30}.items():
             nvml.put(key, value)
-        report = fit(Net(0.1, rest(0)), 20)
+        report = fit(Net(0.2, rest(0)), 10)
     finally:
         gpu.set_nvml_index(0)
-    assert report.epochs[0].metrics["gpu/util_pct"] > 60
+    assert report.epochs[0].metrics["gpu/util_pct"] > 99
     assert report.epochs[0].metrics["gpu/mem_device_mib"] < 1024
     assert not warnings(report)
 
@@ -105,10 +98,10 @@ def test_each_figure_is_from_the_card_that_trains(nvml):
 def test_all_metrics_without_an_energy_counter(nvml):
     nvml.put("fail.nvmlDeviceGetTotalEnergyConsumption", 3)
     report = fit(Net(0.1, rest(0)), 12, monitor=GPUMonitor(metrics="all"))
-    figures = report.epochs[0].metrics
+    metrics = report.epochs[0].metrics
     for key in ("power_w", "energy_j", "temperature_c", "sm_clock_mhz", "util_p90_pct"):
-        assert figures[f"gpu/{key}"] > 0
-    assert figures["host/ram_mib"] > 100
+        assert metrics[f"gpu/{key}"] > 0
+    assert metrics["host/ram_mib"] > 100
     assert not warnings(report)
 
 
@@ -130,7 +123,8 @@ def test_weights_are_counted_by_bytes_and_the_layer_is_named():
 def test_frozen_lazy_and_tied_weights_are_no_finding():
     net = Net()
     net.body.requires_grad_(False)
-    net.unused, net.tied = torch.nn.LazyLinear(4), net.head
+    net.unused = torch.nn.LazyLinear(4)
+    net.tied = net.head
     report = fit(net)
     assert report.epochs[0].metrics["gpu/weights_on_gpu_pct"] == 100
     assert not warnings(report)

@@ -1,24 +1,27 @@
-"""The findings of a hand-written loop, each with its healthy twin."""
+"""The findings of a hand-written loop, each with its healthy twin, in virtual time."""
 
-import gc
 import io
 import time
 
-import numpy as np
 import pytest
 import torch
-from PIL import Image
 from torch import nn, save
 from torch.utils.data import DataLoader, Dataset
 
-from tests.integration.kit import find, name, spin, warnings, whole
+from tests.integration.kit import find, name, warnings, whole
+from tests.integration.kit_time import about, in_virtual_time, sampled, silent
 from tests.integration.lightning.loop_kit import Job, loader, nothing_compiled  # noqa: F401
+from tests.virtual.libraries import library_call
 from tools.device import DEVICE, gpu
 from utilcallbacks.torch import GPUMonitor
 
+pytestmark = in_virtual_time
+
+decode_jpeg = library_call("PIL/ImageFile.py", "load")
+copy_to_gpu = library_call("torch/_tensor.py", "to")
+
 
 def run(job, train, epochs, in_step=None, after=None, reads=True, **options):
-    gc.collect()
     with GPUMonitor(*job.parts, **options) as monitor:
         for _ in range(epochs):
             for batch in monitor.epoch(train):
@@ -33,43 +36,40 @@ def run(job, train, epochs, in_step=None, after=None, reads=True, **options):
 
 
 class Photos(Dataset):
-    def __init__(self, folder, count):
-        self.file, self.count = folder / "photo.jpg", count
-        noise = np.random.default_rng(0).integers(0, 256, (900, 900, 3), dtype=np.uint8)
-        Image.fromarray(noise).save(self.file, quality=95)
-
     def __len__(self):
-        return self.count
+        return 48
 
     def __getitem__(self, index):
-        pixels = np.array(Image.open(self.file).convert("RGB").resize((16, 16)))
-        return torch.from_numpy(pixels).permute(2, 0, 1) / 255, index % 2
+        decode_jpeg(0.015)
+        return torch.rand(3, 16, 16), index % 2
 
 
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.conv, self.norm = nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8)
+        self.conv = nn.Conv2d(8, 8, 3, padding=1)
+        self.norm = nn.BatchNorm2d(8)
 
     def forward(self, x):
         return torch.relu(x + self.norm(self.conv(x)))
 
 
 @pytest.mark.parametrize("decodes", [True, False], ids=["as reported", "decoded ahead"])
-def test_fine_tuning_a_frozen_resnet_on_jpegs_under_windows(decodes, nvml, tmp_path, caplog):
+def test_fine_tuning_a_frozen_resnet_on_jpegs_under_windows(decodes, nvml, caplog):
     nvml.put("wddm", 1)
     model = nn.Sequential(
         nn.Conv2d(3, 8, 3), Block(), Block(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
     ).requires_grad_(False)
     model.append(nn.Linear(8, 2)).to(DEVICE)
     optimizer = torch.optim.SGD(model[-1].parameters(), lr=0.01, momentum=0.9)
-    photos = Photos(tmp_path, 48)
+    photos = Photos()
     batches = DataLoader(photos if decodes else [photos[0]] * 20, batch_size=4, shuffle=True)
     running_loss = 0.0
     with GPUMonitor(model, optimizer) as monitor:
         for _ in range(2):
             for images, labels in monitor.epoch(batches):
-                images, labels = images.to(DEVICE), labels.to(DEVICE)
+                images = images.to(DEVICE)
+                labels = labels.to(DEVICE)
                 optimizer.zero_grad()
                 loss = nn.functional.cross_entropy(model(images), labels)
                 gpu.launch(0.02 if decodes else 0.25)
@@ -83,7 +83,8 @@ def test_fine_tuning_a_frozen_resnet_on_jpegs_under_windows(decodes, nvml, tmp_p
     assert "KiB in use" in caplog.text and "GiB" in caplog.text
     if decodes:
         found = find(report, "input-bound")
-        assert found.cost > 0.4 and "Image.open" in found.source
+        assert found.cost == about(0.75)
+        assert found.source == "decode_jpeg(0.015)"
 
 
 @pytest.mark.parametrize("fed", [False, True])
@@ -112,7 +113,7 @@ def test_wrapped_validation_has_its_own_findings():
 
 
 def plot_embeddings(_):
-    spin(0.3)
+    time.sleep(0.3)
 
 
 @pytest.mark.parametrize("every_epoch", [True, False], ids=["each epoch", "once"])
@@ -123,7 +124,8 @@ def test_host_code_between_epochs(every_epoch):
     assert warnings(report) == ["host-code"] * every_epoch
     if every_epoch:
         found = find(report, "host-code")
-        assert 0.3 < found.cost < 0.65 and "an epoch" in found.message
+        assert found.cost == sampled(0.3 / 0.66)
+        assert "an epoch" in found.message
 
 
 def test_host_code_in_the_step():
@@ -162,38 +164,53 @@ def test_checkpoints(where):
 def test_saving_with_safetensors_between_epochs(tmp_path):
     save_file = pytest.importorskip("safetensors.torch").save_file
 
-    def checkpoint(_):
-        until = time.perf_counter() + 0.25
-        while time.perf_counter() < until:
-            save_file(shard, tmp_path / "shard")
+    class Shard(dict):
+        def items(self):
+            time.sleep(0.1)
+            return super().items()
 
-    shard = {"weight": torch.ones(1 << 20)}
+    def checkpoint(_):
+        save_file(Shard(weight=torch.ones(4)), tmp_path / "shard")
+
     report = run(Job(0.03), loader(12), 3, after=checkpoint)
     assert warnings(report) == ["loop-overhead/checkpoint"]
     assert "save_file" in find(report, "loop-overhead").source
 
 
 @pytest.mark.usefixtures("nothing_compiled")
-@pytest.mark.simulated  # a real link is faster than these batches are large
 @pytest.mark.parametrize("batch", ["large", "many", "modest"])
-def test_the_loops_own_upload(batch):
-    job = Job(0.03 if batch == "modest" else 0.002)
-    shape, count = {"large": (1 << 24, 1), "many": (1 << 14, 600), "modest": (1 << 18, 1)}[batch]
-    tensors = [torch.ones(shape) for _ in range(count)]
-    gc.collect()
+def test_the_loops_own_upload(batch, monkeypatch):
+    def upload(tensor, *args, **kwargs):
+        moved = move(tensor, *args, **kwargs)
+        if tensor.is_cpu:
+            copy_to_gpu(each_s)
+        return moved
+
+    floats, count, each_s = {
+        "large": (1 << 18, 1, 0.06),
+        "many": (1 << 7, 120, 0.0005),
+        "modest": (1 << 18, 1, 0.001),
+    }[batch]
+    job = Job(0.04 if batch == "modest" else 0.02)
+    tensors = [torch.ones(floats) for _ in range(count)]
+    move = torch.Tensor.to
+    monkeypatch.setattr(torch.Tensor, "to", upload)
     with GPUMonitor(*job.parts) as monitor:
-        for parts in monitor.epoch([tensors] * (100 if batch == "many" else 40)):
+        for parts in monitor.epoch([tensors] * 30):
             moved = [part.view(-1, 16).to(DEVICE) for part in parts]
             job.step(moved[0][:8])
     report = whole(monitor.report)
-    # The simulator takes milliseconds to free so much, and that is host code.
-    found = [one for one in warnings(report) if (one, batch) != ("host-code", "large")]
-    assert found == ["input-bound/batch-transfer"] * (batch != "modest")
+    if batch == "modest":
+        silent(report)
+    else:
+        assert warnings(report) == ["input-bound/batch-transfer"]
+        assert find(report, "input-bound").cost == about(0.75)
 
 
 @pytest.mark.parametrize("where", ["step", "between epochs", "validation", "validation in a step"])
 def test_a_stall_is_a_loop_that_stands_still(where):
-    job, steps = Job(0.03), iter(range(99))
+    job = Job(0.03)
+    steps = iter(range(99))
 
     def pause(_=None):
         if "validation" in where:

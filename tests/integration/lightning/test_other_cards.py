@@ -1,4 +1,4 @@
-"""A lone process on a machine with more cards: `stray-context` and `gpus-unused`."""
+"""A lone process on a machine with more GPUs: `stray-context` and `gpus-unused`."""
 
 import os
 import subprocess
@@ -8,17 +8,20 @@ import pytest
 
 from tests.integration.kit import find
 from tests.integration.kit_lightning import Net, fit
+from tests.integration.kit_time import in_virtual_time
 
-ABOUT_CARDS = ("stray-context", "gpus-unused", "gpu-shared")
+pytestmark = in_virtual_time
+
+ABOUT_GPUS = ("stray-context", "gpus-unused", "gpu-shared")
 GIB = 1 << 30
 
 
 def train():
-    report = fit(Net(0.04, after=lambda net, loss: loss.item()), 32)
-    return report, [(f.code, f.severity) for f in report.findings if f.code in ABOUT_CARDS]
+    report = fit(Net(0.16, after=lambda net, loss: loss.item()), 10)
+    return report, [(f.code, f.severity) for f in report.findings if f.code in ABOUT_GPUS]
 
 
-def test_other_peoples_cards_and_our_own_work_are_no_finding(nvml):
+def test_other_peoples_gpus_and_our_own_work_are_no_finding(nvml):
     nvml.put("count", 4)
     nvml.put("1.gpu", 100)
     nvml.put_processes(1, [nvml.Process(pid=7, mem=7 * GIB, util=100)])
@@ -27,7 +30,7 @@ def test_other_peoples_cards_and_our_own_work_are_no_finding(nvml):
     assert train()[1] == []
 
 
-def test_a_context_and_a_pool_on_cards_that_do_nothing_for_us(nvml):
+def test_a_context_and_a_pool_on_gpus_that_do_nothing_for_us(nvml):
     nvml.put("count", 3)
     nvml.put("pid", 4242)  # as in a container
     nvml.put("1.gpu", 100)
@@ -42,7 +45,7 @@ def test_a_context_and_a_pool_on_cards_that_do_nothing_for_us(nvml):
     assert "5.0 GiB on card 2" in find(report, "gpus-unused").message
 
 
-def test_free_cards_that_the_run_was_given_are_info(nvml, monkeypatch):
+def test_free_gpus_that_the_run_was_given_are_info(nvml, monkeypatch):
     nvml.put("count", 3)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,2")
     report, found = train()
@@ -51,7 +54,7 @@ def test_free_cards_that_the_run_was_given_are_info(nvml, monkeypatch):
 
 
 @pytest.mark.parametrize(("port", "expected"), [("1234", []), ("999", [("gpu-shared", "warning")])])
-def test_another_rank_on_our_card_is_no_stranger(nvml, monkeypatch, port, expected):
+def test_another_rank_on_our_gpu_is_no_stranger(nvml, monkeypatch, port, expected):
     """Its parent has gone, so only its variables relate it to this process."""
     for name, value in {
         "LOCAL_RANK": "0",

@@ -1,22 +1,25 @@
-"""Cards and drivers that cannot tell everything, other jobs, and heat."""
+"""GPUs and drivers that cannot tell everything, other jobs, and heat, in virtual time."""
 
 import threading
 
 import pynvml
 import pytest
 
-from tests.integration.kit import find, name, run_script, warnings
+from tests.integration.kit import find, name, warnings
 from tests.integration.kit_lightning import Net, fit, loader
+from tests.integration.kit_time import in_virtual_time
 from tools.simgpu.nvml import Process
 from utilcallbacks.lightning import GPUMonitor
+
+pytestmark = in_virtual_time
 
 
 def paced(module, loss):
     loss.item()  # utilcallbacks: ignore
 
 
-def healthy(steps=45, **options):
-    return fit(Net(0.04, paced), steps, **options)
+def healthy(steps=12, **options):
+    return fit(Net(0.15, paced), steps, **options)
 
 
 @pytest.mark.parametrize(
@@ -33,7 +36,7 @@ def healthy(steps=45, **options):
 def test_what_cannot_be_read_is_null_and_said_once(nvml, caplog, keys, cause, missing):
     for key, value in keys.items():
         nvml.put(key, value)
-    report = healthy(20, epochs=2)
+    report = healthy(6, epochs=2)
     assert [name(finding) for finding in report.findings] == [f"readings-limited/{cause}"]
     assert caplog.text.count("[readings-limited]") == 1
     nulls = {key for key, value in report.epochs[-1].metrics.items() if value is None}
@@ -57,21 +60,21 @@ def test_a_successful_zero_under_load_is_no_reading(nvml):
 
 def test_without_nvml_the_time_split_still_finds_the_loader(nvml):
     nvml.put("fail.nvmlInitWithFlags", 12)
-    report = fit(Net(0.01), loader(45, 0.04))
+    report = fit(Net(0.03), loader(15, 0.12))
     assert report.epochs[0].metrics["gpu/util_pct"] is None
     assert report.epochs[0].metrics["gpu/mem_peak_mib"] > 0
     assert report.verdict.bottleneck == "input-bound"
     assert report.time.host["input"] > 0.5
 
 
-def test_a_card_lost_mid_fit(nvml, caplog):
+def test_a_gpu_lost_mid_fit(nvml, caplog):
     def lose(module, loss):
         paced(module, loss)
-        if module.global_step == 20:
+        if module.global_step == 5:
             for call in ("UtilizationRates", "Samples", "MemoryInfo", "MemoryInfo_v2"):
                 nvml.put(f"fail.nvmlDeviceGet{call}", 15)
 
-    report = fit(Net(0.04, lose), 30, epochs=4)
+    report = fit(Net(0.2, lose), 6, epochs=4)
     assert report.epochs[0].metrics["gpu/util_pct"] > 50
     assert report.epochs[-1].metrics["gpu/util_pct"] is None
     assert report.epochs[-1].metrics["gpu/mem_device_mib"] is None
@@ -83,11 +86,11 @@ def test_a_card_lost_mid_fit(nvml, caplog):
 def test_heat_warns_and_a_power_cap_does_not(nvml, reasons, expected):
     def heat(module, loss):
         paced(module, loss)
-        if module.global_step == 15:
+        if module.global_step == 4:
             for key, value in {"reasons": reasons, "temp": 91, "clock": 600}.items():
                 nvml.put(key, value)
 
-    report = fit(Net(0.04, heat), 45)
+    report = fit(Net(0.15, heat), 12)
     assert warnings(report) == expected
     for finding in report.findings:
         assert all(part in finding.message for part in ("thermal", "91 C", "600"))
@@ -100,46 +103,27 @@ def test_a_neighbour_warns_when_it_computes(nvml, util, expected):
     assert warnings(healthy()) == expected
 
 
-SCRIPT = """
-    import os, time
-    from tests.integration.kit_lightning import *
-    from tools.simgpu import nvml
-"""
-
-
-@pytest.mark.simulated
-def test_a_driver_that_blocks_for_a_minute_holds_nothing_up(tmp_path):
-    source = """
+def test_a_driver_that_blocks_for_a_minute_holds_nothing_up(nvml, virtual_time):
     nvml.put("delay.nvmlDeviceGetUtilizationRates", 60_000_000)
-    report = fit(Net(0.01), 20, epochs=2)
-    print(report.epochs[-1].metrics["gpu/util_pct"], nvml.get("calls.nvmlShutdown"))
-    assert not report.findings and "its driver had not answered" in report.verdict.summary
-    """
-    done = run_script(tmp_path, SCRIPT + source, timeout=55)
-    assert (done.returncode, done.stdout.split()) == (0, ["None", "0"])
-
-
-@pytest.mark.simulated
-def test_an_old_driver(tmp_path):
-    source = """
-    report = fit(Net(0.1, lambda module, loss: loss.item()), 20, monitor=GPUMonitor(metrics="all"))
-    assert report.epochs[0].metrics["gpu/util_pct"] > 50, report
-    assert report.epochs[0].metrics["gpu/mem_device_mib"] > 500, report
-    assert not [finding for finding in report.findings if finding.severity == "warning"], report
-    """
-    done = run_script(tmp_path, SCRIPT + source, SIMGPU_OLD_DRIVER="1")
-    assert done.returncode == 0, done.stderr
+    report = healthy(6, epochs=2)
+    assert virtual_time.elapsed < 2 * 6 * 0.15 + 0.5
+    assert report.epochs[-1].metrics["gpu/util_pct"] is None
+    assert not report.findings
+    assert "its driver had not answered" in report.verdict.summary
+    assert nvml.get("calls.nvmlShutdown") == 0  # not while a call is under way
+    virtual_time.sleep(60)
+    assert nvml.get("calls.nvmlShutdown") == 1
 
 
 def test_the_training_thread_makes_no_driver_call(nvml, monkeypatch):
-
-    callers, look_up = set(), pynvml._nvmlGetFunctionPointer
+    callers = set()
+    look_up = pynvml._nvmlGetFunctionPointer
 
     def noted(symbol):
         callers.add(threading.current_thread())
         return look_up(symbol)
 
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer", noted)
-    healthy(10, epochs=2, monitor=GPUMonitor(metrics="all"))
+    healthy(4, epochs=2, monitor=GPUMonitor(metrics="all"))
     assert callers
     assert threading.current_thread() not in callers

@@ -1,56 +1,38 @@
-"""Host code and syncs in the step, and the costs of work on the CPU."""
+"""Host code and syncs in a Lightning step, in virtual time."""
 
 import time
 
 import lightning.pytorch as pl
-import numpy as np
 import pytest
 import torch
-from sklearn.metrics import confusion_matrix
 
 from tests.integration.kit import find, warnings
 from tests.integration.kit_lightning import Net, fit, loader
-from tests.integration.kit_time import blamed, printed, said, silent
+from tests.integration.kit_time import blamed, in_virtual_time, printed, said, sampled, silent
+from tests.virtual.libraries import library_call
 from tools.device import DEVICE, gpu
-from utilcallbacks.lightning import GPUMonitor
 
+pytestmark = in_virtual_time
 
-def search(seconds):
-    end = time.perf_counter() + seconds
-    while time.perf_counter() < end:
-        sorted((number * 7919 % 1009 for number in range(300)), key=lambda number: -number)
+confusion_matrix = library_call("sklearn/metrics/_classification.py", "confusion_matrix")
 
 
 def to_numpy(tensor):
     return tensor.detach().cpu().numpy()
 
 
-def test_a_confusion_matrix_over_every_pixel(caplog):
-    class Segmenter(Net):
-        def training_step(self, batch, index):
-            loss = super().training_step(batch, index)
-            guesses = (self.body(batch) > 0).flatten().cpu().numpy()
-            pixels = np.tile(guesses, 6000)
-            self.counts = confusion_matrix(pixels, pixels[::-1])
-            return loss
+def test_a_librarys_call_on_a_copy_from_the_gpu(caplog):
+    def score(net, loss):
+        net.guesses = (net.body.weight > 0).flatten().cpu().numpy()
+        confusion_matrix(0.06)
 
-    finding = blamed(fit(Segmenter(0.01), 30), "host-code")
-    assert "confusion_matrix" in finding.source
-    assert finding.cost > 0.4
+    finding = blamed(fit(Net(0.02, score), 30), "host-code")
+    assert finding.source == "confusion_matrix(0.06)"
+    assert finding.cost == sampled(0.75)
+    assert "sklearn" in finding.message
     assert "tensors on the device" in finding.advice
     assert "loader" not in said(finding)
-    assert [word for word in printed(caplog) if word != "epoch"] == ["host-code", "verdict"]
-
-
-def test_python_in_a_helper_is_one_finding_with_its_caller():
-    finding = blamed(fit(Net(0.02, lambda net, loss: search(0.06)), 25), "host-code")
-    assert finding.source.startswith("sorted(")
-    assert "called from" in finding.message
-    assert finding.cost == pytest.approx(2 / 3, abs=0.15)
-
-
-def test_host_code_behind_queued_kernels_costs_nothing():
-    silent(fit(Net(0.04, lambda net, loss: search(0.015)), 70))
+    assert printed(caplog) == ["host-code", "epoch", "verdict"]
 
 
 def test_a_copy_made_in_another_helper_merges_into_the_code_it_feeds():
@@ -67,9 +49,11 @@ def test_a_copy_made_in_another_helper_merges_into_the_code_it_feeds():
 def test_host_code_in_a_hook_of_the_module():
     class Hooked(Net):
         def on_before_optimizer_step(self, optimizer):
-            search(0.06)
+            time.sleep(0.06)
 
-    blamed(fit(Hooked(), 25), "host-code")
+    finding = blamed(fit(Hooked(), 25), "host-code")
+    assert finding.source == "time.sleep(0.06)"
+    assert finding.cost == sampled(2 / 3)
 
 
 def test_host_code_in_validation_is_not_blamed_on_validating():
@@ -102,49 +86,28 @@ def test_host_code_in_a_custom_backward():
     assert blamed(fit(Custom(), 25), "host-code").source == "time.sleep(0.06)"
 
 
-def test_what_one_step_does_is_not_a_fault():
-    def plot_once(net, loss):
-        loss.item()
-        if net.global_step == 8:
-            time.sleep(0.5)
-
-    assert "host-code" not in warnings(fit(Net(0.06, plot_once), 20))
-
-
-def test_a_comment_silences_host_code():
-    def wanted(net, loss):
-        time.sleep(0.06)  # utilcallbacks: ignore[host-code]
-
-    silent(fit(Net(0.02, wanted), 25))
-
-
-def test_host_code_is_found_without_tracing():
-    report = fit(Net(0.02, lambda net, loss: search(0.06)), 25, monitor=GPUMonitor(trace_ops=False))
-    blamed(report, "host-code")
-
-
 class Masked(Net):
     fixed = False
 
     def training_step(self, batch, index):
         loss = super().training_step(batch, index)
         for _ in range(3):
-            gpu.launch(0.012)
+            gpu.launch(0.036)
             hidden = self.body(batch)
             kept = torch.where(hidden > 0, hidden, 0) if self.fixed else hidden[hidden > 0]
-            time.sleep(0.006)
+            time.sleep(0.018)
             loss = loss + kept.sum() / 1000
         return loss
 
 
 def test_boolean_masks_with_host_work_after_each():
-    finding = blamed(fit(Masked(0), 30), "host-sync/data-dependent-shape")
+    finding = blamed(fit(Masked(0), 20), "host-sync/data-dependent-shape")
     assert "hidden[hidden > 0]" in finding.source
     assert "where" in finding.advice
-    assert finding.cost == pytest.approx(0.4, abs=0.15)
-    fixed = Masked(0.01)
+    assert finding.cost == sampled(1 / 3)
+    fixed = Masked(0)
     fixed.fixed = True
-    silent(fit(fixed, 50))
+    silent(fit(fixed, 20))
 
 
 @pytest.mark.parametrize(
@@ -186,28 +149,8 @@ def test_a_round_trip_costs_the_code_between_its_copies():
         def training_step(self, batch, index):
             loss = super().training_step(batch, index)
             values = self.body(batch).detach().cpu().numpy()
-            time.sleep(0.03)
+            time.sleep(0.3)
             return loss + torch.from_numpy(values * 0).to(self.device).sum()
 
-    finding = blamed(fit(Trip(0.03), 25), "host-transfer/round-trip")
-    assert finding.cost == pytest.approx(0.5, abs=0.15)
-
-
-def test_a_cpu_op_gets_its_cost_and_no_second_warning():
-    class Spectral(Net):
-        def training_step(self, batch, index):
-            loss = super().training_step(batch, index)
-            noise = torch.rand(400, 400, device=self.device)
-            return loss + 0 * torch.linalg.svd(noise.cpu())[1][0].to(self.device)
-
-    assert blamed(fit(Spectral(0.01), 35), "cpu-op/cpu-inputs").cost > 0.4
-
-
-def test_one_call_that_holds_the_gil_throughout_is_blamed():
-    def hold(net, loss):
-        loss.item()
-        sum(range(3_000_000))
-        time.sleep(0.004)
-
-    finding = find(fit(Net(0.004, hold), 70), "host-code")
-    assert finding.source == "sum(range(3_000_000))"
+    finding = blamed(fit(Trip(0.3), 12), "host-transfer/round-trip")
+    assert finding.cost == sampled(0.5)

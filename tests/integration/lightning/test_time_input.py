@@ -1,24 +1,29 @@
-"""The GPU waits for batches."""
+"""The GPU waits for a Lightning fit's batches, in virtual time."""
 
 import os
 import re
 import time
 
 import pytest
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from tests.integration.kit import find, warnings
 from tests.integration.kit_lightning import Batches, Net, fit, loader
 from tests.integration.kit_time import (
+    about,
     blamed,
-    compute,
-    confined_to,
+    in_virtual_time,
     needs_two_cores,
     printed,
     said,
     silent,
 )
+
+pytestmark = in_virtual_time
+
+
+def decode(seconds):
+    time.sleep(seconds)
 
 
 def read_loss(net, loss):
@@ -27,91 +32,33 @@ def read_loss(net, loss):
 
 @needs_two_cores
 def test_no_workers_is_said_once_and_within_the_epoch(caplog):
-    report = fit(train=loader(45, 0.06))
+    report = fit(train=loader(45, 0.06, decode))
     finding = blamed(report, "input-bound/no-workers")
-    assert finding.cost == pytest.approx(2 / 3, abs=0.15)
-    assert finding.source == "self.work(self.seconds)"
+    assert finding.cost == about(2 / 3)
+    assert (finding.file, finding.source) == (__file__, "time.sleep(seconds)")
     workers = int(re.search(r"num_workers=(\d+)", finding.advice)[1])
     assert 1 <= workers <= len(os.sched_getaffinity(0))
     assert printed(caplog) == ["input-bound", "epoch", "verdict"]
-    assert report.time.gpu_wait["input"] > 0.5 > report.time.gpu_wait["step"]
-    assert sum(report.time.host.values()) == pytest.approx(1, abs=0.01)
-
-
-def test_a_loader_behind_queued_kernels_costs_nothing(caplog):
-    report = fit(Net(0.04), loader(70, 0.015))
-    silent(report)
-    assert report.epochs[0].metrics["gpu/input_wait_pct"] > 30
-    assert "(overlapped)" in caplog.text
-    assert report.time.host["input"] > 0.3 > report.time.gpu_wait["input"]
+    assert report.time.gpu_wait["input"] == about(2 / 3)
+    assert report.time.host["input"] == about(1)
 
 
 @needs_two_cores
-def test_one_read_exposes_that_loader():
-    report = fit(Net(0.04, read_loss), loader(35, 0.017))
+def test_one_read_exposes_a_loader_that_queued_kernels_would_hide():
+    report = fit(Net(0.12, read_loss), loader(20, 0.051))
     assert warnings(report) == ["host-sync/scalar-read"]
-    assert find(report, "host-sync").cost == pytest.approx(0.37, abs=0.15)
-    assert find(report, "input-bound").cost == pytest.approx(0.3, abs=0.12)
+    assert find(report, "host-sync").cost == about(17 / 57)
+    assert find(report, "input-bound").cost == about(17 / 57)
+    silent(fit(Net(0.12), loader(24, 0.051)))
 
 
-def test_a_loader_that_has_long_been_slow_keeps_its_cost():
-    report = fit(Net(0.002), loader(500, 0.012))
-    waiting = report.time.host["input"] - 0.002 / (report.epochs[0].metrics["gpu/step_ms"] / 1e3)
-    assert report.time.gpu_wait["input"] == pytest.approx(waiting, abs=0.15)
-    assert find(report, "input-bound").severity == "warning"
-
-
-@needs_two_cores
-def test_too_few_workers_and_enough():
-    finding = blamed(fit(train=loader(25, 0.06, num_workers=1)), "input-bound/too-few-workers")
-    assert int(re.search(r"num_workers=(\d+)", finding.advice)[1]) > 1
-    silent(fit(Net(0.05), loader(40, 0.06, num_workers=2)))
-
-
-@pytest.mark.parametrize("workers", [0, 3])
-def test_one_core_is_never_told_to_add_workers(workers):
-    with confined_to(1):
-        report = fit(Net(0.01), loader(30, 0.05, compute, num_workers=workers))
-    finding = blamed(report, "input-bound/too-few-cores")
-    assert "may use 1 core" in finding.message
-    assert "scheduler" in finding.advice
-    assert "workers" not in finding.advice
-
-
-def multiply(seconds):
-    image, end = torch.rand(400, 400), time.perf_counter() + seconds
-    while time.perf_counter() < end:
-        image @ image
-
-
-@needs_two_cores
-def test_workers_with_many_busy_threads():
-    threads = {"num_workers": 2, "worker_init_fn": lambda _: torch.set_num_threads(6)}
-    with confined_to(2):
-        report = fit(train=loader(30, 0.12, multiply, **threads))
-    assert "one thread" in blamed(report, "input-bound/thread-oversubscription").advice
-
-
-@needs_two_cores
-def test_a_thread_count_that_workers_do_not_use_is_not_blamed(monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "16")
-    with confined_to(2):
-        report = fit(Net(0.01), loader(30, 0.08, compute, num_workers=2))
-    blamed(report, "input-bound/too-few-cores")
-
-
-@needs_two_cores
-@pytest.mark.parametrize("reads", [True, False])
-def test_workers_that_wait_are_blamed_on_storage_only_if_they_read(reads, tmp_path):
-    (tmp_path / "image").write_bytes(bytes(200_000 * reads))
-
-    def fetch(seconds):
-        (tmp_path / "image").read_bytes()
-        time.sleep(seconds)
-
-    with confined_to(2):
-        report = fit(train=loader(30, 0.12, fetch, num_workers=2))
-    blamed(report, "input-bound/slow-storage" if reads else "input-bound")
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_loaders_workers_are_in_the_record(persistent):
+    """What the rules make of these is in tests/virtual/test_input.py."""
+    report = fit(train=loader(4, num_workers=2, persistent_workers=persistent))
+    pipeline = report.run.pipelines["train"]
+    assert (pipeline.kind, pipeline.batches) == ("dataloader", 4)
+    assert (pipeline.workers, pipeline.processes, pipeline.persistent) == (2, True, persistent)
 
 
 @needs_two_cores
@@ -139,30 +86,8 @@ def test_a_slow_transfer():
             return moved
 
     finding = blamed(fit(Heavy(), 25), "input-bound/batch-transfer")
+    assert finding.cost == about(2 / 3)
     assert "pin_memory" in finding.advice
-
-
-class ReadsEachEpoch(Net):
-    def on_train_epoch_end(self):
-        self.norm = self.head.weight.norm().item()
-
-
-@pytest.mark.parametrize("persistent", [False, True])
-def test_workers_that_start_again_each_epoch(persistent):
-    slow = {"worker_init_fn": lambda _: time.sleep(0.3), "persistent_workers": persistent}
-    report = fit(ReadsEachEpoch(0.03), loader(12, num_workers=2, **slow), epochs=3)
-    if persistent:
-        silent(report)
-    else:
-        finding = blamed(report, "epoch-start-stall/worker-restart")
-        assert "persistent_workers=True" in finding.advice
-        assert finding.cost == pytest.approx(0.5, abs=0.17)
-
-
-def test_epochs_too_short_to_prefetch():
-    batches = loader(4, 0.1, num_workers=4, persistent_workers=True)
-    report = fit(ReadsEachEpoch(0.03), batches, epochs=7)
-    assert "4 batches" in blamed(report, "epoch-start-stall/few-batches").message
 
 
 def test_a_slow_sampler_is_named_and_no_cause_is_guessed():
@@ -174,27 +99,18 @@ def test_a_slow_sampler_is_named_and_no_cause_is_guessed():
             time.sleep(0.25)
             return iter(range(10))
 
-    report = fit(ReadsEachEpoch(), loader(10, sampler=Balanced()), epochs=4)
+    net = Net()
+    net.on_train_epoch_end = lambda: net.head.weight.norm().item()
+    report = fit(net, loader(10, sampler=Balanced()), epochs=4)
     assert blamed(report, "epoch-start-stall").source == "time.sleep(0.25)"
 
 
 @needs_two_cores
-def test_a_loader_that_slows_late_in_the_run(caplog):
-    def fetch(seconds):
-        time.sleep(seconds if net.current_epoch == 2 else 0.001)
-
-    net = ReadsEachEpoch()
-    report = fit(net, loader(45, 0.06, fetch), epochs=3)
-    blamed(report, "input-bound/no-workers")
-    assert printed(caplog) == ["epoch", "epoch", "input-bound", "epoch", "verdict"]
-
-
-@needs_two_cores
-def test_the_queue_stands_in_for_utilization_on_a_mig_slice(nvml):
+def test_the_stream_stands_in_for_utilization_on_a_mig_slice(nvml):
     nvml.put("mig", 1)
     report = fit(train=loader(25, 0.06))
     assert report.epochs[0].metrics["gpu/util_pct"] is None
-    assert blamed(report, "input-bound/no-workers").cost == pytest.approx(2 / 3, abs=0.15)
-    healthy = fit(Net(0.04), loader(60, 0.015))
+    assert blamed(report, "input-bound/no-workers").cost == about(2 / 3)
+    healthy = fit(Net(0.12), loader(24, 0.045))
     silent(healthy)
     assert not any("idle" in said(finding) for finding in healthy.findings if finding.cost)

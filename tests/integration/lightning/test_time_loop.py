@@ -1,6 +1,5 @@
-"""Time that goes to the loop around the steps."""
+"""Time that goes to Lightning's loop around the steps, in virtual time."""
 
-import gc
 import io
 import time
 
@@ -8,10 +7,12 @@ import lightning.pytorch as pl
 import pytest
 import torch
 
-from tests.integration.kit import warnings
 from tests.integration.kit_lightning import Net, fit
-from tests.integration.kit_time import blamed, printed, said, silent
+from tests.integration.kit_time import about, blamed, in_virtual_time, printed, said, silent
+from tests.marks import needs
 from tools.device import DEVICE
+
+pytestmark = in_virtual_time
 
 
 class Saved(Net):
@@ -37,15 +38,11 @@ class SlowDisk(io.BytesIO):
 def test_a_checkpoint_after_each_short_epoch(tmp_path, caplog):
     saving = {"enable_checkpointing": True, "default_root_dir": tmp_path}
     finding = blamed(fit(Saved(0.2), 10, epochs=5, **saving), "loop-overhead/checkpoint")
-    assert finding.cost == pytest.approx(0.42, abs=0.12)
+    assert finding.cost == about(0.4)
     assert "less often" in finding.advice
     assert not any(words in said(finding) for words in ("stop saving", "disable", "turn off"))
     assert printed(caplog).count("loop-overhead") == 1
-    silent(fit(Saved(0), 25, epochs=2, **saving))
-
-
-def test_one_slow_checkpoint_is_not_a_habit(tmp_path):
-    silent(fit(Saved(0.6), 35, enable_checkpointing=True, default_root_dir=tmp_path))
+    silent(fit(Saved(0), 16, epochs=2, **saving))
 
 
 def test_saving_inside_the_step():
@@ -67,7 +64,8 @@ def test_saving_in_a_hook():
 
 
 class Remote(pl.loggers.Logger):
-    name, version = "remote", 0
+    name = "remote"
+    version = 0
 
     def log_hyperparams(self, params):
         pass
@@ -81,7 +79,9 @@ def test_a_slow_logger(every):
     net = Net(0.03, lambda net, loss: net.log("loss", loss))
     report = fit(net, 30 if every == 1 else 55, logger=Remote(), log_every_n_steps=every)
     if every == 1:
-        assert "Remote" in blamed(report, "loop-overhead/logging").message
+        finding = blamed(report, "loop-overhead/logging")
+        assert "Remote" in finding.message
+        assert finding.cost == about(0.5)
     else:
         silent(report)
 
@@ -89,14 +89,14 @@ def test_a_slow_logger(every):
 @pytest.mark.slow  # importing TensorBoard takes long
 def test_histograms_that_the_step_writes_itself(tmp_path):
     tensorboard = pytest.importorskip("torch.utils.tensorboard")
-    writer, values = tensorboard.SummaryWriter(tmp_path), torch.rand(3_000_000).numpy()
 
     def log(net, loss):
-        writer.add_histogram("values", values, net.global_step)
+        writer.add_histogram("values", torch.rand(100), net.global_step)
 
-    finding = blamed(fit(Net(0.005, log), 60), "loop-overhead/logging")
+    with tensorboard.SummaryWriter(tmp_path) as writer:
+        writer.file_writer.add_summary = lambda *_: time.sleep(0.06)
+        finding = blamed(fit(Net(0.02, log), 25), "loop-overhead/logging")
     assert "add_histogram" in finding.source
-    writer.close()
 
 
 class Plots(pl.Callback):
@@ -113,10 +113,11 @@ def test_a_callback_hides_its_own_copy():
     finding = blamed(fit(Net(0.03), 30, callbacks=[Plots(True)]), "loop-overhead/callback")
     assert "Plots.on_train_batch_end" in finding.message
     assert finding.source == "time.sleep(0.02)"
+    assert finding.cost == about(0.4)
 
 
 def test_a_callback_behind_queued_kernels_costs_nothing():
-    silent(fit(Net(0.05), 50, callbacks=[Plots(False)]))
+    silent(fit(Net(0.05), 45, callbacks=[Plots(False)]))
 
 
 def test_validation_counts_though_it_keeps_the_gpu_busy():
@@ -124,36 +125,14 @@ def test_validation_counts_though_it_keeps_the_gpu_busy():
         def on_validation_epoch_end(self):
             self.norm = self.head.weight.norm().item()
 
-    report = fit(Validated(), 6, 24, epochs=3)
-    assert blamed(report, "loop-overhead/validation").cost == pytest.approx(0.8, abs=0.12)
-    silent(fit(Validated(), 24, 6, epochs=2))
+    report = fit(Validated(0.1), 4, 16, epochs=3)
+    assert blamed(report, "loop-overhead/validation").cost == about(0.8)
+    silent(fit(Validated(0.1), 8, 2, epochs=2))
 
 
-def test_a_collection_in_each_step():
-    def collect(net, loss):
-        gc.collect()
-
-    finding = blamed(fit(Net(0.01, collect), 12), "loop-overhead/garbage-collection")
-    assert finding.source == "gc.collect()"
-
-
-def test_automatic_collections_of_a_large_heap():
-    class Litters(Net):
-        def on_train_batch_end(self, *_):
-            gc.set_threshold(100, 1, 1)
-            self.litter = [[] for _ in range(250_000)]
-            self.litter = None
-            gc.set_threshold(*usual)
-
-    usual = gc.get_threshold()
-    report = fit(Litters(), 9)
-    assert "loop-overhead/garbage-collection" in warnings(report)
-    assert "gc.freeze()" in str(report)
-
-
+@needs("torch", "2.13", "may have no `empty_cache` for a custom device")
 def test_emptying_the_cache_in_each_step():
     def empty(net, loss):
-        torch.empty(1 << 30, dtype=torch.uint8, device=DEVICE)  # CUDA waits only to free a block
         torch.get_device_module(DEVICE).empty_cache()
         time.sleep(0.012)
 

@@ -1,84 +1,63 @@
-"""Steps that are too small, compiled again, or on a slow path."""
+"""Lightning steps that are too small, compiled again, or on a slow path, in virtual time."""
 
 import time
 
-import lightning.pytorch as pl
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
 from tests.integration.kit import find, warnings
 from tests.integration.kit_lightning import Net, fit
-from tests.integration.kit_time import blamed, printed, said, silent
+from tests.integration.kit_time import about, blamed, in_virtual_time, printed, said, silent
+from tests.virtual.libraries import dispatch
 from tools.device import DEVICE, gpu
-from utilcallbacks.records.thresholds import LIMITS
 
-SECONDS_A_SAMPLE = 2e-6
+pytestmark = in_virtual_time
+
+LAUNCH_S = 0.1
 
 
 class Tiny(Net):
-    """A few dozen weights in float64, whose GPU time follows the batch."""
+    """A few dozen weights in float64. Launching a step takes `LAUNCH_S`, whatever its GPU time."""
 
-    def __init__(self, batch):
-        super().__init__(batch * SECONDS_A_SAMPLE)
-        self.body, self.head = torch.nn.Linear(4, 6).double(), torch.nn.Linear(6, 1).double()
-
-    def on_train_batch_end(self, outputs, batch, index):
-        if index % 20 == 0:
-            self.latest = outputs["loss"].item()
+    def __init__(self, gpu_s):
+        super().__init__(gpu_s, lambda net, loss: dispatch(LAUNCH_S))
+        self.body = torch.nn.Linear(4, 6).double()
+        self.head = torch.nn.Linear(6, 1).double()
 
 
-class UntilJudged(pl.Callback):
-    """Stops after twice the steady time and steps that a verdict needs, on a machine of any speed.
-
-    The trainer's `max_time` would also count the warm-up, which can use all of it.
-    """
-
-    def on_train_batch_end(self, trainer, module, outputs, batch, index):
-        steady_steps = trainer.global_step - LIMITS.warm_up_steps
-        if steady_steps == 1:  # the monitor has read its trace of the step before
-            self.until = time.monotonic() + 2 * LIMITS.least_steady_s
-        if steady_steps >= 2 * LIMITS.least_steady_steps and time.monotonic() > self.until:
-            trainer.should_stop = True
-
-
-def judged(model, batches):
-    report = fit(model, batches, callbacks=[UntilJudged()])
-    assert "Too short" not in str(report)
-    return report
-
-
-def on_the_gpu(steps):
+def on_the_gpu(steps=16):
     batch = torch.rand(8, 4, dtype=torch.float64, device=DEVICE)
     return DataLoader([batch] * steps, batch_size=None)
 
 
 def test_low_utilization_is_normal_for_a_tiny_model():
-    finding = blamed(judged(Tiny(8), on_the_gpu(10_000)), "small-steps")
+    finding = blamed(fit(Tiny(LAUNCH_S / 10), on_the_gpu()), "small-steps")
+    assert finding.cost == about(0.9)
     assert "normal" in finding.message
     assert "larger batch" in finding.advice
     assert "the CPU may be faster" in finding.advice
     assert "workers" not in said(finding)
 
 
-def test_with_a_far_larger_batch_there_is_no_warning():
-    silent(fit(Tiny(15_000), on_the_gpu(50)))
+def test_with_more_work_in_a_step_there_is_no_warning():
+    silent(fit(Tiny(2 * LAUNCH_S), on_the_gpu()))
 
 
-def test_float64_matters_only_where_the_card_is_slow_at_it_and_is_the_limit(nvml):
+def test_float64_matters_only_where_the_gpu_is_slow_at_it_and_is_the_limit(nvml):
     nvml.put("major", 8)
     nvml.put("minor", 6)
-    assert warnings(fit(Tiny(15_000), on_the_gpu(50))) == ["slow-path/float64"]
-    assert warnings(judged(Tiny(8), on_the_gpu(10_000))) == ["small-steps"]
+    assert warnings(fit(Tiny(2 * LAUNCH_S), on_the_gpu())) == ["slow-path/float64"]
+    assert warnings(fit(Tiny(LAUNCH_S / 10), on_the_gpu())) == ["small-steps"]
 
 
 def test_nothing_calls_a_mig_slice_idle(nvml):
     nvml.put("mig", 1)
-    silent(judged(Tiny(8), on_the_gpu(10_000)))
+    silent(fit(Tiny(LAUNCH_S / 10), on_the_gpu()))
 
 
 def test_the_trainers_anomaly_detection_hides_its_syncs(caplog):
-    report = fit(Net(0.01), 80, detect_anomaly=True)
+    report = fit(Net(0.05, lambda net, loss: dispatch(0.02)), 20, detect_anomaly=True)
     assert warnings(report) == ["slow-path/anomaly-detection"]
     assert "debugging" in find(report, "slow-path").advice
     assert printed(caplog) == ["slow-path", "epoch", "verdict"]
@@ -101,22 +80,32 @@ def test_launch_blocking_is_read_from_the_environment(monkeypatch):
 
 def test_a_loop_over_the_samples():
     class Looped(Net):
+        def forward(self, x):
+            dispatch(0.009)
+            return super().forward(x)
+
         def training_step(self, batch, index):
-            gpu.launch(0.002)
+            gpu.launch(0.072)
             losses = [self(sample).square().sum() for sample in batch]
             return torch.stack(losses).mean()
 
-    batches = DataLoader([torch.rand(128, 16)] * 1000, batch_size=None)
-    report = judged(Looped(), batches)
-    assert "for sample in batch" in blamed(report, "slow-path/per-sample-loop").source
+    report = fit(Looped(), DataLoader([torch.rand(32, 16)] * 9, batch_size=None))
+    finding = blamed(report, "slow-path/per-sample-loop")
+    assert "for sample in batch" in finding.source
+    assert finding.cost == about(0.75)
+
+
+def slow_backend(graph, inputs):
+    time.sleep(0.2)
+    return graph.forward
 
 
 class Compiled(Net):
     def __init__(self, lengths):
-        super().__init__(0.03)
+        super().__init__(0.1)
         torch._dynamo.reset()
         self.lengths = lengths
-        self.pool = torch.compile(lambda x: x.tanh().mean(), backend="eager", dynamic=False)
+        self.pool = torch.compile(lambda x: x.tanh().mean(), backend=slow_backend, dynamic=False)
 
     def training_step(self, batch, index):
         self.pool(batch.repeat(1, 1 + index % self.lengths)).item()
@@ -125,11 +114,11 @@ class Compiled(Net):
 
 def test_compiling_for_each_new_shape():
     with torch._dynamo.config.patch(cache_size_limit=64):
-        report = fit(Compiled(lengths=40), 40)
+        report = fit(Compiled(lengths=20), 20)
     assert "dynamic=True" in blamed(report, "recompiling/torch-compile").advice
 
 
 def test_compiling_at_the_start_is_reported_apart():
-    report = fit(Compiled(lengths=2), 45)
+    report = fit(Compiled(lengths=2), 14)
     silent(report)
-    assert report.time.compile_s > 0
+    assert report.time.compile_s == pytest.approx(0.4)
