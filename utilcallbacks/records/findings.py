@@ -1,4 +1,4 @@
-"""The conclusions: findings, the verdict and each epoch's figures."""
+"""The conclusions: findings, the verdict and each epoch's metrics."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
@@ -101,7 +101,7 @@ class Verdict(msgspec.Struct, frozen=True):
 
 
 class EpochReport(msgspec.Struct, frozen=True):
-    """One epoch's figures. A missing reading is None."""
+    """One epoch's metrics. A missing reading is None."""
 
     epoch: int
     metrics: dict[str, float | None]
