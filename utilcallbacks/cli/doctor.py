@@ -13,7 +13,7 @@ from .. import capabilities
 from ..outputs.text import plain
 from ..records.environment import Build, DriverError, Machine
 from ..records.findings import Finding
-from ..rules.not_used import explain
+from ..rules.gpu_not_used import explain
 from .probe import DRIVER, ProbeResult, run_probe
 from .terminal import CommandError, Subparsers, console
 

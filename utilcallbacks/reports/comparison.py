@@ -7,7 +7,8 @@ from pathlib import PureWindowsPath
 import msgspec
 
 from ..analysis.idle_time import IdleTimeModel
-from ..records.findings import Finding, subject
+from ..records.findings import Finding
+from ..rules.core.policy import subject
 from .results import RunResults
 from .run_metrics import FORMATS, run_metrics, samples_per_step
 

@@ -5,12 +5,13 @@ from pathlib import Path
 
 from ..analysis.run import Run
 from ..analysis.time_split import time_split
-from ..distributed.merge import job_findings, rank_rows
+from ..distributed.merge import rank_rows
 from ..distributed.summary import summarize
 from ..records.findings import Finding, Verdict
 from ..records.job import Summary
-from ..rules.attempt import Attempt
-from ..rules.verdict import verdict
+from ..rules.core.parts import Attempt
+from ..rules.diagnose.job import job_findings
+from ..rules.diagnose.verdict import verdict
 from ..runtime.guard import Part
 from .report import RunReport
 

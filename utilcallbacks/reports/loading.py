@@ -17,7 +17,7 @@ from ..records.errors import RecordError
 from ..records.events import Epoch, Start
 from ..records.findings import Finding
 from ..records.reader import read_entries
-from ..rules.attempt import ALL_RULES, Attempt
+from ..rules.core.parts import ALL_RULES, Attempt
 from ..rules.diagnose import diagnose
 from .conclude import JOB_RULES, conclude
 from .folders import newest_job

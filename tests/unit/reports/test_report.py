@@ -5,7 +5,7 @@ import pickle
 from tests.unit.reports.records import fit
 from utilcallbacks.analysis.run import Run
 from utilcallbacks.reports.conclude import conclude
-from utilcallbacks.rules.attempt import directly
+from utilcallbacks.rules.core.parts import directly
 
 
 def run_of(entries):
