@@ -8,10 +8,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ._version import __version__
+from .records.errors import RecordError
 from .records.findings import EpochReport, Finding, FindingError, RankReport, Verdict
 
 if TYPE_CHECKING:
-    from .reports.loading import RecordError, load
+    from .reports.loading import load
     from .reports.report import RunReport
 
 __all__ = [
@@ -27,7 +28,7 @@ __all__ = [
 ]
 
 # These import all the rules, which a process that trains nothing has no use for.
-_ON_FIRST_USE = {"RecordError": "loading", "load": "loading", "RunReport": "report"}
+_ON_FIRST_USE = {"load": "loading", "RunReport": "report"}
 
 
 def __getattr__(name: str) -> Any:

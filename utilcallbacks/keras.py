@@ -1,131 +1,200 @@
 """The callback for Keras 3 on every backend, and for Keras 2 (`tf_keras`)."""
 
+import os
 import sys
 import weakref
+from collections.abc import Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
+
+from typing_extensions import override
 
 from .engines.keras_backend import backend_of
 from .integrations.extras import installed
 from .integrations.keras.frames import model_being_fit
-from .monitor.base import MonitorBase
-from .monitor.options import OptionArguments
+from .monitor.base import MonitorBase, NewRun
+from .monitor.options import suggests_options
+from .runtime.guard import Part
 
 if TYPE_CHECKING:
-    from keras.callbacks import Callback as _Callback
-    from typing_extensions import Unpack
+    from keras import Model
+    from keras.callbacks import Callback
 
-    from .engines.base import Engine
-    from .monitor.run_monitor import RunMonitor
-    from .runtime.sites import Sources
+    from .integrations.keras.loop import KerasLoop
+    from .reports.report import RunReport
 else:
     _keras = sys.modules.get("keras") or sys.modules.get("tf_keras")
-    _Callback = (_keras or installed(("keras",), "keras", "tensorflow")[0]).callbacks.Callback
+    Callback = (_keras or installed(("keras",), "keras", "tensorflow")[0]).callbacks.Callback
 
 __all__ = ["GPUMonitor"]
 
+_Logs = dict[str, Any] | None
 
-class GPUMonitor(MonitorBase, _Callback):
-    """Says in the log whether training runs on the GPU, how busy that is, and what holds it back.
+
+class GPUMonitor(MonitorBase["KerasLoop"], Callback):
+    """Logs whether training runs on the GPU, how busy the GPU is, and what holds it back.
+
+    The log gets a first line that says where the weights are, a line for each epoch, and a verdict.
+    A tensor or op on the CPU, a slow loader or a needless sync gets one warning, with your line of
+    code, its cost and a fix. The lines go through the `logging` logger "utilcallbacks", or to
+    stderr if that has no handler. The monitor changes no result, and never waits for the GPU.
+
+    Add it to the callbacks of `fit`, in any position, on TensorFlow, JAX or torch. `report` has
+    the result, for use in code.
 
     Example:
         monitor = GPUMonitor()
         model.fit(x, y, epochs=5, callbacks=[monitor])
-        print(monitor.report.verdict.summary)
+        assert monitor.report.verdict.ran_on == "gpu"
+
+    On a simulated GPU, that logs lines like these, here cut short:
+
+        utilcallbacks: training on GPU:0 (Simulated GPU, 8.0 GiB); 100% of 26.1 k weights are there
+        utilcallbacks: epoch 1 | GPU 82% | memory 1.0 MiB in use, ... | 30 ms/step, input 3%
+        utilcallbacks: verdict: ran on the GPU (100% of weights and 100% of ops there). ...
 
     Args:
-        output_dir: each fit adds a JSONL record under it. By default no file is written.
-        ignore: finding codes to drop.
-        fail_on: finding codes, or "warning" for all, that raise `utilcallbacks.FindingError`.
-        metrics: "core", "all" or "none": what goes to `History` and the logging callbacks.
-        trace_ops: whether to look at op placement on a few steps.
-        sample_interval: seconds between hardware readings.
-        report_interval: seconds between interim lines in a long epoch.
-        stall_timeout: seconds without a finished step before `stalled`. None derives it.
-        verbose: False keeps warnings only.
+        output_dir: a folder under which each fit adds a JSONL record, for `utilcallbacks.load`
+            and `utilcallbacks report`. By default no file is written.
+        ignore: a finding code, or several, to drop. To drop one for a single line, end that line
+            with `# utilcallbacks: ignore[code]`. By default nothing is dropped.
+        fail_on: a finding code, or several, that stop the fit with `utilcallbacks.FindingError`.
+            "warning" stands for every warning. By default nothing does.
+        metrics: what goes to `History` and the logging callbacks for each epoch: "core", the
+            default, is the keys below; "all" adds power, percentiles and more; or "none".
+            A missing reading is NaN.
+        trace_ops: whether to look at where each op runs, in a few steps. Defaults to True.
+        sample_interval: seconds between readings of the GPU. Defaults to 0.2.
+        report_interval: seconds between interim lines in a long epoch. Defaults to 300.
+        stall_timeout: seconds without a finished step before the `stalled` warning. The default,
+            None, is ten times the longest step so far, and at least 30.
+        verbose: False logs only warnings and the monitor's own failures. Defaults to True.
+
+    Metrics:
+        `gpu/util_pct`, `gpu/idle_pct`: the share of time in which the GPU was busy, and under 5%.
+        `gpu/mem_peak_mib`, `gpu/mem_reserved_mib`, `gpu/mem_device_mib`: the most that tensors
+            held, that the allocator took, and that nvidia-smi showed.
+        `gpu/weights_on_gpu_pct`, `gpu/ops_on_gpu_pct`: the share of weights and of ops on the GPU.
+        `gpu/step_ms`, `gpu/input_wait_pct`: a step's time, and the share spent getting batches.
+
+    Raises:
+        TypeError, ValueError: from the constructor, for a wrong option.
+        utilcallbacks.FindingError: from `fit`, for a finding that `fail_on` names. Nothing else
+            is raised into training: a part of the monitor that fails is turned off, and says so.
     """
 
-    def __init__(self, **options: "Unpack[OptionArguments]") -> None:
+    @suggests_options
+    def __init__(
+        self,
+        *,
+        output_dir: str | os.PathLike[str] | None = None,
+        ignore: str | Iterable[str] = (),
+        fail_on: str | Iterable[str] = (),
+        metrics: Literal["core", "all", "none"] = "core",
+        trace_ops: bool = True,
+        sample_interval: float = 0.2,
+        report_interval: float = 300,
+        stall_timeout: float | None = None,
+        verbose: bool = True,
+    ) -> None:
         super().__init__()
-        self._set_up(options)
-        self._trained: weakref.ref[Any] | None = None
+        self._set_up(
+            output_dir=output_dir,
+            ignore=ignore,
+            fail_on=fail_on,
+            metrics=metrics,
+            trace_ops=trace_ops,
+            sample_interval=sample_interval,
+            report_interval=report_interval,
+            stall_timeout=stall_timeout,
+            verbose=verbose,
+        )
+        self._model_ref: weakref.ref[Model] | None = None
         self._supports_tf_logs = True  # or Keras 2 waits for each step's logs
 
+    @override
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        return state | dict.fromkeys(state.keys() & {"model", "_model", "_trained"})
+        return state | dict.fromkeys(state.keys() & {"model", "_model", "_model_ref"})
 
-    def set_model(self, model: Any) -> None:
-        """The model is held weakly, so that a monitor kept for its report does not keep it."""
-        self._trained = weakref.ref(model)
+    @override
+    def set_model(self, model: "Model") -> None:
+        # The model is held weakly, so that a monitor kept for its report does not keep it.
+        self._model_ref = weakref.ref(model)
         super().set_model(weakref.proxy(model))
-        self._prepare("integrations.keras.loop", f"engines.{backend_of(model)}.engine")
+        self._import_early("integrations.keras.loop", f"engines.{backend_of(model)}.engine")
 
-    def on_train_begin(self, logs: Any = None) -> None:
-        if self._fit and not self._own_fit():
+    @override
+    def on_train_begin(self, logs: _Logs = None) -> None:
+        if self._loop and not self._own_loop():
             return
         # An earlier callback's run may have called `set_model` again, with another model.
         model = model_being_fit(self)
-        if model is None:
-            model = self._trained and self._trained()
-        if fit := self._begin("keras", [model], partial(_engine, model)):
-            from .integrations.keras.loop import KerasLoop
+        if model is None and self._model_ref:
+            model = self._model_ref()
+        if loop := self._begin_fit(partial(_follow, model)):
+            loop.run.attempt(Part.LOOP_TIMING, loop.attach, self)
+            loop.run.start()
 
-            self._loop = KerasLoop(fit, model)
-            fit.guard.run("loop timing", self._loop.attach, self)
-            fit.start()
+    @override
+    def on_epoch_begin(self, epoch: int, logs: _Logs = None) -> None:
+        if loop := self._own_loop():
+            loop.run.attempt(Part.LOOP_TIMING, loop.epoch_begin)
+            loop.run.epoch_begin(epoch)
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if fit := self._own_fit():
-            fit.guard.run("loop timing", self._loop.epoch_begin)
-            fit.epoch_begin(epoch)
+    @override
+    def on_train_batch_begin(self, batch: int, logs: _Logs = None) -> None:
+        if self._loop and not self._loop.marks_steps and (loop := self._own_loop()):
+            loop.run.step_begin("train")
 
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if self._loop and not self._loop.marks_steps and (fit := self._own_fit()):
-            fit.step_begin("train")
+    @override
+    def on_test_begin(self, logs: _Logs = None) -> None:
+        if loop := self._own_loop():
+            loop.run.attempt(Part.LOOP_TIMING, loop.validation_begin)
+            loop.run.validation_begin()
 
-    def on_test_begin(self, logs: Any = None) -> None:
-        if fit := self._own_fit():
-            fit.guard.run("loop timing", self._loop.validation_begin)
-            fit.validation_begin()
+    @override
+    def on_test_end(self, logs: _Logs = None) -> None:
+        if loop := self._own_loop():
+            loop.run.clean_up(Part.LOOP_TIMING, loop.validation_end)
+            loop.run.validation_end()
 
-    def on_test_end(self, logs: Any = None) -> None:
-        if fit := self._own_fit():
-            fit.guard.always("loop timing", self._loop.validation_end)
-            fit.validation_end()
+    @override
+    def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
+        if (loop := self._own_loop()) and not loop.closes_epochs:
+            loop.close_epoch(logs)
+            loop.run.log_epoch()
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if (fit := self._own_fit()) and not self._loop.closes_epochs:
-            self._loop.close_epoch(logs)
-            fit.say_epoch()
+    @override
+    def on_train_end(self, logs: _Logs = None) -> None:
+        if loop := self._own_loop():
+            loop.run.finish()
 
-    def on_train_end(self, logs: Any = None) -> None:
-        if fit := self._own_fit():
-            fit.finish()
+    @override
+    def _keep_report(self, report: "RunReport") -> None:
+        if self._loop:
+            self._loop.release()
+        super()._keep_report(report)
 
-    def _own_fit(self) -> "RunMonitor | None":
-        """A run that shares the callbacks and starts within the fit is its starter's time."""
+    def _own_loop(self) -> "KerasLoop | None":
+        """The fit's loop, unless this hook is of a run that began within the fit."""
         loop = self._loop
-        return None if loop is None or loop.is_in_other_run() else self._fit
+        return None if loop is None or loop.is_in_other_run() else loop
+
+    # Keras 2 asks these three of every callback.
 
     def _implements_train_batch_hooks(self) -> bool:
-        """Keras 2 asks these three of every callback."""
         return False
 
-    _implements_test_batch_hooks = _implements_predict_batch_hooks = _implements_train_batch_hooks
+    def _implements_test_batch_hooks(self) -> bool:
+        return False
+
+    def _implements_predict_batch_hooks(self) -> bool:
+        return False
 
 
-def _engine(model: Any, sources: "Sources") -> "Engine":
-    """Only the engine that trains is imported."""
-    backend = backend_of(model)
-    if backend == "torch":
-        from .engines.torch.engine import KerasTorchEngine
+def _follow(model: "Model", new_run: NewRun) -> "KerasLoop":
+    """Imports the bulk of the package, so it runs under the guard."""
+    from .integrations.keras.loop import KerasLoop
 
-        return KerasTorchEngine(model, sources)
-    if backend == "jax":
-        from .engines.jax.engine import JaxEngine
-
-        return JaxEngine(model, sources)
-    from .engines.tensorflow.engine import TensorFlowEngine
-
-    return TensorFlowEngine(model, sources)
+    return KerasLoop(model, new_run)

@@ -1,187 +1,309 @@
 """The callback for Lightning, under both of its import names."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from .integrations.lightning.base import Callback, without_trainer
+from typing_extensions import override
+
+from .integrations.lightning.callback import Callback, without_trainer
 from .integrations.lightning.frames import FitCall
-from .integrations.lightning.spawn import Handover, end_on_errors
-from .monitor.base import MonitorBase
-from .monitor.options import OptionArguments
-from .runtime.guard import Guard
+from .integrations.lightning.spawn import ReportFile
+from .monitor.base import MonitorBase, NewRun
+from .monitor.options import suggests_options
+from .runtime.guard import Guard, Part
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
+    from lightning.pytorch import LightningModule, Trainer
+    from lightning.pytorch.utilities.types import STEP_OUTPUT
 
-    from .engines.base import Engine
-    from .monitor.run_monitor import RunMonitor
+    from .integrations.lightning.loop import LightningLoop
     from .reports.report import RunReport
-    from .runtime.sites import Sources
 
 __all__ = ["GPUMonitor"]
 
-_HANDOVER = "the report for the parent process"
 
+class GPUMonitor(MonitorBase["LightningLoop"], Callback):
+    """Logs whether training runs on the GPU, how busy the GPU is, and what holds it back.
 
-class GPUMonitor(MonitorBase, Callback):
-    """Says in the log whether training runs on the GPU, how busy that is, and what holds it back.
+    The log gets a first line that says where the weights are, a line for each epoch, and a verdict.
+    A tensor or op on the CPU, a slow loader or a needless sync gets one warning, with your line of
+    code, its cost and a fix. The lines go through the `logging` logger "utilcallbacks", or to
+    stderr if that has no handler. The monitor changes no result, and never waits for the GPU.
+
+    Add it to a Trainer's callbacks, in any position. It watches `fit`. In a job of several
+    processes, one rank logs for all of them. `report` has the result, for use in code.
 
     Example:
         monitor = GPUMonitor()
         Trainer(callbacks=[monitor]).fit(model)
-        print(monitor.report.verdict.summary)
+        assert monitor.report.verdict.ran_on == "gpu"
+
+    On a simulated GPU, that logs lines like these, here cut short:
+
+        utilcallbacks: training on sim:0 (Simulated GPU, 8.0 GiB); 100% of 26.1 k weights are there
+        utilcallbacks: epoch 0 | GPU 100% | memory 514.4 KiB in use, ... | 20 ms/step, input 3%
+        utilcallbacks: verdict: ran on the GPU (100% of weights and 100% of ops there). ...
 
     Args:
-        output_dir: each fit adds a JSONL record under it. By default no file is written.
-        ignore: finding codes to drop.
-        fail_on: finding codes, or "warning" for all, that raise `utilcallbacks.FindingError`.
-        metrics: "core", "all" or "none": what goes to the loggers and `callback_metrics`.
-        trace_ops: whether to look at op placement on a few steps.
-        sample_interval: seconds between hardware readings.
-        report_interval: seconds between interim lines in a long epoch.
-        stall_timeout: seconds without a finished step before `stalled`. None derives it.
-        verbose: False keeps warnings only.
+        output_dir: a folder under which each fit adds a JSONL record, for `utilcallbacks.load`
+            and `utilcallbacks report`. By default no file is written.
+        ignore: a finding code, or several, to drop. To drop one for a single line, end that line
+            with `# utilcallbacks: ignore[code]`. By default nothing is dropped.
+        fail_on: a finding code, or several, that stop the fit with `utilcallbacks.FindingError`.
+            "warning" stands for every warning. By default nothing does.
+        metrics: what goes to the loggers and `callback_metrics` for each epoch: "core", the
+            default, is the keys below; "all" adds power, percentiles and more; or "none".
+        trace_ops: whether to look at where each op runs, in a few steps. Defaults to True.
+        sample_interval: seconds between readings of the GPU. Defaults to 0.2.
+        report_interval: seconds between interim lines in a long epoch. Defaults to 300.
+        stall_timeout: seconds without a finished step before the `stalled` warning. The default,
+            None, is ten times the longest step so far, and at least 30.
+        verbose: False logs only warnings and the monitor's own failures. Defaults to True.
+
+    Metrics:
+        `gpu/util_pct`, `gpu/idle_pct`: the share of time in which the GPU was busy, and under 5%.
+        `gpu/mem_peak_mib`, `gpu/mem_reserved_mib`, `gpu/mem_device_mib`: the most that tensors
+            held, that the allocator took, and that nvidia-smi showed.
+        `gpu/weights_on_gpu_pct`, `gpu/ops_on_gpu_pct`: the share of weights and of ops on the GPU.
+        `gpu/step_ms`, `gpu/input_wait_pct`: a step's time, and the share spent getting batches.
+
+    Raises:
+        TypeError, ValueError: from the constructor, for a wrong option.
+        utilcallbacks.FindingError: from `fit`, for a finding that `fail_on` names. Nothing else
+            is raised into training: a part of the monitor that fails is turned off, and says so.
     """
 
-    def __init__(self, **options: "Unpack[OptionArguments]") -> None:
-        self._set_up(options)
-        self._awaits_start = self._is_placed = self._spawned = False
-        self._handover = Handover()
+    @suggests_options
+    def __init__(
+        self,
+        *,
+        output_dir: str | os.PathLike[str] | None = None,
+        ignore: str | Iterable[str] = (),
+        fail_on: str | Iterable[str] = (),
+        metrics: Literal["core", "all", "none"] = "core",
+        trace_ops: bool = True,
+        sample_interval: float = 0.2,
+        report_interval: float = 300,
+        stall_timeout: float | None = None,
+        verbose: bool = True,
+    ) -> None:
+        self._set_up(
+            output_dir=output_dir,
+            ignore=ignore,
+            fail_on=fail_on,
+            metrics=metrics,
+            trace_ops=trace_ops,
+            sample_interval=sample_interval,
+            report_interval=report_interval,
+            stall_timeout=stall_timeout,
+            verbose=verbose,
+        )
         self._call: FitCall | None = None  # from a fit's set-up to its end
+        self._awaits_start = False
+        self._weights_are_placed = False
+        self._report_file = ReportFile()
+        self._reports_to_parent = False
 
     @property
+    @override
     def report(self) -> "RunReport | None":
-        """The latest fit's report, also during it, after it failed, or from `ddp_spawn`."""
-        self._report = self._handover.receive() or self._report
-        return super().report
+        """The latest fit's report: also during it, after it failed, or from `ddp_spawn`.
 
+        It is None before the first fit. Reading it changes nothing, and any thread may.
+        """
+        return self._report_file.read() or super().report
+
+    @override
     def __getstate__(self) -> dict[str, Any]:
-        return without_trainer(super().__getstate__()) | {"_call": None}
+        report = self._report_file.read() or self._report
+        return without_trainer(super().__getstate__()) | {"_call": None, "_report": report}
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    @override
+    def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         if stage == "fit" and not self._is_in_other_run():
             self._call = FitCall()
-            self._handover.receive()  # an earlier fit's, if nobody asked for it
-            self._awaits_start = True
-            self._is_placed = False
+            self._report_file.discard()
             self._report = None
-            self._prepare("integrations.lightning.loop", "engines.torch.engine")
+            self._awaits_start = True
+            self._weights_are_placed = False
+            self._import_early("integrations.lightning.loop")
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+    @override
+    def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if not self._is_in_other_run():
-            self._is_placed = True
-            self._spawned = self._handover.is_needed(trainer)
+            self._weights_are_placed = True
+            self._reports_to_parent = self._report_file.is_needed(trainer)
 
-    def on_sanity_check_start(self, trainer: Any, pl_module: Any) -> None:
-        """torch announces a CPU fallback only once, which may be before the fit begins."""
+    @override
+    def on_sanity_check_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        # torch announces a CPU fallback only once, which may be before the fit begins.
         if self._options.trace_ops and not self._is_in_other_run():
-            Guard().run("op tracing", _listen_early, pl_module, True)
+            Guard().run(Part.OP_TRACING, _listen_for_fallbacks, pl_module, listen=True)
 
-    def on_sanity_check_end(self, trainer: Any, pl_module: Any) -> None:
-        Guard().run("op tracing", _listen_early, pl_module, False)
+    @override
+    def on_sanity_check_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        Guard().run(Part.OP_TRACING, _listen_for_fallbacks, pl_module, listen=False)
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    @override
+    def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if self._is_in_other_run():
             return
         self._awaits_start = False
-        engine = partial(_engine, [pl_module], trainer.optimizers, trainer.world_size == 1)
-        if fit := self._begin("lightning", [pl_module], engine):
-            from .integrations.lightning.loop import LightningLoop
+        call = FitCall()
+        loop = self._begin_fit(partial(_follow, trainer, pl_module, call))
+        if loop is None:
+            return
+        self._call = call
+        loop.run.attempt(Part.LOOP_TIMING, loop.attach)
+        if loop.marks_steps:
+            self._skip_step_hooks(unless_overridden_from=GPUMonitor)
+        if trainer.fast_dev_run:
+            loop.run.expect_steps(int(trainer.fast_dev_run))
+        loop.run.start()
+        if self._reports_to_parent:  # so that it has this fit's report even if we are killed
+            loop.run.attempt(Part.SPAWN_REPORT, self._report_file.write, loop.run.report())
 
-            self._call = FitCall()
-            self._loop = LightningLoop(fit, trainer, self._call)
-            fit.guard.run("loop timing", self._loop.attach)
-            fit.guard.run("loop timing", end_on_errors, fit, trainer)
-            if self._loop.marks_steps:
-                self._skip_step_hooks(unless_overridden_from=GPUMonitor)
-            if trainer.fast_dev_run:
-                fit.expect_steps(int(trainer.fast_dev_run))
-            fit.start()
-            if self._spawned:  # so that the parent has this fit's report even if it is killed
-                fit.guard.run(_HANDOVER, self._handover.send, fit.report())
-
-    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        if fit := self._own_fit():
+    @override
+    def on_train_epoch_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        if loop := self._own_loop():
             batches = trainer.num_training_batches
-            fit.describe_input("train", lambda: trainer.train_dataloader, batches=batches)
-            fit.epoch_begin(trainer.current_epoch)
+            loop.run.describe_input("train", lambda: trainer.train_dataloader, batches=batches)
+            loop.run.epoch_begin(trainer.current_epoch)
 
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
-        if self._loop and not self._loop.marks_steps and self._own_fit():
-            self._loop.step_begin(batch)
-
-    def on_train_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, *_: Any
+    @override
+    def on_train_batch_start(
+        self, trainer: "Trainer", pl_module: "LightningModule", batch: Any, batch_idx: int
     ) -> None:
-        if self._loop and not self._loop.marks_steps and (fit := self._own_fit()):
-            fit.step_end(batch)
+        if loop := self._loop_that_needs_hooks():
+            loop.step_begin(batch)
 
-    on_validation_batch_start: Callable[..., None] = on_train_batch_start
-    on_validation_batch_end: Callable[..., None] = on_train_batch_end
+    @override
+    def on_train_batch_end(
+        self,
+        trainer: "Trainer",
+        pl_module: "LightningModule",
+        outputs: "STEP_OUTPUT",
+        batch: Any,
+        batch_idx: int,
+    ) -> None:
+        if loop := self._loop_that_needs_hooks():
+            loop.run.step_end(batch)
 
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        if fit := self._own_fit():
+    @override
+    def on_validation_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        if loop := self._own_loop():
             batches = sum(trainer.num_val_batches)
-            fit.describe_input("validation", lambda: trainer.val_dataloaders, batches=batches)
-            fit.validation_begin()
+            loop.run.describe_input("validation", lambda: trainer.val_dataloaders, batches=batches)
+            loop.run.validation_begin()
 
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        if fit := self._own_fit():
-            fit.validation_end()
+    @override
+    def on_validation_batch_start(
+        self,
+        trainer: "Trainer",
+        pl_module: "LightningModule",
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if loop := self._loop_that_needs_hooks():
+            loop.step_begin(batch)
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if fit := self._own_fit():
-            self._loop.close_epoch()
-            fit.say_epoch()
+    @override
+    def on_validation_batch_end(
+        self,
+        trainer: "Trainer",
+        pl_module: "LightningModule",
+        outputs: "STEP_OUTPUT",
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if loop := self._loop_that_needs_hooks():
+            loop.run.step_end(batch)
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if fit := self._own_fit():
-            fit.finish()
+    @override
+    def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        if loop := self._own_loop():
+            loop.run.validation_end()
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    @override
+    def on_train_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        if loop := self._own_loop():
+            loop.close_epoch()
+            loop.run.log_epoch()
+
+    @override
+    def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        if loop := self._own_loop():
+            loop.run.finish()
+
+    @override
+    def on_exception(
+        self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException
+    ) -> None:
         if self._is_in_other_run():  # the user may catch it; if not, it reaches the fit too
             return
         if self._awaits_start:  # the set-up or the sanity check failed, perhaps for lack of memory
             self.on_sanity_check_end(trainer, pl_module)
             self._awaits_start = False
-            placed = [pl_module] if self._is_placed else []
-            self._begin("lightning", [pl_module], partial(_engine, placed, (), True))
-        if self._fit:
-            self._fit.finish(exception)
+            self._begin_fit(partial(_begin_failed_fit, pl_module, self._weights_are_placed))
+        if self._run:
+            self._run.finish(exception)
         self._call = None
         self._forget_trainer()
 
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    @override
+    def teardown(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         if self._is_in_other_run():
             return
         self._awaits_start = False
         self._call = None
         self._forget_trainer()
-        if self._fit:
-            self._fit.finish()
+        if self._run:
+            self._run.finish()
+
+    @override
+    def _keep_report(self, report: "RunReport") -> None:
+        self._call = None
+        if self._reports_to_parent and self._run:
+            self._run.attempt(Part.SPAWN_REPORT, self._report_file.write, report)
+        super()._keep_report(report)
 
     def _is_in_other_run(self) -> bool:
-        """A run that shares the callbacks and starts within the fit is its starter's time."""
+        """Whether this hook is of a run that began within the fit, and shares its callbacks."""
         return self._call is not None and self._call.is_in_other_run()
 
-    def _own_fit(self) -> "RunMonitor | None":
-        return None if self._is_in_other_run() else self._fit
+    def _own_loop(self) -> "LightningLoop | None":
+        return None if self._is_in_other_run() else self._loop
 
-    def _keep(self, report: "RunReport") -> None:
-        self._call = None
-        if self._spawned and self._fit:
-            self._fit.guard.run(_HANDOVER, self._handover.send, report)
-        super()._keep(report)
+    def _loop_that_needs_hooks(self) -> "LightningLoop | None":
+        """The loop, if it cannot see the steps by itself."""
+        return self._own_loop() if self._loop and not self._loop.marks_steps else None
 
 
-def _listen_early(module: Any, listening: bool) -> None:
+# These import the bulk of the package, so they run under the guard.
+
+
+def _follow(
+    trainer: "Trainer", module: "LightningModule", call: FitCall, new_run: NewRun
+) -> "LightningLoop":
+    from .integrations.lightning.loop import LightningLoop
+
+    return LightningLoop(trainer, module, call, new_run)
+
+
+def _begin_failed_fit(module: "LightningModule", is_placed: bool, new_run: NewRun) -> None:
+    from .integrations.lightning.loop import begin_failed_fit
+
+    begin_failed_fit(module, is_placed, new_run)
+
+
+def _listen_for_fallbacks(module: "LightningModule", listen: bool) -> None:
     from .engines.torch.tracing import early
 
-    (early.listen if listening else early.stop)(module)
-
-
-def _engine(modules: list[Any], optimizers: Any, alone: bool, sources: "Sources") -> "Engine":
-    from .engines.torch.engine import TorchEngine
-
-    return TorchEngine(modules, optimizers, sources, alone=alone)
+    if listen:
+        early.listen(module)
+    else:
+        early.stop(module)

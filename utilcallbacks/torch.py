@@ -2,21 +2,24 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from typing_extensions import Self, override
 
 from .integrations.extras import installed
-from .monitor.base import MonitorBase
-from .monitor.options import OptionArguments
+from .integrations.torch.batches import Batches
+from .monitor.base import MonitorBase, NewRun
+from .monitor.options import suggests_options
 from .outputs.console import Console
-from .runtime.finalizers import delays_interrupts, raise_held, when_dropped
+from .runtime.finalizers import delays_interrupts, raise_held
 
 if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
+    from torch.nn import Module
+    from torch.optim import Optimizer
 
-    from .integrations.torch.loop import HandLoop, Pass
+    from .integrations.torch.loop import HandLoop
 
 installed(("torch",), "torch", "torch")
 
@@ -25,8 +28,17 @@ __all__ = ["GPUMonitor"]
 _Batch = TypeVar("_Batch")
 
 
-class GPUMonitor(MonitorBase):
-    """Says in the log whether training runs on the GPU, how busy that is, and what holds it back.
+class GPUMonitor(MonitorBase["HandLoop"]):
+    """Logs whether training runs on the GPU, how busy the GPU is, and what holds it back.
+
+    The log gets a first line that says where the weights are, a line for each epoch, and a verdict.
+    A tensor or op on the CPU, a slow loader or a needless sync gets one warning, with your line of
+    code, its cost and a fix. The lines go through the `logging` logger "utilcallbacks", or to
+    stderr if that has no handler. The monitor changes no result, and never waits for the GPU.
+
+    Put the loop in a `with` block, and wrap its loaders. Each block is one fit. The weights are
+    first looked at when a loader is iterated, so the model may be moved within the block.
+    `report` has the result, for use in code.
 
     Example:
         with GPUMonitor(model, optimizer) as monitor:
@@ -35,47 +47,96 @@ class GPUMonitor(MonitorBase):
                     ...
                 for batch in monitor.validation(validation_loader):
                     ...
-        print(monitor.report.verdict.summary)
+        assert monitor.report.verdict.ran_on == "gpu"
 
-    Each `with` block is one fit. The weights are first looked at when a loader is iterated.
+    On a simulated GPU, that logs lines like these, here cut short:
+
+        utilcallbacks: training on sim:0 (Simulated GPU, 8.0 GiB); 100% of 26.1 k weights are there
+        utilcallbacks: epoch 0 | GPU 100% | memory 514.4 KiB in use, ... | 20 ms/step, input 3%
+        utilcallbacks: verdict: ran on the GPU (100% of weights and 100% of ops there). ...
 
     Args:
         model: a module, or a list or dict of them.
-        optimizer: an optimizer, a list or dict of them, or None.
-        output_dir: each fit adds a JSONL record under it. By default no file is written.
-        ignore: finding codes to drop.
-        fail_on: finding codes, or "warning" for all, that raise `utilcallbacks.FindingError`.
-        metrics: "all" adds power, percentiles and more to `report.epochs`.
-        trace_ops: whether to look at op placement on a few steps.
-        sample_interval: seconds between hardware readings.
-        report_interval: seconds between interim lines in a long epoch.
-        stall_timeout: seconds without a finished step before `stalled`. None derives it.
-        verbose: False keeps warnings only.
+        optimizer: an optimizer, or a list or dict of them. Without one, its state is not checked.
+        output_dir: a folder under which each fit adds a JSONL record, for `utilcallbacks.load`
+            and `utilcallbacks report`. By default no file is written.
+        ignore: a finding code, or several, to drop. To drop one for a single line, end that line
+            with `# utilcallbacks: ignore[code]`. By default nothing is dropped.
+        fail_on: a finding code, or several, that stop the fit with `utilcallbacks.FindingError`.
+            "warning" stands for every warning. By default nothing does.
+        metrics: what `report.epochs` has for each epoch. "all" adds power, percentiles and more
+            to the keys below. Defaults to "core".
+        trace_ops: whether to look at where each op runs, in a few steps. Defaults to True.
+        sample_interval: seconds between readings of the GPU. Defaults to 0.2.
+        report_interval: seconds between interim lines in a long epoch. Defaults to 300.
+        stall_timeout: seconds without a finished step before the `stalled` warning. The default,
+            None, is ten times the longest step so far, and at least 30.
+        verbose: False logs only warnings and the monitor's own failures. Defaults to True.
+
+    Metrics:
+        `gpu/util_pct`, `gpu/idle_pct`: the share of time in which the GPU was busy, and under 5%.
+        `gpu/mem_peak_mib`, `gpu/mem_reserved_mib`, `gpu/mem_device_mib`: the most that tensors
+            held, that the allocator took, and that nvidia-smi showed.
+        `gpu/weights_on_gpu_pct`, `gpu/ops_on_gpu_pct`: the share of weights and of ops on the GPU.
+        `gpu/step_ms`, `gpu/input_wait_pct`: a step's time, and the share spent getting batches.
+
+    Raises:
+        TypeError, ValueError: from the constructor, for a wrong option.
+        utilcallbacks.FindingError: from the loop, for a finding that `fail_on` names. Nothing else
+            is raised into training: a part of the monitor that fails is turned off, and says so.
     """
 
+    @suggests_options
     def __init__(
-        self, model: Any, optimizer: Any = None, **options: "Unpack[OptionArguments]"
+        self,
+        model: "Module | Sequence[Module] | Mapping[str, Module]",
+        optimizer: "Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer] | None" = None,
+        *,
+        output_dir: str | os.PathLike[str] | None = None,
+        ignore: str | Iterable[str] = (),
+        fail_on: str | Iterable[str] = (),
+        metrics: Literal["core", "all", "none"] = "core",
+        trace_ops: bool = True,
+        sample_interval: float = 0.2,
+        report_interval: float = 300,
+        stall_timeout: float | None = None,
+        verbose: bool = True,
     ) -> None:
-        from .integrations.torch.subjects import Subjects
+        from .integrations.torch.models import Models
 
-        self._set_up(options)
-        self._subjects = Subjects(model, optimizer)
+        self._set_up(
+            output_dir=output_dir,
+            ignore=ignore,
+            fail_on=fail_on,
+            metrics=metrics,
+            trace_ops=trace_ops,
+            sample_interval=sample_interval,
+            report_interval=report_interval,
+            stall_timeout=stall_timeout,
+            verbose=verbose,
+        )
+        self._models = Models(model, optimizer)
         self._entered_by: tuple[int, int] | None = None  # the process and the thread
-        self._follower: HandLoop | None = None  # unlike `_loop`, it lasts until the block ends
-        self._awaits_start = self._has_said_unwatched = False
+        # Unlike `_loop` it outlasts the fit, as it may hold a `FindingError` still to be raised.
+        self._block_loop: HandLoop | None = None
+        self._awaits_start = False
+        self._has_logged_unwatched = False
 
-    def __enter__(self) -> "Self":
+    def __enter__(self) -> Self:
         if self._entered_by:
             raise RuntimeError("This GPUMonitor is already in a `with` block.")
-        self._prepare("integrations.torch.loop", "engines.torch.engine")
-        self._entered_by = _caller()
-        self._awaits_start = True
+        self._import_early("integrations.torch.loop")
         self._report = None
+        self._awaits_start = True
+        self._entered_by = _caller()
         return self
 
     @delays_interrupts  # a `break` out of the last loop leads straight here
     def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
     ) -> None:
         try:
             if self._awaits_start:  # no loader was iterated, perhaps for lack of memory
@@ -85,37 +146,31 @@ class GPUMonitor(MonitorBase):
             self._close(interruption)
             raise
         finally:
-            self._entered_by = self._follower = None
+            self._entered_by = None
+            self._block_loop = None
             raise_held()
 
+    @override
     def __getstate__(self) -> dict[str, Any]:
-        idle = {"_entered_by": None, "_follower": None, "_awaits_start": False}
+        idle = {"_entered_by": None, "_block_loop": None, "_awaits_start": False}
         return super().__getstate__() | idle
 
-    def epoch(self, loader: Iterable[_Batch]) -> "Batches[_Batch]":
-        """The loader's batches, unchanged. Each pass over them is an epoch, and each batch a step.
+    def epoch(self, loader: Iterable[_Batch]) -> Batches[_Batch]:
+        """Returns the loader's batches, unchanged. Each pass is an epoch, and each batch a step.
 
         A pass under `torch.no_grad()`, or over another loader in eval mode, counts as validation.
         """
         return Batches(self, loader, validation=False)
 
-    def validation(self, loader: Iterable[_Batch]) -> "Batches[_Batch]":
-        """The loader's batches, unchanged, as validation: between epochs, or within one."""
+    def validation(self, loader: Iterable[_Batch]) -> Batches[_Batch]:
+        """Returns the loader's batches, unchanged, as validation: between epochs, or within one."""
         return Batches(self, loader, validation=True)
 
-    def _close(self, error: BaseException | None) -> None:
-        """It may run twice. Without an `error`, it may raise `FindingError`."""
-        if self._follower:
-            self._follower.close(failed=error is not None)
-        self._subjects.release()
-        if self._fit:
-            self._fit.finish(error)
-
-    def _follow(self) -> "HandLoop | None":
-        """May raise `FindingError`."""
+    def _watching_loop(self) -> "HandLoop | None":
+        """The loop, if it watches a pass that begins now. May raise `FindingError`."""
         if self._entered_by != _caller():
-            if not self._has_said_unwatched:
-                self._has_said_unwatched = True
+            if not self._has_logged_unwatched:
+                self._has_logged_unwatched = True
                 Console().say(
                     "a loader is iterated outside the monitor's `with` block, or on another "
                     "thread, so its steps are not seen"
@@ -123,115 +178,27 @@ class GPUMonitor(MonitorBase):
             return None
         if self._awaits_start:
             self._start()
-        return self._follower
+        return self._block_loop
 
     def _start(self, failed: bool = False) -> None:
-        from .engines.torch.engine import TorchEngine
+        self._awaits_start = False
+        if (loop := self._begin_fit(self._follow)) and not failed:
+            self._block_loop = loop
+            loop.start()
+
+    def _follow(self, new_run: NewRun) -> "HandLoop":
+        """Imports the bulk of the package, so it runs under the guard."""
         from .integrations.torch.loop import HandLoop
 
-        self._awaits_start = False
-        models = self._subjects.models
-        optimizers = self._subjects.optimizers
-        engine = partial(TorchEngine, [self._subjects.as_one()], optimizers)
-        if (fit := self._begin("loop", models, engine)) and not failed:
-            self._follower = HandLoop(fit, self._subjects)
-            fit.guard.run("loop timing", self._follower.attach)
-            fit.start()
+        return HandLoop(self._models, new_run)
 
-
-class _StandIn:
-    """Has the length and the attributes of the object that it stands in for."""
-
-    __slots__ = ("_target",)
-    _target: Any
-
-    def __len__(self) -> int:
-        return len(self._target)
-
-    def __bool__(self) -> bool:
-        return bool(self._target)
-
-    def __getattr__(self, name: str) -> Any:
-        # Special names are asked for by `copy` and `pickle`, also before the slots are filled.
-        if name.startswith("__") or hasattr(type(self), name):
-            raise AttributeError(name)
-        return getattr(self._target, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if hasattr(type(self), name) or name.startswith("__"):
-            object.__setattr__(self, name, value)
-        else:
-            setattr(self._target, name, value)
-
-    def __delattr__(self, name: str) -> None:
-        delattr(self._target, name)
-
-    def __dir__(self) -> list[str]:
-        return dir(self._target)
-
-
-class Batches(_StandIn, Generic[_Batch]):
-    """Stands in for a loader: it has its length, its items and its attributes."""
-
-    __slots__ = ("__dict__", "__weakref__", "_by_hand", "_monitor", "_validation")
-
-    def __init__(self, monitor: GPUMonitor, loader: Iterable[_Batch], validation: bool) -> None:
-        self._monitor = monitor
-        self._target = loader
-        self._validation = validation
-        self._by_hand: Iterator[_Batch] | None = None
-
-    def __iter__(self) -> Iterator[_Batch]:
-        return self._start(is_iterator=False)
-
-    def __next__(self) -> _Batch:
-        """For a loader that is an iterator, such as an endless generator."""
-        if self._by_hand is None:
-            self._by_hand = self._start(is_iterator=hasattr(type(self._target), "__next__"))
-        return next(self._by_hand)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._target[index]
-
-    def __contains__(self, item: object) -> bool:
-        return item in self._target
-
-    def __reversed__(self) -> Iterator[_Batch]:
-        return iter(Batches(self._monitor, reversed(self._target), self._validation))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Batches, (self._monitor, self._target, self._validation)
-
-    def _start(self, is_iterator: bool) -> Iterator[_Batch]:
-        if loop := self._monitor._follow():
-            from .integrations.torch.loop import Pass
-
-            return _Iterator(loop, Pass(self._target, self._validation, is_iterator))
-        batches: Iterator[_Batch] = self._target if is_iterator else iter(self._target)
-        return batches
-
-
-class _Iterator(_StandIn, Iterator[Any]):
-    """Python drops it at `break`, which is how the monitor hears of that."""
-
-    __slots__ = ("__dict__", "__weakref__", "_finalizer", "_loop", "_pass")
-
-    def __init__(self, loop: "HandLoop", one: "Pass") -> None:
-        self._loop = loop
-        self._pass = one
-        self._target = loop.iterate(one)
-        self._finalizer = when_dropped(self, partial(_leave, loop, one, self._target))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return next, (iter([self._target]),)  # a copy is the loader's own iterator
-
-    def __next__(self) -> Any:
-        return self._loop.next(self._pass, self._target)
-
-
-def _leave(loop: "HandLoop", one: "Pass", batches: Iterator[Any]) -> None:
-    """An interrupt's traceback keeps `batches`, or it would be raised in their own `__del__`."""
-    loop.leave(one)
+    def _close(self, error: BaseException | None) -> None:
+        """Ends the fit. It may run twice. Without an `error`, it may raise `FindingError`."""
+        if self._block_loop:
+            self._block_loop.close(failed=error is not None)
+        self._models.release()
+        if self._run:
+            self._run.finish(error)
 
 
 def _caller() -> tuple[int, int]:

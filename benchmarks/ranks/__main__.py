@@ -26,9 +26,9 @@ from utilcallbacks.rules.attempt import directly
 
 from .synthetic import SLOW_RANK, messages, run_of_rank_0
 
-MOST_S = 1.0
-MOST_BYTES = 50e6
-MOST_SENT_BYTES = 4000
+MAX_S = 1.0
+MAX_BYTES = 50e6
+MAX_SENT_BYTES = 4000
 REPEATS = 5
 
 
@@ -57,17 +57,17 @@ def merge(job: Loopback) -> float:
     run = run_of_rank_0(job.world_size)
     (notes, _, figures) = messages(0, epoch=1)
     began = time.perf_counter()
-    wire = StoreClient(job, sys.exit)
-    wire.start()
-    meeting = EpochMetricsExchange(wire, job.world_size, each=True)
-    leader = Leader(wire, run)
-    combined = meeting.lead(meeting.next_epoch(figures.metrics))
-    told = leader.to_tell(list(notes.findings), now=True)
-    report = conclude(run, list(notes.findings), leader.others(), directly, None)
+    client = StoreClient(job, sys.exit)
+    client.start()
+    exchange = EpochMetricsExchange(client, job.world_size, per_rank=True)
+    leader = Leader(client, run)
+    combined = exchange.lead(exchange.next_epoch(figures.metrics))
+    logged = leader.findings_to_log(list(notes.findings), now=True)
+    report = conclude(run, list(notes.findings), leader.other_ranks(), directly, None)
     seconds = time.perf_counter() - began
-    wire.stop()
+    client.stop()
     assert combined.coverage == f"{job.world_size:,} ranks"
-    assert (told[0].code, told[0].ranks) == (report.verdict.bottleneck, [SLOW_RANK])
+    assert (logged[0].code, logged[0].ranks) == (report.verdict.bottleneck, [SLOW_RANK])
     return seconds
 
 
@@ -98,9 +98,7 @@ def main() -> int:
             f"| {size:,} | {seconds * 1e3:.0f} ms | {seconds / size * 1e6:.0f} µs "
             f"| {peak / 1e6:.1f} MB | {sent:,} B |"
         )
-        missed |= sent > MOST_SENT_BYTES or (
-            size <= 1024 and (seconds > MOST_S or peak > MOST_BYTES)
-        )
+        missed |= sent > MAX_SENT_BYTES or (size <= 1024 and (seconds > MAX_S or peak > MAX_BYTES))
     return int(missed)
 
 

@@ -1,4 +1,4 @@
-"""Cuts the sampler's readings into windows and epochs."""
+"""Adds the GPU sampler's readings up into windows and epochs."""
 
 from bisect import bisect
 from collections import defaultdict
@@ -10,52 +10,65 @@ from ..hardware.card import GpuReader, Reading
 from ..hardware.sampler import GpuSampler
 from ..hardware.utilization import mean
 from ..outputs.metrics import GpuMetrics
-from ..records.gpus import GpuUse
+from ..records.gpus import GpuUse, ThrottleReason
 from ..records.thresholds import LIMITS
 from ..records.timing import Moment
 from ..records.units import MIB
-from .steps import Aside
+from .step_times import Pause
 
 _SETTLED_AFTER_S = 3.0  # by then the driver's history has replaced the polled readings
 _MAX_MOMENTS = 30
 _MIN_MOMENT_S = 0.19
 _FRESH_S = 2.0
+_SILENT_AFTER_S = 60.0  # a GPU that has not reported for this long holds no window back
 _LONGEST_READING_S = 2.0
 
 
-class Metered(NamedTuple):
+class GpuWindow(NamedTuple):
     """The part of a `Window` that comes from the driver."""
 
-    measured_s: float
-    busy_s: float
-    cards: tuple[GpuUse, ...]
-    moments: tuple[Moment, ...]
+    measured_s: float = 0
+    busy_s: float = 0
+    cards: tuple[GpuUse, ...] = ()
+    moments: tuple[Moment, ...] = ()
 
 
 class GpuAggregator:
-    """Used on the training thread. It reads what the sampler has stored, never the driver."""
+    """Gives each GPU's utilization, memory and neighbours over a window or an epoch.
+
+    It reads what the sampler has published, and never calls the driver.
+    """
 
     def __init__(self, sampler: GpuSampler, started: float) -> None:
         self._sampler = sampler
         self._started = started
-        self._counted_to = self._epoch_from = self._epoch_counted_to = self._charted_to = started
+        self._counted_to = started
+        self._charted_to = started
+        self._epoch_from = started
+        self._epoch_counted_to = started
         self._uncharted_peak: int | None = None  # of windows too short for a point on the chart
         self._steady_from: float | None = None
-        self._set_aside: list[Aside] = []
+        self._pauses: list[Pause] = []
         self._epoch: dict[str, GpuMetrics] = defaultdict(GpuMetrics)
 
     def steady_from(self, at: float) -> None:
+        """The warm-up ended at this time."""
         self._steady_from = at
 
-    def window(self, now: float, set_aside: list[Aside], peak: int | None) -> Metered:
-        """What the driver has reported since the last window."""
+    def window(self, now: float, pauses: list[Pause], peak: int | None) -> GpuWindow:
+        """Returns what the driver has reported since the last window.
+
+        `peak` is the allocator's in that window, for the chart.
+        """
         readers = self._sampler.readers
         start = self._counted_to
         known = [
-            until for reader in readers if (until := reader.utilization.known_until) > now - 60
+            until
+            for reader in readers
+            if (until := reader.utilization.known_until) > now - _SILENT_AFTER_S
         ]
         end = self._counted_to = max(min([now, *known]), start)
-        self._set_aside = [aside for aside in self._set_aside + set_aside if aside.last > start]
+        self._pauses = [pause for pause in self._pauses + pauses if pause.end > start]
         measured_s = busy_s = 0.0
         for reader in readers:
             seconds, busy = self._steady_use(reader, start, end)
@@ -67,41 +80,41 @@ class GpuAggregator:
             for reader, taken in zip(readers, readings, strict=True)
         )
         self._count_for_epoch(now - _SETTLED_AFTER_S)
-        return Metered(
+        return GpuWindow(
             round(measured_s, 5), round(busy_s, 5), uses, self._moments(end, readings, peak)
         )
 
     def epoch(self, now: float) -> dict[str, GpuMetrics]:
-        """Each card's figures for the epoch that ends now. Close its last window first."""
+        """Returns each GPU's metrics for the epoch that ends now. Close its last window first."""
         self._count_for_epoch(now)
         for reader in self._sampler.readers:
-            figures = self._epoch[reader.card.device.label]
+            metrics = self._epoch[reader.card.device.label]
             tail = reader.utilization.unreported(self._epoch_from, now, self._started)
             if reader.utilization.known_until < self._started + LIMITS.least_reading_s:
-                figures.seconds_at.clear()
+                metrics.seconds_at.clear()
                 tail = None
             if tail:
-                figures.guessed = (tail.end - tail.start, tail.pct)
-            if not figures.readings and reader.latest and now - reader.latest.at < _FRESH_S:
-                _add_reading(figures, reader.latest)  # an epoch shorter than a tick
+                metrics.guessed = (tail.end - tail.start, tail.pct)
+            if not metrics.readings and reader.latest and now - reader.latest.at < _FRESH_S:
+                _add_reading(metrics, reader.latest)  # an epoch shorter than a tick
         self._epoch_from = now
         taken, self._epoch = self._epoch, defaultdict(GpuMetrics)
         return taken
 
     def lately(self, seconds: float) -> dict[str, GpuMetrics]:
-        """Each card's utilization and memory over the last while, for an interim line."""
-        cards: dict[str, GpuMetrics] = defaultdict(GpuMetrics)
+        """Returns each GPU's utilization and memory over the last while, for an interim line."""
+        gpus: dict[str, GpuMetrics] = defaultdict(GpuMetrics)
         for reader in self._sampler.readers:
-            figures = cards[reader.card.device.label]
+            metrics = gpus[reader.card.device.label]
             until = reader.utilization.known_until
             for span in reader.utilization.measured(max(until - seconds, self._started), until):
-                figures.seconds_at[span.pct] += span.end - span.start
+                metrics.seconds_at[span.pct] += span.end - span.start
             if reader.latest:
-                _add_reading(figures, reader.latest)
-        return cards
+                _add_reading(metrics, reader.latest)
+        return gpus
 
     def _steady_use(self, reader: GpuReader, start: float, end: float) -> tuple[float, float]:
-        """The steady seconds that were measured, and for how many of them the card was busy.
+        """The steady seconds that were measured, and for how many of them the GPU was busy.
 
         A reading is a mean, so a pause cannot be cut out of it. Tracing adds time but no kernel:
         its time is taken off, and all the work stays. The reading in which the warm-up ended is
@@ -117,17 +130,17 @@ class GpuAggregator:
             measured, busy = _busy(reader, first, last)
             seconds = seconds + measured
             busy_s = busy_s + busy
-        for first, last, traced in self._set_aside:
+        for first, last, traced in self._pauses:
             if traced and first < end and last > start:
                 seconds -= _busy(reader, max(first, start), min(last, end))[0]
         seconds = max(seconds, 0)
         return seconds, min(busy_s, seconds)
 
     def _between_compiles(self, start: float, end: float) -> list[tuple[float, float]]:
-        compiles = (aside for aside in self._set_aside if not aside.traced)
+        compiles = (pause for pause in self._pauses if not pause.traced)
         stretches = []
         reached = start
-        for first, last, _ in [*compiles, Aside(end, end)]:
+        for first, last, _ in [*compiles, Pause(end, end)]:
             if min(first, end) > reached:
                 stretches.append((reached, min(first, end)))
             reached = max(reached, last)
@@ -148,29 +161,32 @@ class GpuAggregator:
         if not readings and reader.latest:
             readings = [reader.latest._replace(seconds=0)]
         slowed = [reading for reading in readings if _is_slowed(reading, reader)]
-        looks = [(r.seconds, r.neighbours) for r in readings if r.neighbours]
-        reasons = 0
+        neighbours = [(r.seconds, r.neighbours) for r in readings if r.neighbours]
+        reasons = ThrottleReason.NONE
         for reading in slowed:
             reasons |= reading.throttle_reasons
         measured_s, busy_s = _busy(reader, start, end)
         return GpuUse(
-            label,
-            round(measured_s, 5),
-            round(busy_s, 5),
-            highest(*(reading.used_bytes for reading in readings)),
-            highest(*(look.own_bytes for _, look in looks)),
-            sum(reading.seconds for reading in slowed),
-            reasons,
-            min((reading.clock_mhz for reading in slowed if reading.clock_mhz), default=None),
-            highest(*(reading.temperature_c for reading in slowed)),
-            max((look.strangers for _, look in looks), default=0),
-            max((look.strangers_bytes for _, look in looks), default=0),
-            sum(seconds * min(look.strangers_pct, 100) / 100 for seconds, look in looks),
+            label=label,
+            measured_s=round(measured_s, 5),
+            busy_s=round(busy_s, 5),
+            used_bytes=highest(*(reading.used_bytes for reading in readings)),
+            own_bytes=highest(*(seen.own_bytes for _, seen in neighbours)),
+            throttled_s=sum(reading.seconds for reading in slowed),
+            throttle_reasons=int(reasons),
+            throttled_clock_mhz=min((r.clock_mhz for r in slowed if r.clock_mhz), default=None),
+            throttled_temperature_c=highest(*(reading.temperature_c for reading in slowed)),
+            strangers=max((seen.strangers for _, seen in neighbours), default=0),
+            strangers_bytes=max((seen.strangers_bytes for _, seen in neighbours), default=0),
+            strangers_busy_s=sum(
+                seconds * min(seen.strangers_pct, 100) / 100 for seconds, seen in neighbours
+            ),
         )
 
     def _moments(
         self, end: float, readings: list[list[Reading]], peak: int | None
     ) -> tuple[Moment, ...]:
+        """The points of the report's chart, up to `end`."""
         start = self._charted_to
         readers = self._sampler.readers
         count = min(int((end - start) / _MIN_MOMENT_S), _MAX_MOMENTS)
@@ -211,23 +227,24 @@ def _nearest(readings: list[Reading], at: float) -> Reading | None:
 
 
 def _busy(reader: GpuReader, start: float, end: float) -> tuple[float, float]:
+    """The seconds that were measured between two times, and how many of them were busy."""
     spans = reader.utilization.measured(start, end)
     seconds = sum(span.end - span.start for span in spans)
     return seconds, seconds * (mean(spans) or 0) / 100
 
 
 def _is_slowed(reading: Reading, reader: GpuReader) -> bool:
-    """Some laptops give a thermal reason all the time, at their full clock."""
+    """Whether the GPU was throttled. Some laptops give a reason all the time, at full clock."""
     full = reader.card.max_clock_mhz
     return bool(reading.throttle_reasons) and not (full and (reading.clock_mhz or 0) >= full)
 
 
-def _add_reading(figures: GpuMetrics, reading: Reading) -> None:
-    figures.readings += 1
-    figures.used_bytes = highest(figures.used_bytes, reading.used_bytes)
-    figures.temperature_c = highest(figures.temperature_c, reading.temperature_c)
+def _add_reading(metrics: GpuMetrics, reading: Reading) -> None:
+    metrics.readings += 1
+    metrics.used_bytes = highest(metrics.used_bytes, reading.used_bytes)
+    metrics.temperature_c = highest(metrics.temperature_c, reading.temperature_c)
     for name in ("power_w", "clock_mhz", "sm_active_pct", "tensor_active_pct"):
         if (value := getattr(reading, name)) is not None:
             weight = max(reading.seconds, 1e-3)
-            total, seconds = figures.sums.get(name, (0.0, 0.0))
-            figures.sums[name] = (total + value * weight, seconds + weight)
+            total, seconds = metrics.sums.get(name, (0.0, 0.0))
+            metrics.sums[name] = (total + value * weight, seconds + weight)

@@ -1,118 +1,119 @@
-"""Runs the engine's tracer on the steps that the schedule picks."""
+"""Runs the engine's tracer on single steps, and records what it saw."""
 
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from ..engines.base import Engine, Tracer
-from ..monitor.recorder import Recorder
+from ..analysis.run import Run
+from ..engines.base import Tracer
 from ..records.base import Mode
+from ..records.entries import AnyEntry
 from ..records.ops import Trace
+from ..records.placement import Placement
 from ..records.thresholds import LIMITS
 from ..runtime import clock
-from ..runtime.guard import Guard
-from .memory import MemoryWatch
-from .trace_schedule import Schedule
+from .memory import MemoryCollector
 
-_PART = "op tracing"
-_CARD_FULL = "ops, because tracing needs memory and the card is nearly full"
+_GPU_FULL = "ops, because tracing needs memory and the card is nearly full"
 _TOO_SHORT = "ops, because the fit ended before a step was traced"
 _FIRST_STEP = "work that starts on the host, which in a first step may be set-up"
 
 
-class Tracing:
-    """With `trace_ops` off, or after a failure, the tracer is one that sees nothing."""
+class OpCollector:
+    """Traces the steps that it is told to, unless the GPU is unused or nearly full.
+
+    `gpu_used_bytes` gives the driver's latest figure for all processes.
+    """
 
     def __init__(
-        self, engine: Engine | None, journal: Recorder, memory: MemoryWatch, guard: Guard
+        self,
+        tracer: Tracer,
+        run: Run,
+        record: Callable[[AnyEntry], None],
+        *,
+        memory: MemoryCollector,
+        read_placement: Callable[[], Placement | None],
+        gpu_used_bytes: Callable[[], int | None],
     ) -> None:
-        self.schedule = Schedule()
-        self.tracer = (guard.run(_PART, engine.tracer) if engine else None) or Tracer()
-        self.tracer.on_peak = self._sample_memory
-        self._engine = engine
-        self._journal = journal
+        self._tracer = tracer
+        self._run = run
+        self._record = record
         self._memory = memory
-        self._guard = guard
-        self.card_bytes: Callable[[], int | None] = lambda: None  # the driver's latest figure
-        self._sets_up = False  # the traced step is the fit's first
+        self._read_placement = read_placement
+        self._gpu_used_bytes = gpu_used_bytes
+        self._is_first_step = False
         self._begin_s = 0.0
 
-    def begin(self, mode: Mode, batch: object) -> bool:
-        """Whether the step that starts now is traced."""
-        run = self._journal.run
-        self._sets_up = mode == "train" and self.schedule.due[mode] == 0
-        self.schedule.traced(mode)
-        # JAX's host callbacks are worth knowing of before there is a GPU to stall.
-        if run.placement and not run.on_gpu and run.start.engine != "jax":
-            self.tracer.wanted.clear()
+    def begin(self, mode: Mode, batch: object, is_first_step: bool) -> bool | None:
+        """Starts on the step that comes next. Returns whether it is traced."""
+        run = self._run
+        self._is_first_step = is_first_step
+        if run.placement and not run.on_gpu and not self._tracer.works_without_gpu:
+            self._tracer.wanted.clear()
             return False
-        if run.start.engine == "torch" and self._card_is_nearly_full():
-            self.tracer.wanted.clear()
-            if _CARD_FULL not in run.unseen:
-                self._journal.add(Trace(mode, unseen=_CARD_FULL))
+        if self._tracer.needs_gpu_memory and self._gpu_is_nearly_full():
+            self._tracer.wanted.clear()
+            if _GPU_FULL not in run.unseen:
+                self._record(Trace(mode, unseen=_GPU_FULL))
             return False
         started = clock.now()
-        began = self._guard.run(_PART, self.tracer.begin, mode, batch)
+        began = self._tracer.begin(mode, batch)
         self._begin_s = clock.now() - started
-        self._stop_if_failed()
-        return bool(began)
+        return began
 
-    def end(self, failed: bool = False) -> float:
-        """Returns the time that the step has lost to `begin` and to this."""
+    def end(self, failed: bool) -> float | None:
+        """Records the step's trace. Returns the time that the step lost to `begin` and to this."""
         started = clock.now()
-        if trace := self._guard.run(_PART, self.tracer.end, failed):
-            self._place_again(trace)
-            self._journal.add(_less_set_up(trace) if self._sets_up else trace)
-        self._stop_if_failed()
+        if trace := self._tracer.end(failed):
+            self._record_new_strays(trace)
+            self._record(_without_set_up(trace) if self._is_first_step else trace)
         return self._begin_s + clock.now() - started
 
-    def announced(self) -> bool:
-        """Record what the tracer has learnt between traces. Whether there was anything."""
-        traces = self._guard.run(_PART, self.tracer.announced) or []
+    def record_announced(self) -> bool | None:
+        """Records what the tracer has learnt between traces. Returns whether there was any."""
+        traces = self._tracer.announced()
         for trace in traces:
-            self._journal.add(trace)
+            self._record(trace)
         return bool(traces)
 
+    def record_unseen(self) -> None:
+        """Records, once closed, what the tracer never got to see."""
+        self.record_announced()
+        run = self._run
+        missed = self._tracer.follows_schedule and run.on_gpu and "train" not in run.traces
+        if missed and not run.unseen:
+            self._record(Trace("train", unseen=_TOO_SHORT))
+
     def close(self) -> None:
-        self._guard.always(_PART, self.tracer.close)
-        self.announced()  # what it never got to see
-        run = self._journal.run
-        could = self._engine and run.on_gpu and run.start.engine == "torch"
-        if could and "train" not in run.traces and not run.unseen and _PART not in self._guard.off:
-            self._journal.add(Trace("train", unseen=_TOO_SHORT))
+        """Takes the tracer's hooks off."""
+        self._tracer.close()
 
-    def _place_again(self, trace: Trace) -> None:
+    def _record_new_strays(self, trace: Trace) -> None:
         """A layer may have gone to the CPU since the last reading, which is what names it."""
-        if self._engine and any(work.code == "cpu-tensor" for work in trace.work):
-            placement = self._guard.run("weight placement", self._engine.placement)
-            if placement and placement.strays and placement != self._journal.run.placement:
-                self._journal.add(placement)
+        if any(work.code == "cpu-tensor" for work in trace.work):
+            placement = self._read_placement()
+            if placement and placement.strays and placement != self._run.placement:
+                self._record(placement)
 
-    def _stop_if_failed(self) -> None:
-        if _PART in self._guard.off:
-            self.close()
-            self.tracer.wanted.clear()
-
-    def _sample_memory(self) -> None:
-        self._guard.run("memory readings", self._memory.sample)
-
-    def _card_is_nearly_full(self) -> bool:
-        run = self._journal.run
-        now = self._memory.latest
-        if now is None:
+    def _gpu_is_nearly_full(self) -> bool:
+        run = self._run
+        self._memory.fold()
+        allocator = self._memory.latest
+        if allocator is None:
             return False
-        limits = [now.limit_bytes, sum(card.device.total_bytes or 0 for card in run.cards)]
-        used = self.card_bytes() or run.device_bytes
-        own = now.reserved_bytes
-        if run.capacity and used and own is not None:  # contexts and other processes take a part
-            limits.append(run.capacity - max(used - max(own, run.reserved_bytes or 0), 0))
+        limits = [allocator.limit_bytes, sum(gpu.device.total_bytes or 0 for gpu in run.cards)]
+        used = self._gpu_used_bytes() or run.device_bytes
+        if run.capacity and used and allocator.reserved_bytes is not None:
+            # CUDA's contexts and other processes take a part.
+            ours = max(allocator.reserved_bytes, run.reserved_bytes or 0)
+            limits.append(run.capacity - max(used - ours, 0))
         limit = min(filter(None, limits), default=run.capacity)
-        peak = max(run.peak_bytes or 0, self._memory.peak or 0)
+        peak = max(run.peak_bytes or 0, self._memory.peak_bytes or 0)
         return bool(limit and peak >= LIMITS.full_info * limit)
 
 
-def _less_set_up(trace: Trace) -> Trace:
-    """A first step fills caches, so only its work on data from the GPU is sure to be a habit."""
+def _without_set_up(trace: Trace) -> Trace:
+    """A first step fills caches, so only its work on data from the GPU is sure to recur."""
     work = tuple(piece for piece in trace.work if piece.from_gpu)
     if len(work) == len(trace.work):
         return trace

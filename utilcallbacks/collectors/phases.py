@@ -1,15 +1,7 @@
-"""Splits the training thread's time into phases, and finds in which of them the GPU waits.
+"""Splits the training thread's time into phases: the step, the wait for input, a callback..."""
 
-No phase but the step is meant to queue work. So for a mark put in the device's queue at each end
-of a phase, the device's time between the two is the time for which it had nothing to do. Marks
-are read later, once the device has passed them, so nothing here waits.
-"""
-
-import os
 import threading
-from collections import deque
-from functools import partial
-from types import FrameType
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..engines.base import DeviceStream
@@ -17,127 +9,116 @@ from ..records.base import Mode, Site
 from ..records.thresholds import LIMITS
 from ..records.timing import PhaseKind, PhaseTime
 from ..runtime import clock
-from ..runtime.garbage import FullCollections
-from ..runtime.guard import Guard
-from ..runtime.sites import Sources
+from .gpu_waits import GpuWaits, GpuWaitTimer
 
-TIMING = "step timing"  # the guard's name for this part
 _MIN_WAIT_S = LIMITS.least_wait_s
-# Marks cost microseconds, so a phase gets a few: at first, and after a long stay. It gets many if
-# that stay was a real share of the time since its last one, and no hiccup of the system's.
-_FEW_MARKS = 3
-_MANY_MARKS = 200
-_REAL_SHARE = 0.02
-# Once it has had many long stays, only some are marked, and they stand for the others.
-_STAYS_ALL_MARKED = 200
-_THEN_ONE_IN = 13  # a prime, as workers deliver in turns
-_PENDING_TO_RESOLVE = 16
-_MAX_PENDING = 4096
 
 
 class Phase:
-    """A running `PhaseTime`."""
+    """One part of the loop, with the time spent in it since the last window."""
 
-    __slots__ = (
-        "covered_s",
-        "kind",
-        "left_at",
-        "longest",
-        "marks",
-        "mode",
-        "name",
-        "seconds",
-        "site",
-        "stays",
-        "wait_s",
-        "waits",
-    )
+    __slots__ = ("kind", "mode", "name", "seconds", "site", "waits")
 
     def __init__(self, kind: PhaseKind, mode: Mode, name: str, site: Site | None) -> None:
         self.kind = kind
         self.mode = mode
         self.name = name
         self.site = site
-        self.seconds = self.wait_s = self.longest = 0.0
-        self.covered_s: float | None = None  # how long the device works on before it waits here
-        self.left_at = clock.now()  # the end of the latest long stay
-        self.waits = self.stays = 0
-        self.marks = 0 if kind == "step" else _FEW_MARKS
-
-    def add_wait(self, seconds: float) -> None:
-        self.waits += 1
-        self.wait_s += seconds
-        self.longest = max(self.longest, seconds)
-
-    def add_marked(self, spent: float, waited: float) -> None:
-        self.add_wait(waited)
-        if waited > _MIN_WAIT_S / 20:
-            before = spent - waited if self.covered_s is None else self.covered_s
-            self.covered_s = 0.7 * before + 0.3 * (spent - waited)
-
-    def leave_late(self, now: float, spent: float) -> None:
-        """A long stay has ended. This decides for how many visits it is marked from now on."""
-        recurs = spent >= _REAL_SHARE * (now - self.left_at)
-        self.left_at = now
-        self.marks = _MANY_MARKS if recurs else _FEW_MARKS
-        self.stays += 1
-        if self.is_thinned and self.stays % _THEN_ONE_IN:
-            self.marks = 0
-
-    @property
-    def is_thinned(self) -> bool:
-        return self.stays > _STAYS_ALL_MARKED and self.covered_s is not None
+        self.seconds = 0.0
+        self.waits = GpuWaits(timed=kind != "step")
 
     def take(self) -> PhaseTime:
-        figures = (
-            round(self.seconds, 6),
-            self.waits,
-            round(self.wait_s, 6),
-            round(self.longest, 6),
+        """Returns the time so far, and starts again from zero."""
+        waits = self.waits
+        time = PhaseTime(
+            kind=self.kind,
+            mode=self.mode,
+            name=self.name,
+            site=self.site,
+            seconds=round(self.seconds, 6),
+            waits=waits.count,
+            wait_s=round(waits.seconds, 6),
+            longest_wait_s=round(waits.longest_s, 6),
         )
-        self.seconds = self.wait_s = self.longest = 0.0
-        self.waits = 0
-        return PhaseTime(self.kind, self.mode, self.name, self.site, *figures)
+        self.seconds = 0.0
+        waits.reset()
+        return time
 
 
 class PhaseTimer:
-    """The thread is in one phase at a time: the top of `stack`.
+    """Adds the training thread's time to the phase that it is in, which is the top of a stack.
 
-    `switch` runs several times a step, so only its calls to the device go through the guard.
+    It switches several times a step, so it is not guarded, and does only arithmetic. Whatever
+    touches the device is in `gpu_waits`, which is. Other threads may read its attributes.
     """
 
-    def __init__(self, sources: Sources, guard: Guard) -> None:
-        self.queue = DeviceStream()
-        self.mode: Mode = "train"
+    def __init__(self, gpu_waits: GpuWaitTimer) -> None:
         self.thread = threading.get_ident()
-        self.collecting_s = 0.0  # all the time spent in full garbage collections
-        self.turns = 0  # rises as each step begins and ends
-        self._sources = sources
-        self._guard = guard
-        self._pid = os.getpid()
-        self._phases: dict[object, Phase] = {}
+        self.mode: Mode = "train"
+        self.boundaries = 0  # rises as each step begins, and as it ends
+        self.interrupted_s = 0.0  # all the time that `add_interruption` has been given
+        self._gpu_waits = gpu_waits
+        self._phases: dict[tuple[PhaseKind, Mode, str], Phase] = {}
         self.current = self.phase("loop")
         self.since = clock.now()
-        self.stack = [self.current]
-        self._mark: Any = None
-        self._pending: deque[tuple[Phase, Any, Any, float]] = deque(maxlen=_MAX_PENDING)
-        self._collection: tuple[float, Any] | None = None
-        self._collections = FullCollections(
-            on_start=partial(guard.run, TIMING, self._collection_started),
-            on_stop=partial(guard.run, TIMING, self._collection_stopped),
-        )
+        self._stack = [self.current]
 
     def phase(
         self, kind: PhaseKind, mode: Mode = "train", name: str = "", site: Site | None = None
     ) -> Phase:
-        """The phase of this name, made on first use."""
+        """Returns the phase of this name, which is made on first use."""
         key = (kind, mode, name)
         if key not in self._phases:
             self._phases[key] = Phase(kind, mode, name, site)
         return self._phases[key]
 
-    def switch(self, new: Phase) -> float:
-        """Call when the top of the stack has changed. Returns the time."""
+    @property
+    def stream(self) -> DeviceStream:
+        """The stream of the GPU that trains."""
+        return self._gpu_waits.stream
+
+    @property
+    def is_nested(self) -> bool:
+        """Whether a phase has been pushed, and not yet popped."""
+        return len(self._stack) > 1
+
+    def push(self, phase: Phase) -> None:
+        self._stack.append(phase)
+        self._switch(phase)
+
+    def pop(self) -> None:
+        stack = self._stack
+        if len(stack) > 1:
+            stack.pop()
+            self._switch(stack[-1])
+
+    def set_base(self, phase: Phase) -> float:
+        """Sets the phase that the thread is in when nothing is pushed. Returns the time."""
+        stack = self._stack
+        stack[0] = phase
+        self.boundaries += 1
+        return self._switch(stack[-1])
+
+    def set_mode(self, mode: Mode) -> None:
+        self.mode = mode
+
+    def add_interruption(self, phase: Phase, seconds: float) -> None:
+        """Gives the last `seconds` to `phase` instead of the current one.
+
+        It leaves the stack alone, so it is safe between any two lines of this class.
+        """
+        phase.seconds += seconds
+        self.since += seconds
+        self.interrupted_s += seconds
+
+    def take(self) -> tuple[PhaseTime, ...]:
+        """Returns the time in each phase since the last call."""
+        self._switch(self.current)
+        self._gpu_waits.resolve()
+        phases = list(self._phases.values())
+        return tuple(phase.take() for phase in phases if phase.seconds or phase.waits.count)
+
+    def _switch(self, new: Phase) -> float:
         now = clock.now()
         old = self.current
         spent = now - self.since
@@ -145,82 +126,35 @@ class PhaseTimer:
         self.current = new
         self.since = now
         if spent >= _MIN_WAIT_S and old.kind != "step":
-            self._guard.run(TIMING, self._leave_late, old, new, spent)
-        elif old.marks or new.marks:
-            old.marks -= old.marks > 0
-            self._mark = self._guard.run(TIMING, self.queue.mark) if new.marks else None
+            self._gpu_waits.after_long_visit(old.waits, new.waits, now, spent)
+        elif old.waits.visits_to_time or new.waits.visits_to_time:
+            self._gpu_waits.after_short_visit(old.waits, new.waits, now)
         return now
 
-    def rebase(self, phase: Phase) -> float:
-        """Change the phase that the thread is in when nothing is pushed. Returns the time."""
-        stack = self.stack
-        stack[0] = phase
-        self.turns += 1
-        return self.switch(stack[-1])
 
-    def take(self, forget_pending: bool = False) -> tuple[PhaseTime, ...]:
-        """The time since the last call."""
-        self.switch(self.current)
-        self._resolve()
-        if forget_pending:
-            self._pending.clear()
-        return tuple(p.take() for p in list(self._phases.values()) if p.seconds or p.waits)
+class PhaseContext:
+    """A reusable context that times its body as a phase. On other threads it does nothing.
 
-    def watch_collections(self) -> None:
-        self._collections.attach()
+    `phases` has the phase for each mode, and is looked up on entry.
+    """
 
-    def close(self) -> None:
-        self._collections.close()
-        self.queue = DeviceStream()
-        self._mark = None
-        self._collection = None
-        self._pending.clear()
+    __slots__ = ("_phases", "_timer")
 
-    def _leave_late(self, old: Phase, new: Phase, spent: float) -> None:
-        old.leave_late(self.since, spent)
-        end = self._measure_wait(old, self._mark, spent)
-        self._mark = (end or self.queue.mark()) if new.marks else None
-        if len(self._pending) > _PENDING_TO_RESOLVE:
-            self._resolve()
+    def __init__(self, timer: PhaseTimer, phases: Mapping[Mode, Phase]) -> None:
+        self._timer = timer
+        self._phases = phases
 
-    def _measure_wait(self, phase: Phase, start: Any, spent: float) -> Any:
-        end = None if start is None else self.queue.mark()
-        if end is not None:
-            self._pending.append((phase, start, end, spent))
-        elif self.queue.is_empty() is False:
-            phase.add_wait(0)
-        else:  # at first an upper bound, which the rules cap with the driver's idle time
-            covered_s = (phase.covered_s or 0) if phase.is_thinned else 0
-            phase.add_wait(max(spent - covered_s, 0))
-        return end
+    def __enter__(self) -> None:
+        timer = self._timer
+        if threading.get_ident() == timer.thread:
+            timer.push(self._phases[timer.mode])
 
-    def _resolve(self) -> None:
-        while self._pending:
-            phase, start, end, spent = self._pending[0]
-            waited = self.queue.between(start, end)
-            if waited is None:
-                return
-            self._pending.popleft()
-            phase.add_marked(spent, min(waited, spent))
+    def __exit__(self, kind: object = None, error: object = None, trace: object = None) -> None:
+        timer = self._timer
+        if threading.get_ident() == timer.thread:
+            timer.pop()
 
-    def _on_training_thread(self) -> bool:
-        """A forked worker has the thread's number too, and must not touch the device."""
-        return threading.get_ident() == self.thread and os.getpid() == self._pid
-
-    def _collection_started(self) -> None:
-        if self._on_training_thread():
-            self._collection = (clock.now(), self.queue.mark())
-
-    def _collection_stopped(self, caller: FrameType | None) -> None:
-        """A collection can interrupt any line, these included, so it stays off the stack."""
-        if not self._on_training_thread() or self._collection is None:
-            return
-        (started, mark), self._collection = self._collection, None
-        spent = clock.now() - started
-        called = caller is not None and "collect" in caller.f_code.co_names
-        site = self._sources.site_of(caller) if called else None
-        phase = self.phase("garbage-collection", name="gc.collect" if called else "", site=site)
-        phase.seconds += spent
-        self.since += spent
-        self.collecting_s += spent
-        self._measure_wait(phase, mark, spent)
+    def around(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls `original` in this context. It has the form that `Patches.wrap` takes."""
+        with self:
+            return original(*args, **kwargs)

@@ -1,5 +1,6 @@
-"""What a thread is doing, from its stack."""
+"""Reads the training thread's stack, and says what the thread is doing there."""
 
+import dis
 import functools
 from itertools import starmap
 from types import CodeType
@@ -10,13 +11,15 @@ from msgspec.structs import replace
 from ..engines.base import Tracer
 from ..records.base import Site
 from ..records.timing import Activity
-from ..runtime.sites import FRAMEWORKS, GENERATED, STDLIB, Position, Sources, line_at, position
+from ..runtime.offsets import Position, line_at, position
+from ..runtime.sites import FRAMEWORKS, GENERATED, STDLIB, Sources
 from ..runtime.threads import frames_of, other_threads
 
 _MAX_SITES = 6
 _MAX_KNOWN = 20_000
 _OURS = __name__.partition(".")[0]
 _COMPREHENSIONS = ("<genexpr>", "<listcomp>", "<dictcomp>", "<setcomp>")
+_TORCH_CALLS: dict[str, Activity] = {"empty_cache": "empty-cache", "synchronize": "explicit-sync"}
 # Code that rightly keeps a step from finishing for minutes.
 _COMPILERS = (
     "/_dynamo/",
@@ -47,9 +50,25 @@ _LOGGERS = (
     "/aim/",
 )
 
-Place = tuple[Activity, tuple[Site, ...], str | None]
 Snapshot = list[tuple[CodeType, int]]  # each frame's code and offset, innermost first
 _OF_A_FRAME = ("f_code", "f_lasti")
+
+
+class Place(NamedTuple):
+    """What a sample fell on."""
+
+    activity: Activity
+    sites: tuple[Site, ...]  # the user's lines within the fit, innermost first
+    library: str | None  # that the innermost of them called
+    calls_synchronize: bool | None = None  # the innermost line does; None where no rule asks
+
+
+class Location(NamedTuple):
+    """Where a thread that has stopped is."""
+
+    site: Site | None  # the user's innermost line
+    inside: str | None  # the innermost function, where that is not the user's
+    compiles_or_saves: bool
 
 
 class _Frame(NamedTuple):
@@ -58,12 +77,16 @@ class _Frame(NamedTuple):
     code: CodeType  # holding it keeps its id taken
     call: Position
     library: str | None
-    chore: Activity | None
+    io_activity: Activity | None
     site: Site | None  # if the code is the user's, and no comprehension
+    sync_names: tuple[str, ...]  # the names on that line that have "synchronize" in them
 
 
-class Stacks:
-    """Reads the training thread's stack from another thread."""
+class StackReader:
+    """Takes snapshots of one thread's stack, and looks them up.
+
+    Any thread may use it: it keeps only a cache of values that never change.
+    """
 
     def __init__(self, thread: int, sources: Sources, tracer: Tracer) -> None:
         self._thread = thread
@@ -73,9 +96,11 @@ class Stacks:
 
     @property
     def knows_of_syncs(self) -> bool:
+        """Whether a traced step has shown calls that wait for the device."""
         return bool(self._tracer.syncs)
 
     def snapshot(self) -> Snapshot:
+        """Returns the stack as it is now. It holds no frame, so keeps no variable alive."""
         stack = frames_of(self._thread, *_OF_A_FRAME)
         if stack and stack[0][0].co_name == "_engine_run_backward":
             # torch runs a device's backward, custom functions included, on a thread of its own.
@@ -84,39 +109,48 @@ class Stacks:
         return stack
 
     def place(self, stack: Snapshot) -> Place:
-        """The activity, the user's innermost lines within the fit, and the library they called."""
+        """Says what the code in `stack` is doing, and for which of the user's lines."""
         activity: Activity | None = None
         called: str | None = None
-        sites: list[Site] = []
+        own: list[_Frame] = []
         for code, offset in stack:
-            _, call, library, chore, site = self._frame(code, offset)
+            frame = self._frame(code, offset)
+            library = frame.library
             if library in FRAMEWORKS and code.co_name == "fit":
                 break
-            if chore:
-                activity = chore
-                sites = []  # whatever it calls, the user's file object too
-            elif activity is None or (activity in ("code", "framework") and len(sites) < 3):
-                activity = self._call(code, call, library) or activity or _by_owner(library)
+            if frame.io_activity:
+                activity = frame.io_activity
+                own = []  # whatever it calls, the user's file object too
+            elif activity is None or (activity in ("code", "framework") and len(own) < 3):
+                activity = (
+                    self._activity_of_call(frame) or activity or _activity_of_library(library)
+                )
             if library is not None:
-                called = called if sites or library == _OURS else library
-            elif site and len(sites) < _MAX_SITES:
-                sites.append(site)
-        return activity or "framework", tuple(sites), called
+                called = called if own or library == _OURS else library
+            elif frame.site and len(own) < _MAX_SITES:
+                own.append(frame)
+        return Place(
+            activity=activity or "framework",
+            sites=tuple(frame.site for frame in own if frame.site),
+            library=called,
+            calls_synchronize=_calls_synchronize(own[0], activity) if own else None,
+        )
 
-    def whereabouts(self) -> tuple[Site | None, str | None, bool]:
-        """The user's line, the function it is in, and whether that is compiling or saving."""
+    def locate(self) -> Location:
+        """Says where the thread is now."""
         stack = self.snapshot()
         own = (frame for frame in stack if self._sources.library(frame[0].co_filename) is None)
         site = next(starmap(self._site, own), None)
         files = [code.co_filename.replace("\\", "/") for code, _ in stack]
         # Dynamo's own wrapper is on the stack of every compiled step.
-        patient = any(
+        compiles_or_saves = any(
             part in name and not name.endswith("eval_frame.py")
             for name in files[:40]
             for part in _COMPILERS + _SAVERS
         )
         library = self._sources.library(stack[0][0].co_filename) if stack else None
-        return site, library and f"{library}'s {stack[0][0].co_name}", patient
+        inside = library and f"{library}'s {stack[0][0].co_name}"
+        return Location(site, inside, compiles_or_saves)
 
     def _frame(self, code: CodeType, offset: int) -> _Frame:
         key = (id(code), offset)  # hashing a code object is slow
@@ -125,37 +159,61 @@ class Stacks:
         if len(self._known) > _MAX_KNOWN:
             self._known.clear()
         filename = code.co_filename
-        chore = None
+        io_activity = None
         site = None
+        sync_names: tuple[str, ...] = ()
         if library := self._sources.library(filename):
-            chore = _chore(filename, code.co_name)
+            io_activity = _io_activity(filename, code.co_name)
         elif code.co_name not in _COMPREHENSIONS:
             # A lambda shares its line with the function around it.
             site = replace(self._site(code, offset), function=code.co_name)
-        known = self._known[key] = _Frame(code, position(code, offset), library, chore, site)
-        return known
+            sync_names = _sync_names(code, site.line)
+        frame = _Frame(code, position(code, offset), library, io_activity, site, sync_names)
+        self._known[key] = frame
+        return frame
 
     def _site(self, code: CodeType, offset: int) -> Site:
         return self._sources.site(code.co_filename, line_at(code, offset), code.co_name)
 
-    def _call(self, code: CodeType, call: Position, library: str | None) -> Activity | None:
-        if library == "torch" and code.co_name in ("empty_cache", "synchronize"):
-            return "empty-cache" if code.co_name == "empty_cache" else "explicit-sync"
-        if call in self._tracer.syncs:
+    def _activity_of_call(self, frame: _Frame) -> Activity | None:
+        """What the call in `frame` does, if that is known from its name or from a traced step."""
+        if frame.library == "torch" and frame.code.co_name in _TORCH_CALLS:
+            return _TORCH_CALLS[frame.code.co_name]
+        if frame.call in self._tracer.syncs:
             return "sync"
-        return "launch" if call in self._tracer.launches else None
+        return "launch" if frame.call in self._tracer.launches else None
+
+
+def _sync_names(code: CodeType, line: int) -> tuple[str, ...]:
+    """The names with "synchronize" in them that a line of `code` looks up."""
+    names = [name for name in code.co_names if "synchronize" in name]
+    return tuple(
+        instruction.argval
+        for instruction in (dis.get_instructions(code) if names else ())
+        if instruction.opcode in dis.hasname
+        and instruction.argval in names
+        and line_at(code, instruction.offset) == line
+    )
+
+
+def _calls_synchronize(frame: _Frame, activity: Activity | None) -> bool | None:
+    """Whether the user's line asks for the sync itself, rather than through a library."""
+    if activity == "explicit-sync":
+        return bool(frame.sync_names)
+    # A stream's or an event's method is written in C, so it has no frame of its own.
+    return "synchronize" in frame.sync_names if activity == "code" else None
 
 
 @functools.cache
-def _by_owner(library: str | None) -> Activity | None:
-    """The standard library and generated code work for whoever called them."""
+def _activity_of_library(library: str | None) -> Activity | None:
+    """None for the standard library and generated code, which work for whoever called them."""
     if library in (STDLIB, GENERATED):
         return None
     return "framework" if library in FRAMEWORKS else "code"
 
 
 @functools.lru_cache(maxsize=4096)
-def _chore(filename: str, function: str) -> Activity | None:
+def _io_activity(filename: str, function: str) -> Activity | None:
     """What a library's function does, if that is to save or to log."""
     filename = filename.replace("\\", "/")
     if function.startswith("save") and any(part in filename for part in _SAVERS):

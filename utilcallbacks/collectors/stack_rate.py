@@ -1,10 +1,11 @@
 """How often the stack is sampled. A sample costs the training thread up to half a millisecond."""
 
+from ..runtime.backoff import share_of
 from .stack_places import Place
 
-_SHORTEST_GAP_S = 0.010
-_LONGEST_GAP_S = 0.33
-_GAPS = 100
+_MIN_GAP_S = 0.010
+_MAX_GAP_S = 0.33
+_GAP_SHARE = 0.01  # of the time sampled so far
 _THINNER_AFTER_S = 4.0
 _CALM_FACTOR = 5
 _CALM_AFTER_STEPS = 200  # or `_THINNER_AFTER_S`: a short run needs every sample
@@ -12,41 +13,45 @@ _MAX_SHARE = 0.02  # of the run for one sample, or a few that fell on a trifle w
 # Two samples differ this often where a fault takes a sixth of its phase's time, or five sixths.
 _FULL_RATE_FROM = 0.28
 _NEWEST_WEIGHT = 0.1
+_RESTART_FROM_S = 2.0
 
 
-class Pace:
+class SampleRate:
     """Keeps the error of a share near 0.05 with as few samples as that takes.
 
-    The gap grows with the time sampled. And while samples agree there is no share to find, as the
-    clock knows each phase's time, so the gap is up to `_CALM_FACTOR` times longer.
+    The gap grows with the time sampled. While samples agree there is no share to find, since each
+    phase's time is known anyway, so the gap is up to `_CALM_FACTOR` times longer.
     """
 
     def __init__(self) -> None:
-        # The rules price any line, or take the idle share from the samples, so all of them count.
-        self.thorough = False
         self._sampled_s = 0.0
         self._differing = 0.0  # the share of recent samples that differed from the one before
         self._latest: dict[object, object] = {}  # by phase
 
-    def note(self, seconds: float, phase: object, place: Place, empty: bool | None) -> None:
-        activity, sites, _ = place
+    def note(
+        self, seconds: float, phase: object, place: Place, gpu_is_idle: bool | None, thorough: bool
+    ) -> None:
+        """Learns from a sample. Unless `thorough`, those that no rule tells apart all agree."""
+        activity = place.activity
+        sites = place.sites
         # No rule tells one launch from another, or names code that the user did not call.
-        plain = activity in ("framework", "launch") or (activity == "code" and not sites)
-        seen = None if plain and not self.thorough else (activity, sites[:1], empty)
+        ordinary = activity in ("framework", "launch") or (activity == "code" and not sites)
+        seen = None if ordinary and not thorough else (activity, sites[:1], gpu_is_idle)
         differs = seen != self._latest.get(phase)
         self._latest[phase] = seen
         self._differing += _NEWEST_WEIGHT * (differs - self._differing)
         self._sampled_s += seconds
 
     def restart(self) -> None:
-        """Sample often again, because the run has changed."""
-        self._sampled_s = min(self._sampled_s, 2.0)
+        """Samples often again, because the run has changed."""
+        self._sampled_s = min(self._sampled_s, _RESTART_FROM_S)
 
     def gap_s(self, steps: int) -> float:
+        """The time until the next sample, in a run that has had this many steps."""
         seconds = self._sampled_s
-        gap = max(seconds / _GAPS * max(seconds / _THINNER_AFTER_S, 1), _SHORTEST_GAP_S)
+        share = _GAP_SHARE * max(seconds / _THINNER_AFTER_S, 1)
+        gap = share_of(seconds, share, _MIN_GAP_S, _MAX_GAP_S)
         if steps < _CALM_AFTER_STEPS and seconds < _THINNER_AFTER_S:
             return gap
         rate = min(max(self._differing / _FULL_RATE_FROM, 1 / _CALM_FACTOR), 1)
-        gap = min(gap, _LONGEST_GAP_S)
-        return min(gap / rate, max(gap, _MAX_SHARE * seconds, _CALM_FACTOR * _SHORTEST_GAP_S))
+        return min(gap / rate, max(gap, _MAX_SHARE * seconds, _CALM_FACTOR * _MIN_GAP_S))

@@ -1,26 +1,157 @@
-"""Samples the training thread's stack, with whether the device has anything queued."""
+"""Samples the training thread's stack, together with whether the GPU is idle at that moment.
+
+Each sample stands for the time since the one before. The watcher's thread takes the samples
+(`StackSampler`) and the training thread adds them up (`StackCollector`).
+"""
 
 import random
-import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..records.timing import StackTime
 from ..runtime import clock, gil
 from ..runtime.flag import Flag
 from .phases import Phase, PhaseTimer
-from .stack_places import Place, Snapshot, Stacks
-from .stack_rate import Pace
+from .stack_places import Place, Snapshot, StackReader
+from .stack_rate import SampleRate
 
 _LEAD_S = 0.007  # longer than a thread waits for the GIL while another runs Python
 _MAX_PLACES = 40
-# Samples are filed in batches, as code that has just run is several times quicker.
+# Stacks are looked up in batches, as code that has just run is several times quicker.
 _BATCH = 8
-_LONGEST_BATCH_S = 2.0
+_MAX_BATCH_S = 2.0
 
-# The phase, the clock's turn, the stack, whether the queue was empty, and the seconds.
-_Sample = tuple[Phase, int, Snapshot, bool | None, float]
+
+class Sample(NamedTuple):
+    """One sample, less its stack."""
+
+    number: int
+    phase: Phase
+    boundaries: int  # `PhaseTimer`'s count, which tells one step from the next
+    gpu_is_idle: bool | None
+    seconds: float
+
+
+class SamplingOrders(NamedTuple):
+    """What the training thread asks of the sampler. It is replaced as a whole."""
+
+    paused: bool = True  # during the warm-up and traced steps
+    thorough: bool = False
+    restarts: int = 0  # rises when the run has changed, so samples should be frequent again
+    # No sample stands for time before this, with `PhaseTimer.interrupted_s` as it was then.
+    counts_from: tuple[float, float] = (0, 0)
+
+
+class StackSampler:
+    """Takes the samples. It belongs to the watcher's thread, and publishes three attributes.
+
+    Attributes:
+        placed: a queue of samples, each with its place.
+        unplaced: the latest samples, each with its stack. They will be in `placed` later.
+        unsampled_s: all the time for which the GPU was too busy to need samples.
+    """
+
+    def __init__(
+        self,
+        timer: PhaseTimer,
+        reader: StackReader,
+        orders: Callable[[], SamplingOrders],
+    ) -> None:
+        self.placed: deque[tuple[Sample, Place]] = deque()
+        self.unplaced: tuple[tuple[Sample, Snapshot], ...] = ()
+        self.unsampled_s = 0.0
+        self.due_at = 0.0  # when to call `sample`
+        self._timer = timer
+        self._reader = reader
+        self._orders = orders
+        self._rate = SampleRate()
+        self._restarts = 0
+        self._gpu_is_idle: Callable[[], bool | None] | None = None
+        self._jitter = random.Random(0)  # a fixed period could lock on to the step's
+        self._count = 0
+        self._placed_at = clock.now()
+        self._counted_to = (self._placed_at, 0.0)
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether a call that held the GIL for long has just returned, and is to be sampled now."""
+        return clock.now() >= self.due_at + _LEAD_S
+
+    def skip(self) -> None:
+        """The GPU has been busy since the last call, so no line is to blame for that time."""
+        seconds = self._elapsed()
+        if not self._orders().paused:
+            self.unsampled_s += seconds
+
+    def sample(self, stop: Flag) -> None:
+        """Takes a sample a moment after `due_at`, at a time that does not depend on the GIL.
+
+        All else is done first, since the GIL changes hands often while this thread hurries.
+        """
+        if self._gpu_is_idle is None:
+            self._gpu_is_idle = self._timer.stream.watcher()
+        gap_s = self._next_gap_s()
+        if self._orders().paused:
+            self.due_at = clock.now() + gap_s
+            return
+        try:
+            if not self.is_overdue:
+                gil.hurry(self)
+                if stop.wait(self.due_at + _LEAD_S - clock.now()):
+                    return
+            phase = self._timer.current
+            boundaries = self._timer.boundaries
+            paused = self._orders().paused
+            stack = self._reader.snapshot()
+            gpu_is_idle = self._gpu_is_idle()
+        finally:
+            gil.relax(self)
+        seconds = self._elapsed()
+        if not paused:
+            self._count += 1
+            sample = Sample(self._count, phase, boundaries, gpu_is_idle, seconds)
+            self.unplaced = (*self.unplaced, (sample, stack))
+        self.due_at = self._counted_to[0] + gap_s - _LEAD_S
+
+    def _next_gap_s(self) -> float:
+        orders = self._orders()
+        sampled_at = self._counted_to[0]
+        if len(self.unplaced) >= _BATCH or sampled_at - self._placed_at > _MAX_BATCH_S:
+            self._placed_at = sampled_at
+            self._place_batch(orders.thorough)
+        if orders.restarts != self._restarts:
+            self._restarts = orders.restarts
+            self._rate.restart()
+        steps = self._timer.boundaries // 2
+        return self._rate.gap_s(steps) * self._jitter.uniform(0.5, 1.5)
+
+    def _place_batch(self, thorough: bool) -> None:
+        for sample, stack in self.unplaced:
+            place = self._reader.place(stack)
+            self._rate.note(sample.seconds, sample.phase, place, sample.gpu_is_idle, thorough)
+            self.placed.append((sample, place))
+        self.unplaced = ()
+
+    def _elapsed(self) -> float:
+        """The time since the last call, less garbage collections.
+
+        A collection holds a sample up, but is not the fault of the line that it fell on.
+        """
+        since, interrupted_before = max(self._counted_to, self._orders().counts_from)
+        now = clock.now()
+        interrupted_s = self._timer.interrupted_s
+        self._counted_to = (now, interrupted_s)
+        return max(now - since - (interrupted_s - interrupted_before), 0)
+
+
+class Stacks(NamedTuple):
+    """The part of a `Window` that comes from the samples."""
+
+    times: tuple[StackTime, ...] = ()
+    unsampled_s: float = 0
+    stream_seen: bool = False
 
 
 @dataclass
@@ -30,120 +161,83 @@ class _Sums:
     visits: int = 0
 
 
-class Profile:
-    """Each sample stands for the time since the one before. It runs on the watcher's thread."""
+class StackCollector:
+    """Gives `sampler` its orders, and adds up what it publishes, by phase and place."""
 
-    def __init__(self, timer: PhaseTimer, stacks: Stacks) -> None:
-        self.paused = True  # during warm-up and traced steps
-        self.queue_seen = False
-        self.pace = Pace()
-        self.due = 0.0  # when to call `sample`
+    def __init__(self, timer: PhaseTimer, reader: StackReader) -> None:
+        self._orders = SamplingOrders()
+        self.sampler = StackSampler(timer, reader, lambda: self._orders)
         self._timer = timer
-        self._stacks = stacks
-        self._is_empty: Callable[[], bool | None] | None = None
-        self._jitter = random.Random(0)  # a fixed period could lock on to the step's
-        self._unsampled_s = self._collecting_s = 0.0
-        self._at = self._filed_at = clock.now()
-        self._unfiled: deque[_Sample] = deque()
-        self._places: dict[tuple[Phase, Place], _Sums] = {}
-        self._turn = -1
-        self._in_turn = set[Place]()
-        self._lock = threading.Lock()
+        self._reader = reader
+        self._last_added = 0
+        self._unsampled_s = 0.0
+        self._stream_seen = False
+        self._boundaries = -1
+        self._places_in_step: set[Place] = set()
 
-    @property
-    def syncs_seen(self) -> bool:
-        return self._stacks.knows_of_syncs
+    def set_paused(self, paused: bool) -> None:
+        self._orders = self._orders._replace(paused=paused)
 
-    @property
-    def overdue(self) -> bool:
-        """A call that held the GIL for long has just returned, so it has to be sampled at once."""
-        return clock.now() >= self.due + _LEAD_S
+    def count_from_now(self) -> None:
+        """Keeps the next sample from standing for a pause that has just ended."""
+        self._orders = self._orders._replace(counts_from=(clock.now(), self._timer.interrupted_s))
 
-    def resume(self, stay_paused: bool) -> None:
-        """The next sample stands for the time from now, not for the pause."""
-        self._elapsed()
-        self.paused = stay_paused
+    def set_thorough(self, thorough: bool) -> None:
+        """Says whether the rules may put a cost on any line, so that every sample counts."""
+        self._orders = self._orders._replace(thorough=thorough)
 
-    def skip(self) -> None:
-        """The GPU has been busy since the last call, so nobody is to blame for that time."""
-        seconds = self._elapsed()
-        if not self.paused:
-            with self._lock:
-                self._unsampled_s += seconds
+    def restart(self) -> None:
+        """Has samples taken often again, because the run has changed."""
+        self._orders = self._orders._replace(restarts=self._orders.restarts + 1)
 
-    def sample(self, stop: Flag) -> None:
-        """Take a sample a moment after `due`, at a time that does not depend on the GIL.
+    def take(self) -> Stacks | None:
+        """Returns the samples since the last call."""
+        sums: dict[tuple[Phase, Place], _Sums] = {}
+        unplaced = self.sampler.unplaced  # first, or a batch could pass between the two reads
+        while self.sampler.placed:
+            self._add(sums, *self.sampler.placed.popleft())
+        for sample, stack in unplaced:
+            if sample.number > self._last_added:
+                self._add(sums, sample, self._reader.place(stack))
+        before, self._unsampled_s = self._unsampled_s, self.sampler.unsampled_s
+        return Stacks(_largest(sums), self._unsampled_s - before, self._stream_seen)
 
-        All else is done first: the GIL changes hands often in a hurry.
-        """
-        if self._is_empty is None:
-            self._is_empty = self._timer.queue.watcher()
-        if len(self._unfiled) >= _BATCH or self._at - self._filed_at > _LONGEST_BATCH_S:
-            self._file()
-        gap = self.pace.gap_s(self._timer.turns // 2) * self._jitter.uniform(0.5, 1.5)
-        if self.paused:
-            self.due = clock.now() + gap
+    def _add(self, sums: dict[tuple[Phase, Place], _Sums], sample: Sample, place: Place) -> None:
+        if sample.number <= self._last_added:  # it was taken while it had no place yet
             return
-        try:
-            if not self.overdue:
-                gil.hurry(self)
-                if stop.wait(self.due + _LEAD_S - clock.now()):
-                    return
-            phase = self._timer.current
-            turn = self._timer.turns
-            paused = self.paused
-            stack = self._stacks.snapshot()
-            empty = self._is_empty()
-        finally:
-            gil.relax(self)
-        seconds = self._elapsed()
-        if not paused:
-            self._unfiled.append((phase, turn, stack, empty, seconds))
-        self.due = self._at + gap - _LEAD_S
+        self._last_added = sample.number
+        self._stream_seen |= sample.gpu_is_idle is not None
+        if sample.boundaries != self._boundaries or len(self._places_in_step) > _MAX_PLACES:
+            self._boundaries = sample.boundaries
+            self._places_in_step = set()
+        total = sums.setdefault((sample.phase, place), _Sums())
+        total.seconds += sample.seconds
+        total.idle_s += 0 if sample.gpu_is_idle is False else sample.seconds
+        total.visits += place not in self._places_in_step
+        self._places_in_step.add(place)
 
-    def take(self) -> tuple[tuple[StackTime, ...], float]:
-        """The samples since the last call, and the time that was not sampled."""
-        self._file()
-        with self._lock:
-            places, self._places = self._places, {}
-            unsampled, self._unsampled_s = self._unsampled_s, 0.0
-        kept: dict[tuple[Phase, Place], _Sums] = {}
-        for (phase, place), sums in sorted(places.items(), key=lambda item: -item[1].seconds):
-            key = (phase, place if len(kept) < _MAX_PLACES else (place[0], (), None))
-            total = kept.setdefault(key, _Sums())
-            total.seconds += sums.seconds
-            total.idle_s += sums.idle_s
-            total.visits += sums.visits
-        stacks = tuple(
-            StackTime(
-                p.kind, *place, round(s.seconds, 5), round(s.idle_s, 5), s.visits, p.mode, p.name
-            )
-            for (p, place), s in kept.items()
+
+def _largest(sums: dict[tuple[Phase, Place], _Sums]) -> tuple[StackTime, ...]:
+    """The places with the most time. The others keep only their activity."""
+    kept: dict[tuple[Phase, Place], _Sums] = {}
+    for (phase, place), own in sorted(sums.items(), key=lambda item: -item[1].seconds):
+        shown = place if len(kept) < _MAX_PLACES else Place(place.activity, (), None)
+        total = kept.setdefault((phase, shown), _Sums())
+        total.seconds += own.seconds
+        total.idle_s += own.idle_s
+        total.visits += own.visits
+    return tuple(
+        StackTime(
+            phase=phase.kind,
+            activity=place.activity,
+            sites=place.sites,
+            library=place.library,
+            seconds=round(total.seconds, 5),
+            idle_s=round(total.idle_s, 5),
+            visits=total.visits,
+            mode=phase.mode,
+            owner=phase.name,
+            calls_synchronize=place.calls_synchronize,
         )
-        return stacks, unsampled
-
-    def _file(self) -> None:
-        with self._lock:
-            self._filed_at = self._at
-            while self._unfiled:
-                phase, turn, stack, empty, seconds = self._unfiled.popleft()
-                place = self._stacks.place(stack)
-                self.pace.note(seconds, phase, place, empty)
-                self.queue_seen |= empty is not None
-                if turn != self._turn or len(self._in_turn) > _MAX_PLACES:
-                    self._turn = turn
-                    self._in_turn = set()
-                sums = self._places.setdefault((phase, place), _Sums())
-                sums.seconds += seconds
-                sums.idle_s += 0 if empty is False else seconds
-                sums.visits += place not in self._in_turn
-                self._in_turn.add(place)
-
-    def _elapsed(self) -> float:
-        """A garbage collection holds a sample up, but is not the fault of the line it fell on."""
-        at = clock.now()
-        collecting_s = self._timer.collecting_s
-        seconds = at - self._at - (collecting_s - self._collecting_s)
-        self._at = at
-        self._collecting_s = collecting_s
-        return max(seconds, 0)
+        for (phase, place), total in kept.items()
+    )

@@ -1,80 +1,142 @@
 """Notices that steps have stopped finishing, while the run still hangs."""
 
+from collections.abc import Callable
+
 from ..hardware.sampler import GpuSampler
 from ..records.events import Stall
 from ..records.thresholds import LIMITS
 from ..runtime import clock
 from .phases import Phase, PhaseTimer
-from .stack_places import Stacks
-from .steps import Steps
+from .stack_places import StackReader
+from .steps import StepCounter
+
+_CHECKS_IN_A_TIMEOUT = 5
+_MAX_UTILIZATION_S = 5.0
 
 
-class Watchdog:
-    """Checked from the watcher's thread."""
+class StallDetector:
+    """The watchdog. It belongs to the watcher's thread.
+
+    `timeout` is the user's `stall_timeout`. Without one, the limit follows the longest step.
+    """
 
     def __init__(
         self,
         timeout: float | None,
         timer: PhaseTimer,
-        steps: Steps,
-        stacks: Stacks,
+        steps: StepCounter,
+        reader: StackReader,
         sampler: GpuSampler,
     ) -> None:
         self._timeout = timeout
         self._timer = timer
         self._steps = steps
-        self._stacks = stacks
+        self._reader = reader
         self._sampler = sampler
-        self._excused_at = self._reported = 0.0
+        self._excused_at = 0.0
+        self._reported_at = 0.0
 
     @property
     def longest_gap_s(self) -> float:
-        """Between two checks. Slow work is excused only up to the last check that saw it."""
-        return (self._timeout or LIMITS.stall_least_s) / 5
+        """The most time between two checks, as slow work is excused only up to the last one."""
+        return (self._timeout or LIMITS.stall_least_s) / _CHECKS_IN_A_TIMEOUT
 
     def check(self) -> Stall | None:
-        """A stall, once for each time that the run stops."""
+        """Returns a stall, once for each time that the run stops."""
         now = clock.now()
-        steps = self._steps
         phase = self._timer.current
-        progress_at = steps.progress_at
-        if progress_at == self._reported:
+        progress_at = self._steps.progress_at
+        if progress_at == self._reported_at:
             return None
-        limit = self._limit(phase)
-        patient = self._is_rightly_slow(phase)
-        if not patient and now - progress_at < limit / 2:
+        stopped_s = now - progress_at
+        limit_s = self._limit_s(phase)
+        may_be_slow = self._may_be_slow(phase)
+        if not may_be_slow and stopped_s < limit_s / 2:
             return None
-        site, inside, busy_elsewhere = (
-            (None, None, False) if patient else self._stacks.whereabouts()
-        )
-        if (patient or busy_elsewhere) and now - progress_at < max(limit, LIMITS.stall_patient_s):
+        location = None if may_be_slow else self._reader.locate()
+        excusable = location is None or location.compiles_or_saves
+        if excusable and stopped_s < max(limit_s, LIMITS.stall_patient_s):
             self._excused_at = now
-        if now - max(progress_at, self._excused_at) < limit:
+        if now - max(progress_at, self._excused_at) < limit_s:
             return None
-        if patient:
-            site, inside, _ = self._stacks.whereabouts()
-        self._reported = progress_at
-        name = "validation" if (phase.kind, phase.mode) == ("step", "validation") else phase.kind
-        util = self._sampler.recent_util_pct(min(limit / 2, 5))
-        return Stall(round(now - progress_at, 1), steps.done["train"], name, site, inside, util)
+        location = location or self._reader.locate()
+        self._reported_at = progress_at
+        return Stall(
+            seconds=round(stopped_s, 1),
+            step=self._steps.done["train"],
+            phase=stall_phase(phase),
+            site=location.site,
+            inside=location.inside,
+            util_pct=self._sampler.recent_util_pct(min(limit_s / 2, _MAX_UTILIZATION_S)),
+        )
 
-    def _is_rightly_slow(self, phase: Phase) -> bool:
-        steps = self._steps
+    def _may_be_slow(self, phase: Phase) -> bool:
+        """Whether the loop is at a point that can rightly take minutes."""
         mode = self._timer.mode
         fetching = phase.kind in ("input", "epoch-start")
         if fetching and self._timeout is not None:
             return False
-        sums_up = mode == "validation" and not fetching and phase.kind != "step"
+        sums_up_validation = mode == "validation" and not fetching and phase.kind != "step"
         # A first step compiles, in training and in validation alike.
-        return phase.kind == "checkpoint" or sums_up or not steps.done[mode]
+        return phase.kind == "checkpoint" or sums_up_validation or not self._steps.done[mode]
 
-    def _limit(self, phase: Phase) -> float:
-        steps = self._steps
+    def _limit_s(self, phase: Phase) -> float:
+        steps = self._steps.of
         if self._timeout is None:
-            longest_s = max(map(steps.longest_s, steps.done))
-            usual = max(LIMITS.stall_least_s, LIMITS.stall_factor * longest_s)
+            longest_s = max(own.longest_gap_s for own in steps.values())
+            usual_s = max(LIMITS.stall_least_s, LIMITS.stall_factor * longest_s)
             # A callback may sample from the model or upload it, which no step's length foretells.
-            return usual * (LIMITS.stall_factor if phase.kind in ("callback", "logging") else 1)
-        # Validation steps may always have been longer than the user allowed for training.
-        usual = 2 * steps.longest_s("validation") if self._timer.mode == "validation" else 0
-        return max(self._timeout, usual)
+            return usual_s * (LIMITS.stall_factor if phase.kind in ("callback", "logging") else 1)
+        if self._timer.mode == "validation":
+            # Its steps may always have been longer than the user allowed for training's.
+            return max(self._timeout, 2 * steps["validation"].longest_gap_s)
+        return self._timeout
+
+
+class StallExemption:
+    """Keeps work that finishes no step, such as unwrapped validation, from reading as a stall.
+
+    While `applies()`, a change in the training thread's stack is progress. Standing still is
+    excused for a long while too; under the user's own `timeout`, only if the GPU is at work.
+    It belongs to the watcher's thread.
+    """
+
+    def __init__(
+        self,
+        applies: Callable[[], bool],
+        timeout: float | None,
+        timer: PhaseTimer,
+        steps: StepCounter,
+        reader: StackReader,
+    ) -> None:
+        self._applies = applies
+        self._timeout = timeout
+        self._timer = timer
+        self._steps = steps
+        self._reader = reader
+        self._gpu_is_idle: Callable[[], bool | None] | None = None
+        self._stack: object = None
+        self._moved_at = clock.now()
+
+    def check(self) -> None:
+        """Counts such work as progress. Call it before each check of the watchdog."""
+        now = clock.now()
+        if self._timer.current.kind not in ("loop", "step") or not self._applies():
+            self._stack = None
+        elif (stack := self._reader.snapshot()) != self._stack:
+            self._stack = stack
+            self._moved_at = now
+            self._steps.note_other_work(now)
+        elif now - self._moved_at < LIMITS.stall_patient_s and self._may_stand_still():
+            self._steps.note_other_work(now)
+
+    def _may_stand_still(self) -> bool:
+        if self._timeout is None:
+            return True
+        self._gpu_is_idle = self._gpu_is_idle or self._timer.stream.watcher()
+        return self._gpu_is_idle() is False
+
+
+def stall_phase(phase: Phase) -> str:
+    """The value of `Stall.phase`, which tells validation's steps from training's."""
+    return "validation" if (phase.kind, phase.mode) == ("step", "validation") else phase.kind

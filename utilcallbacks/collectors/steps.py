@@ -1,247 +1,124 @@
-"""Counts and times steps and validation passes, on the device's clock where there is one."""
+"""Counts steps, and tells routine ones from those that need a closer look."""
 
-from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..analysis.totals import StepCounts, add_compile
 from ..records.base import Mode
-from ..records.setup import Compile
 from ..runtime import clock
-from ..runtime.guard import Guard
-from .phases import TIMING, PhaseTimer
+from .phases import Phase, PhaseTimer
 
-_SHORTEST_COMPILE_S = 0.010  # so only a step that is this much longer than usual may hold one
-_FIRST_STEPS = 3
-# A mark costs microseconds. The gap between two grows with the steps timed since the last pause,
-# up to this, so that a short epoch is timed too.
-_MARK_EVERY_S = 0.25
-_PENDING_TO_RESOLVE = 8
-_MAX_PENDING = 4096
+_MIN_COMPILE_S = 0.010  # so only a step that is this much longer than usual may hold a compile
+_NEWEST_WEIGHT = 0.3
 
 
-class _Stamp(NamedTuple):
-    mark: Any
-    at: float
+class Step(NamedTuple):
+    """A step that has just ended, and was not routine."""
+
+    mode: Mode
+    number: int  # from 1, among those of its mode
+    ended_at: float
+    seconds: float  # on the host
+    since_progress_s: float
+    is_slow: bool
 
 
-class Aside(NamedTuple):
-    """A stretch that is no part of the steady time."""
+class ModeSteps:
+    """The phases of training's steps or of validation's, and how long those steps take."""
 
-    first: float
-    last: float
-    traced: bool = False  # otherwise the framework compiled or tuned
-
-
-@dataclass
-class Counts(StepCounts):
-    """The part of a `Window` that is counted here."""
-
-    set_aside: list[Aside] = field(default_factory=list)
-
-
-class _OfMode:
-    """The phases of training's steps or of validation's, and how long those take."""
-
-    __slots__ = ("between", "in_step", "input", "longest_s", "typical_s")
+    __slots__ = ("between", "in_step", "input", "longest_gap_s", "typical_s")
 
     def __init__(self, timer: PhaseTimer, mode: Mode) -> None:
         self.in_step = timer.phase("step", mode)
         self.between = timer.phase("loop", mode)
         self.input = timer.phase("input", mode)
         self.typical_s: float | None = None
-        self.longest_s = 0.0
+        self.longest_gap_s = 0.0  # between two steps' ends, routine ones aside
 
-    def add_ordinary(self, spent: float) -> None:
-        typical = self.typical_s
-        self.typical_s = spent if typical is None else 0.7 * typical + 0.3 * spent
-        if spent > self.in_step.longest:
-            self.in_step.longest = spent
+    def add_ordinary(self, seconds: float) -> None:
+        """Learns from a step that neither compiled nor was traced."""
+        typical = seconds if self.typical_s is None else self.typical_s
+        self.typical_s = (1 - _NEWEST_WEIGHT) * typical + _NEWEST_WEIGHT * seconds
+        waits = self.in_step.waits  # a record gives a step's longest time in place of a wait
+        if seconds > waits.longest_s:
+            waits.longest_s = seconds
 
 
-class Steps:
-    """The host runs ahead of the device, so gaps between its calls are not step times.
+class StepCounter:
+    """The part of the monitor that runs in every step. It is not guarded, and does only arithmetic.
 
     A step's own work empties the processor's caches, so each object touched after it costs about a
-    microsecond. Most steps are therefore `routine`: they are counted and timed, and no more.
+    microsecond. Most steps are therefore routine: they are counted here, and that is all.
+    Other threads may read its attributes.
     """
 
-    def __init__(
-        self, timer: PhaseTimer, guard: Guard, compiled: Callable[[Mode, object], Compile | None]
-    ) -> None:
+    def __init__(self, timer: PhaseTimer) -> None:
         self.done: dict[Mode, int] = {"train": 0, "validation": 0}
-        self.progress_at = clock.now()
-        self.routine: float = 0  # how many of the next steps, unless one is slow or needs a mark
-        self.tracing_s = 0.0  # that starting and reading the open step's trace has taken
-        self._routine_until = 0.0
+        self.batches = 0  # of training, which are more than its steps if those are fused
+        self.epoch_starts = 0
+        self.of = {mode: ModeSteps(timer, mode) for mode in self.done}
+        # The phase of the next fetch. The first fetch of an epoch is part of the epoch's start.
+        self.fetches: dict[Mode, Phase] = {mode: own.input for mode, own in self.of.items()}
+        self.routine: float = 0  # how many of the next steps are expected to be
+        self.ended_at = clock.now()
+        self._seen_working_at = self.ended_at  # the one attribute that the watcher's thread writes
         self._timer = timer
-        self._guard = guard
-        self._compiled = compiled
-        self._of = {mode: _OfMode(timer, mode) for mode in self.done}
-        # The phases of a batch's fetch. That of an epoch's first is the epoch's start.
-        self.fetches = {mode: own.input for mode, own in self._of.items()}
         self._epoch_start = timer.phase("epoch-start")
-        self._counts = Counts()
         self._step_s_before = 0.0
-        self._stamp: _Stamp | None = None
-        self._stamped = self._unstamped = 0
-        self._validation: _Stamp | None = None
-        self._validation_aside_s = 0.0
-        # (first, last, steps, seconds to leave out); no steps means a validation pass.
-        self._pending: deque[tuple[_Stamp, _Stamp, int, float]] = deque(maxlen=_MAX_PENDING)
+        self._routine_until = 0.0
+        self._routine_batches = 0.0
+
+    @property
+    def progress_at(self) -> float:
+        """When the last step ended, or the loop was last seen at other work that it has to do."""
+        return max(self.ended_at, self._seen_working_at)
+
+    def note_other_work(self, now: float) -> None:
+        """Counts as progress, though no step has ended. Called on the watcher's thread."""
+        self._seen_working_at = now
 
     def epoch_begin(self) -> None:
-        self._counts.epoch_starts += 1
+        self.epoch_starts += 1
         self.routine = 0
         self.fetches["train"] = self._epoch_start
-        self._timer.rebase(self._epoch_start)
+        self._timer.set_base(self._epoch_start)
 
     def begin(self, mode: Mode) -> None:
-        phase = self._of[mode].in_step
+        phase = self.of[mode].in_step
         self._step_s_before = phase.seconds
-        self._timer.rebase(phase)
+        self._timer.set_base(phase)
 
-    def end(self, mode: Mode, batch: object, traced: bool, count: int) -> bool:
-        """`count` is the number of batches in this step. Returns whether it was routine."""
-        own = self._of[mode]
-        now = self._timer.rebase(own.between)
-        spent = own.in_step.seconds - self._step_s_before
-        typical = own.typical_s
-        gap = now - self.progress_at
-        self.progress_at = now
+    def end(self, mode: Mode, batches: int) -> Step | None:
+        """Ends the open step. Returns None if it was routine."""
+        own = self.of[mode]
+        now = self._timer.set_base(own.between)
+        seconds = own.in_step.seconds - self._step_s_before
         self.done[mode] += 1
         if mode == "train":
-            self._counts.steps += count
-            self._unstamped += count
-        slow = spent > (typical or 0) + _SHORTEST_COMPILE_S
-        needs_mark = 4 * self._unstamped > self._stamped
-        if self.routine and now < self._routine_until and not (slow or needs_mark):
+            self.batches += batches
+        is_slow = seconds > (own.typical_s or 0) + _MIN_COMPILE_S
+        nothing_due = now < self._routine_until and self.batches <= self._routine_batches
+        if self.routine and nothing_due and not is_slow:
+            self.ended_at = now
             self.routine -= 1
-            own.add_ordinary(spent)
-            return True
+            own.add_ordinary(seconds)
+            return None
+        since_progress_s = now - self.progress_at
+        self.ended_at = now
         self.routine = 0
-        self._guard.run(TIMING, self._look, mode, batch, traced, slow, spent, gap)
-        return False
+        self.fetches[mode] = own.input
+        return Step(mode, self.done[mode], now, seconds, since_progress_s, is_slow)
 
-    def expect_routine(self, steps: float, until: float) -> None:
-        """Call after a training step, if nothing is due for this many more, nor until that time."""
-        if self._stamp and self.done["train"] > _FIRST_STEPS:
-            self.routine = max(steps, 0)
-            self._routine_until = min(until, self._stamp.at + _MARK_EVERY_S)
-
-    def longest_s(self, mode: Mode) -> float:
-        """The longest time between two steps' ends, routine ones aside."""
-        return self._of[mode].longest_s
+    def expect_routine(self, *, steps: float, until: float, batches: float) -> None:
+        """Nothing is due for this many `steps`, before the time `until`, or up to `batches`."""
+        self.routine = max(steps, 0)
+        self._routine_until = until
+        self._routine_batches = batches
 
     def abandon(self, mode: Mode) -> None:
-        """The step turned out to have no batch."""
-        self._timer.rebase(self._of[mode].between)
+        """Leaves the open step uncounted, as it turned out to have no batch."""
+        self._timer.set_base(self.of[mode].between)
 
     def pause(self) -> None:
         """Training steps stop here, for validation or the epoch's end."""
-        if self._stamp and self._unstamped and self._stamp.mark is None:
-            self._add_stamp(self.progress_at)
-        if self._stamp and self._stamp.mark is None and self._pending:
-            # With no marks, the host's clock is right once the framework has drained the queue.
-            first, last, steps, aside = self._pending[-1]
-            if last is self._stamp and self._timer.queue.is_empty():
-                self._pending[-1] = (first, _Stamp(None, clock.now()), steps, aside)
-        self._stamp = None
         self.routine = 0
-        self.fetches["train"] = self._of["train"].input
-        self._timer.rebase(self._of[self._timer.mode].between)
-
-    def validation_begin(self) -> None:
-        self.pause()
-        self._validation = _Stamp(self._timer.queue.mark(), clock.now())
-        self._validation_aside_s = 0.0
-
-    def validation_end(self) -> None:
-        self.pause()
-        if self._validation:
-            last = _Stamp(self._timer.queue.mark(), clock.now())
-            self._pending.append((self._validation, last, 0, self._validation_aside_s))
-            self._validation = None
-
-    @property
-    def device_is_behind(self) -> bool:
-        """Whether it had yet to finish some timed steps at the last `take`."""
-        return any(steps for _, _, steps, _ in self._pending)
-
-    def take(self, forget_pending: bool = False) -> Counts:
-        """The counts since the last call."""
-        self._resolve()
-        if forget_pending:
-            self._pending.clear()
-        counts, self._counts = self._counts, Counts()
-        return counts
-
-    def close(self) -> None:
-        """Let go of the marks now. A forked loader worker that collected one would abort."""
-        self._stamp = self._validation = None
-        self._pending.clear()
-
-    def _look(
-        self, mode: Mode, batch: object, traced: bool, slow: bool, spent: float, gap: float
-    ) -> None:
-        own = self._of[mode]
-        done = self.done[mode]
-        now = self.progress_at
-        compiled = self._compiled(mode, batch) if slow or done <= _FIRST_STEPS else None
-        if traced or compiled:
-            self._set_aside(mode, spent, now, compiled)
-        elif done > 1:
-            own.add_ordinary(spent)
-        if gap > own.longest_s and not compiled and (done > 1 or mode == "validation"):
-            own.longest_s = gap
-        if mode == "train":
-            self.fetches[mode] = own.input
-            if traced or compiled:
-                self._stamp = None
-            stamp = self._stamp
-            if not stamp or 4 * self._unstamped > self._stamped or now - stamp.at > _MARK_EVERY_S:
-                self._add_stamp(now)
-
-    def _set_aside(self, mode: Mode, spent: float, now: float, compiled: Compile | None) -> None:
-        """Count the step as a typical one, and keep the rest of its time out of the timings."""
-        # A lone validation step has nothing to be compared with, and is mostly its own work.
-        own = self._of[mode]
-        unknown = spent if mode == "validation" and not compiled else 0
-        extra = max(spent - (unknown if own.typical_s is None else own.typical_s), 0)
-        if compiled:
-            if compiled.seconds is not None and own.typical_s is None:
-                extra = min(compiled.seconds, spent)
-            add_compile(self._counts.compiles, Compile(compiled.cause, extra, 1, compiled.detail))
-        else:
-            extra = max(extra, min(self.tracing_s, spent))
-            self._counts.traced_s += extra
-        own.in_step.seconds -= extra
-        self._counts.set_aside.append(Aside(now - extra, now, traced=not compiled))
-        self._validation_aside_s += extra
-
-    def _add_stamp(self, now: float) -> None:
-        stamp = _Stamp(self._timer.queue.mark(), now)
-        if self._stamp:
-            if len(self._pending) > _PENDING_TO_RESOLVE:
-                self._resolve()
-            self._pending.append((self._stamp, stamp, self._unstamped, 0))
-        self._stamped = self._stamped + self._unstamped if self._stamp else 0
-        self._stamp = stamp
-        self._unstamped = 0
-
-    def _resolve(self) -> None:
-        while self._pending:
-            first, last, steps, aside = self._pending[0]
-            seconds: float | None = last.at - first.at
-            if first.mark is not None and last.mark is not None:
-                seconds = self._timer.queue.between(first.mark, last.mark)
-            if seconds is None:
-                return
-            self._pending.popleft()
-            if steps:
-                self._counts.timed_steps += steps
-                self._counts.timed_s += seconds
-            else:
-                self._counts.validations += 1
-                self._counts.validation_s += max(seconds - aside, 0)
+        self.fetches["train"] = self.of["train"].input
+        self._timer.set_base(self.of[self._timer.mode].between)

@@ -1,29 +1,33 @@
-"""Which steps have their ops traced."""
+"""Decides which steps have their ops traced."""
 
 import math
 
 from ..records.base import Mode
 from ..records.thresholds import LIMITS
+from ..runtime.backoff import Backoff, share_of
 
 _EVERY_EPOCH_UNTIL = 10
-_THINNING = 1.2  # after that, each traced epoch's number is this many times the last one's
-_MIN_GAP_STEPS = 20
+_GAP_SHARE = 0.2  # after that, the gap between two traces is this share of the run so far
+_FIRST_CHANGE_GAP_STEPS = 20
 
 
-class Schedule:
-    """One training and one validation step in an epoch that is due."""
+class TraceSchedule:
+    """Picks one training step and one validation step in each epoch that is due.
+
+    `due` has the step count of each mode from which its next trace is wanted.
+    """
 
     def __init__(self) -> None:
-        # The step count from which the next trace of each mode is due.
         self.due: dict[Mode, float] = {"train": math.inf, "validation": math.inf}
-        self._epochs = self._next_epoch = 0
-        self._validate = False
+        self._epochs = 0
+        self._next_epoch = 0
+        self._traces_validation = False
         self._interim_due_s = 0.0
-        self._started: dict[Mode, int] = {}
-        self._step_s: float | None = None
-        self._gap = _MIN_GAP_STEPS
-        self._changed_at = 0
+        self._first_step: dict[Mode, int] = {}
         self._last_step = math.inf
+        self._step_s: float | None = None
+        self._changed_at_step = 0
+        self._change_gap = Backoff(first=_FIRST_CHANGE_GAP_STEPS, factor=1.5)
 
     def expect(self, steps: int) -> None:
         """The fit has at most this many steps of each mode, so a trace must not wait for more."""
@@ -33,49 +37,55 @@ class Schedule:
         offset = self._offset("train", done, None)
         if self._epochs >= self._next_epoch:
             early = self._epochs + 1 < _EVERY_EPOCH_UNTIL
-            self._next_epoch = self._epochs + 1 if early else math.ceil(self._epochs * _THINNING)
-            self.again(done + offset)
+            gap = 1 if early else share_of(self._epochs, _GAP_SHARE, 1, math.inf)
+            self._next_epoch = math.ceil(self._epochs + gap)
+            self._trace_from(done + offset)
         self._epochs += 1
 
     def validation_begin(self, done: int, batches: int | None) -> None:
         offset = self._offset("validation", done, batches)
-        if self._validate:
-            self._validate = False
+        if self._traces_validation:
+            self._traces_validation = False
             self.due["validation"] = min(self.due["validation"], done + offset, self._last_step)
 
-    def again(self, done: int) -> None:
-        """Trace the next training step, and one in the next validation."""
-        earliest = max(done, LIMITS.warm_up_steps - 1)
-        self.due["train"] = min(self.due["train"], earliest, self._last_step)
-        self._validate = True
-
     def interim(self, done: int, elapsed_s: float) -> None:
-        """An epoch that goes on and on is traced as if each interim line began a new one."""
+        """A very long epoch is traced as if each interim line began a new one."""
         if elapsed_s >= self._interim_due_s:
-            self._interim_due_s = elapsed_s * _THINNING
-            self.again(done)
+            self._interim_due_s = elapsed_s + share_of(elapsed_s, _GAP_SHARE, 0, math.inf)
+            self._trace_from(done)
 
     def traced(self, mode: Mode) -> None:
         self.due[mode] = math.inf
 
     def note_step_time(self, seconds: float, done: int) -> bool:
-        """Whether the step time has changed, which asks for a trace. Each time it waits longer."""
-        before = self._step_s or seconds
-        changed = abs(seconds - before) > LIMITS.step_change * before
-        if changed and done - self._changed_at < self._gap:
+        """Returns whether the step time has changed, which asks for a trace.
+
+        Each change makes it wait longer before it heeds the next.
+        """
+        self._step_s = self._step_s or seconds
+        changed = abs(seconds - self._step_s) > LIMITS.step_change * self._step_s
+        if not changed or done - self._changed_at_step < int(self._change_gap.gap):
             return False
-        self._step_s = seconds if changed else before
-        if changed:
-            self._changed_at = done
-            self._gap = int(self._gap * 1.5)
-            self.again(done)
-        return changed
+        self._step_s = seconds
+        self._changed_at_step = done
+        self._change_gap.advance()
+        self._trace_from(done)
+        return True
+
+    def _trace_from(self, done: int) -> None:
+        """Asks for the training step after `done`, and for one in the next validation."""
+        earliest = max(done, LIMITS.warm_up_steps - 1)
+        self.due["train"] = min(self.due["train"], earliest, self._last_step)
+        self._traces_validation = True
 
     def _offset(self, mode: Mode, done: int, length: int | None) -> int:
-        """Not the first or last step, which users treat specially, and not always the same one."""
-        if mode in self._started:
-            length = done - self._started[mode]
-        self._started[mode] = done
+        """Which step of a pass to trace.
+
+        It is not the first or the last, which users treat specially, and not always the same one.
+        """
+        if mode in self._first_step:
+            length = done - self._first_step[mode]
+        self._first_step[mode] = done
         if length is not None and length < 2:
             return 0
         return max(min(1 + self._epochs % 3, (length or 0) - 2), 1)

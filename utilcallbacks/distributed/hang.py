@@ -36,7 +36,11 @@ def blame(
     silent: Sequence[int],
     unwatched: Sequence[int],
 ) -> Hang | None:
-    """`answers` is where the other ranks are."""
+    """Says which ranks a stalled job waits for.
+
+    `answers` is where the ranks that answered a roll call are. The rest have `ended` their fit,
+    are `silent`, or are `unwatched` for lack of a monitor.
+    """
     if not answers:
         return None
     # Under NCCL a rank that waits can be anywhere, but it has got further than the one it needs.

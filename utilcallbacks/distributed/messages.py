@@ -16,7 +16,7 @@ _Message = TypeVar("_Message")
 BYTES_AN_EPOCH = 4000
 _ROUTINE_BYTES = 2500  # the rest is kept for a new warning
 _MAX_NOTES_BYTES = 1800
-_LONGEST_TEXT = 600
+_MAX_MESSAGE_LENGTH = 600
 
 
 def pack(message: object) -> bytes:
@@ -28,8 +28,10 @@ def unpack(packed: bytes, kind: type[_Message]) -> _Message:
 
 
 def pack_notes(notes: Notes) -> bytes:
-    """The findings are ranked, so those that do not fit are the ones that matter least."""
-    findings = tuple(replace(f, message=f.message[:_LONGEST_TEXT]) for f in notes.findings[:32])
+    """Packs as many of the findings as fit. They are ranked, so the rest matter least."""
+    findings = tuple(
+        replace(f, message=f.message[:_MAX_MESSAGE_LENGTH]) for f in notes.findings[:32]
+    )
     while len(packed := pack(replace(notes, findings=findings))) > _MAX_NOTES_BYTES and findings:
         findings = findings[:-1]
     return packed
@@ -47,14 +49,14 @@ class Outbox:
     def post(
         self, notes: Notes, status: Status, figures: Figures | None = None, urgent: bool = False
     ) -> dict[str, bytes]:
-        """The messages to send now, by slot. `figures` end an epoch, or a stretch of one.
+        """Returns the messages to send now, by slot. `figures` end an epoch, or a stretch of one.
 
         `urgent` ones, about a stall or the end of the fit, are outside the allowance.
         """
-        gist = (replace(notes, findings=()), [_gist(finding) for finding in notes.findings])
+        digest = (replace(notes, findings=()), [_digest(finding) for finding in notes.findings])
         warnings = {subject(f) for f in notes.findings if f.severity == "warning"}
         due = urgent or figures is not None
-        changed = gist != self._notes
+        changed = digest != self._notes
         if not (due or changed or self._has_grown(status.standing)):
             return {}
         messages = {"status": pack(status)}
@@ -68,11 +70,12 @@ class Outbox:
             return {}
         self._spent = spent
         self._standing = status.standing
-        self._notes = gist
+        self._notes = digest
         self._warnings = warnings
         return messages
 
     def _has_grown(self, standing: Standing) -> bool:
+        """Whether the measured time has doubled since it was last sent."""
         now = standing.lately
         sent = self._standing.lately
         if now and (not sent or now.steady_s >= 2 * sent.steady_s):
@@ -80,7 +83,8 @@ class Outbox:
         return standing.steady_s >= max(2 * self._standing.steady_s, LIMITS.certain_after_s)
 
 
-def _gist(finding: Finding) -> object:
+def _digest(finding: Finding) -> object:
+    """The part of a finding whose change is worth a message."""
     return (
         subject(finding),
         finding.severity,

@@ -1,4 +1,4 @@
-"""The figures of a whole job, from those of its ranks."""
+"""Combines the metrics of a job's ranks."""
 
 import re
 from collections import defaultdict
@@ -7,7 +7,7 @@ from statistics import fmean
 
 from ..outputs.metrics import Metrics
 
-# Memory is the fullest card's, which is the one that runs out. What is not listed is averaged.
+# Memory is the fullest GPU's, which is the one that runs out. What is not listed is averaged.
 _COMBINED: dict[str, Callable[[Sequence[float]], float]] = {
     **dict.fromkeys(("gpu/mem_peak_mib", "gpu/mem_reserved_mib", "gpu/mem_device_mib"), max),
     **dict.fromkeys(("gpu/step_ms", "gpu/input_wait_pct", "gpu/temperature_c"), max),
@@ -28,26 +28,29 @@ _NUMBERED = re.compile(r"gpu/(\d+)/(\d+/)?")
 _MAX_RANKS_SHARED = 16
 
 
-def job_metrics(by_rank: Mapping[int, Metrics], world_size: int, each: bool) -> Metrics:
-    """`each` adds `gpu/<rank>/...`, and `gpu/<rank>/<card>/...` where a rank has several."""
+def job_metrics(by_rank: Mapping[int, Metrics], world_size: int, per_rank: bool) -> Metrics:
+    """Returns the job's metrics.
+
+    `per_rank` adds `gpu/<rank>/...`, and `gpu/<rank>/<gpu>/...` where a rank has several GPUs.
+    """
     values: dict[str, list[float]] = defaultdict(list)
-    cards: Metrics = {}
+    of_gpus: Metrics = {}
     for rank, metrics in sorted(by_rank.items()):
         for key, value in metrics.items():
             if key[4:5].isdigit():
-                cards[f"gpu/{rank}/{key[4:]}"] = value
+                of_gpus[f"gpu/{rank}/{key[4:]}"] = value
             else:
                 values[key] += () if value is None else (value,)
     merged: Metrics = {
         key: round(_COMBINED.get(key, fmean)(known), 6) if known else None
         for key, known in values.items()
     }
-    if not each:
+    if not per_rank:
         return merged
     for rank in range(world_size):
         own = by_rank.get(rank, {})
         merged.update((f"gpu/{rank}/{name}", own.get(f"gpu/{name}")) for name in _OF_EACH_RANK)
-    return merged | cards
+    return merged | of_gpus
 
 
 def shared(metrics: Metrics, world_size: int) -> Metrics:
@@ -61,7 +64,7 @@ def shared(metrics: Metrics, world_size: int) -> Metrics:
 
 
 def lowest_note(by_name: Mapping[str, float | None]) -> str:
-    """What follows the mean utilization of several cards."""
+    """The note that names the least busy of several GPUs or ranks, after their mean."""
     known = {name: pct for name, pct in by_name.items() if pct is not None}
     if len(known) < 2:
         return ""

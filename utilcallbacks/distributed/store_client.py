@@ -7,17 +7,31 @@ from collections.abc import Callable
 
 from ..records.job import Figures, Orders
 from ..runtime import clock
+from ..runtime.backoff import Backoff
 from ..runtime.flag import Flag
 from .job import Job
 from .messages import pack, unpack
 from .store_keys import Peer, StoreKeys
 
 _OUT_OF_TOUCH_S = 5.0
-_STOP_PATIENCE_S = 1.0
+_MAX_UNSENT = 64  # while out of touch
+_STOP_TIMEOUT_S = 1.0
 
 
 class StoreClient:
-    """Other threads queue what they want sent, and read what has come, without ever blocking."""
+    """Sends what other threads have queued, and publishes what the store holds.
+
+    Its thread alone writes the public attributes, each as an immutable value. Only `wait` blocks.
+
+    Attributes:
+        job_id: the job's name, the same on every rank.
+        orders: the leader's latest.
+        answer: the job's metrics, as the leader sent them back.
+        call: the number of the latest roll call.
+        heard: whether the leader has logged this rank's early end.
+        peers: the other ranks. Only the leader reads them.
+        touched_at: when the store last answered.
+    """
 
     def __init__(self, job: Job, on_error: Callable[[Exception], None]) -> None:
         self.rank = job.rank
@@ -28,17 +42,19 @@ class StoreClient:
         self.answer: Figures | None = None
         self.call = 0
         self.heard = False
-        self.peers: dict[int, Peer] = {}  # kept by the leader alone, and replaced as a whole
+        self.peers: dict[int, Peer] = {}
+        self.touched_at = clock.now()
         self.stopped = False
         self._job = job
         self._on_error = on_error
-        self._first_gap_s = 0.001 + job.world_size / 50_000
         self._tasks: deque[Callable[[StoreKeys], object]] = deque()
         self._orders: bytes | None = None
-        self._ended = self._stopping = False
+        self._ended = False
+        self._stopping = False
+        # These three go with the lock.
         self._waiters = 0
-        self._gap_s = self.poll_s
-        self.touched_at = clock.now()
+        self._waiting_gap = Backoff(0.001 + job.world_size / 50_000, 1.3, longest=self.poll_s / 4)
+        self._calls_started = 0
         self._wake = Flag()
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
@@ -48,11 +64,11 @@ class StoreClient:
         self._thread.start()
 
     def stop(self) -> None:
-        """What is queued is still sent, unless the store is stuck."""
+        """Ends the thread. What is queued is still sent, unless the store is stuck."""
         self._stopping = True
         self._wake.set()
         if self._thread.is_alive():
-            self._thread.join(_STOP_PATIENCE_S)
+            self._thread.join(_STOP_TIMEOUT_S)
 
     @property
     def leads(self) -> bool:
@@ -63,11 +79,11 @@ class StoreClient:
         return self.stopped or clock.now() - self.touched_at > _OUT_OF_TOUCH_S + self.poll_s
 
     def wait(self, done: Callable[[], object], seconds: float) -> bool:
-        """Whether `done` came true in time. The store is asked more often meanwhile."""
+        """Returns whether `done` came true in time. The store is asked more often meanwhile."""
         with self._lock:  # an interrupt could leave the condition's own `with` holding it
             if not done() and not self.out_of_touch:
-                self._waiters = self._waiters + 1
-                self._gap_s = self._first_gap_s
+                self._waiters += 1
+                self._waiting_gap.reset()
                 self._wake.set()
                 try:
                     self._changed.wait_for(lambda: done() or self.stopped, seconds)
@@ -76,26 +92,29 @@ class StoreClient:
             return bool(done())
 
     def send(self, messages: dict[str, bytes], last: bool = False) -> None:
-        """This rank's messages, by slot."""
+        """Queues this rank's messages, by slot. After the `last`, it looks out for `heard`."""
         if messages:
             self._ended = last
-            self._queue(lambda board: board.send(messages))
+            self._queue(lambda keys: keys.send(messages))
 
     def publish(self, key: str, message: object) -> None:
-        """For the leader."""
-        self._queue(lambda board: board.store.put(key, pack(message)))
+        """Queues a message of the leader's."""
+        self._queue(lambda keys: keys.store.put(key, pack(message)))
 
-    def ring(self) -> None:
-        """Start a roll call, which every rank answers with where it is."""
-        self._queue(lambda board: board.store.add("call", 1))
+    def start_roll_call(self) -> int:
+        """Asks every rank where it is. Returns the number that their answers will have."""
+        with self._lock:
+            self._calls_started = max(self._calls_started, self.call) + 1
+            self._queue(lambda keys: keys.store.add("call", 1))
+            return self._calls_started
 
     def claim(self) -> None:
-        """Take the lead, unless another rank has since the orders were last read."""
+        """Takes the lead, unless another rank has since the orders were last read."""
         seen = self._orders
-        self._queue(lambda board: board.store.swap("orders", seen, pack(Orders(self.rank))))
+        self._queue(lambda keys: keys.store.swap("orders", seen, pack(Orders(self.rank))))
 
     def _queue(self, task: Callable[[StoreKeys], object]) -> None:
-        if not self.out_of_touch or len(self._tasks) < 64:
+        if not self.out_of_touch or len(self._tasks) < _MAX_UNSENT:
             self._tasks.append(task)
             self._wake.set()
 
@@ -111,28 +130,31 @@ class StoreClient:
                 self.stopped = True
                 self._changed.notify_all()
 
-    def _exchange(self, board: StoreKeys) -> None:
-        self.job_id = board.store.swap("id", None, secrets.token_hex(4).encode()).decode()
+    def _exchange(self, keys: StoreKeys) -> None:
+        self.job_id = keys.store.swap("id", None, secrets.token_hex(4).encode()).decode()
         while True:
             self._wake.clear()
             stopping = self._stopping
             while self._tasks:
-                self._tasks.popleft()(board)
+                self._tasks.popleft()(keys)
             if stopping:
                 break
-            self._read(board)
+            self._read(keys)
             with self._changed:
                 self.touched_at = clock.now()
+                self._waiting_gap.advance()
                 self._changed.notify_all()
             if self.orders and self.orders.closed and not self.leads:
                 break  # rank 0's process may end at any moment, and the store with it
-            self._gap_s = min(self._gap_s * 1.3, self.poll_s / 4)
-            self._wake.wait(self._gap_s if self._waiters else self.poll_s)
-        board.leave(self.leads)
+            self._wake.wait(self._waiting_gap.gap if self._waiters else self.poll_s)
+        keys.leave(self.leads)
 
-    def _read(self, board: StoreKeys) -> None:
-        """The call is read first, so that to answer one is to have the orders from before it."""
-        store = board.store
+    def _read(self, keys: StoreKeys) -> None:
+        """Publishes what the store holds now.
+
+        The roll call is read first, so a rank that answers one has the orders from before it.
+        """
+        store = keys.store
         call = int(store.peek("call") or 0)
         orders = store.peek("orders")
         if self.rank == 0 and (orders is None or unpack(orders, Orders).leader):
@@ -142,7 +164,7 @@ class StoreClient:
             self.orders = unpack(orders, Orders)
         self.call = call
         if self.leads:
-            self.peers = board.read(self.peers)
+            self.peers = keys.read(self.peers)
         elif self._ended:
             self.heard = store.peek(f"{self.rank}/heard") is not None
         elif self._waiters and (answer := store.peek("answer")):

@@ -1,9 +1,9 @@
 """A fit's keys in the job's store. There is a fixed set, which the last rank to leave deletes:
 
     <rank>/status, notes, figures   a rank's latest messages; the status tells if the rest changed
-    <rank>/heard                    the leader has told of this rank's early end
+    <rank>/heard                    the leader has logged this rank's early end
     roll, news, left                the ranks that have a monitor; counts of messages and of leavers
-    id, orders, answer, call        the job's name; the leader's orders, its figures, its roll calls
+    id, orders, answer, call        the job's name; the leader's orders, its metrics, its roll calls
 
 Outside any fit, `fits/<rank>` and `ended` count the fits.
 """
@@ -44,7 +44,7 @@ class StoreKeys:
         self._enrolled = False
 
     def send(self, messages: dict[str, bytes]) -> None:
-        """The first messages have to include the notes."""
+        """Stores this rank's messages, by slot. The first have to include the notes."""
         store = self.store
         rank = self._rank
         for slot in _SLOTS:
@@ -58,25 +58,27 @@ class StoreKeys:
         store.add("news", 1)
 
     def read(self, known: dict[int, Peer]) -> dict[int, Peer]:
-        """The other ranks, in four calls however many they are. With no news, `known` itself."""
+        """Returns the other ranks, in four calls however many they are; with no news, `known`."""
         store = self.store
         if (news := store.peek("news")) == self._news:
             return known
         self._news = news
         ranks = [rank for rank in self._roll() if rank != self._rank]
         heads = zip(ranks, store.peek_all([f"{rank}/status" for rank in ranks]), strict=True)
-        was = {rank: known[rank].head if rank in known else bytes(len(_SLOTS)) for rank in ranks}
-        changed = {rank: head for rank, head in heads if head != was[rank]}
+        old_heads = {
+            rank: known[rank].head if rank in known else bytes(len(_SLOTS)) for rank in ranks
+        }
+        changed = {rank: head for rank, head in heads if head != old_heads[rank]}
         keys = [
             f"{rank}/{slot}"
             for rank, head in changed.items()
             for place, slot in enumerate(_SLOTS)
-            if head[place] != was[rank][place]
+            if head[place] != old_heads[rank][place]
         ]
-        fresh = dict(zip(keys, store.peek_all(keys), strict=True))
+        sent = dict(zip(keys, store.peek_all(keys), strict=True))
         peers = {}
         for rank, head in changed.items():
-            sent_notes, sent_figures = (fresh.get(f"{rank}/{slot}") for slot in _SLOTS)
+            sent_notes, sent_figures = (sent.get(f"{rank}/{slot}") for slot in _SLOTS)
             status = unpack(head[len(_SLOTS) :], Status)
             earlier = known.get(rank)
             notes = unpack(sent_notes, Notes) if sent_notes else known[rank].summary.notes
@@ -86,6 +88,7 @@ class StoreKeys:
         return known | peers if peers else known
 
     def leave(self, leads: bool) -> None:
+        """Ends this rank's part in the fit. The last to leave deletes the keys."""
         if leads:
             self._fits.put("ended", b"%d" % self._number)
         ranks = self._roll()

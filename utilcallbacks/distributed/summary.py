@@ -1,4 +1,4 @@
-"""One rank's fit in few words and numbers. A live job and its records are merged from these."""
+"""Sums up one rank's fit. A live job and its records are both merged from such summaries."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from ..rules.unjudged import has_unjudged_cpu_work
 
 
 def summarize(run: Run, findings: Sequence[Finding]) -> Summary:
-    """`findings` are the rank's own."""
+    """Returns the summary of the rank whose run and own `findings` these are."""
     pipeline = run.pipelines.get("train")
     notes = Notes(
         host=run.start.host,
@@ -36,7 +36,7 @@ def _standing(run: Run) -> Standing:
     trace = run.traces.get("train")
     step_s = run.steady.step_s or run.warm_up.step_s
     return replace(
-        _of_time(run, run.steady, run.waits),
+        _time_shares(run, run.steady, run.waits),
         weights_on_gpu_pct=run.placement.on_gpu_pct if run.placement else None,
         ops_on_gpu_pct=trace.on_gpu_pct if trace else None,
         util_pct=run.util_pct,
@@ -44,7 +44,7 @@ def _standing(run: Run) -> Standing:
         mem_peak_mib=None if run.peak_bytes is None else run.peak_bytes / MIB,
         outcome=run.end.outcome if run.end else None,
         error=run.end.error if run.end else None,
-        lately=_of_time(run, run.latest.totals, run.latest_waits) if _has_slowed(run) else None,
+        lately=_time_shares(run, run.latest.totals, run.latest_waits) if _has_slowed(run) else None,
     )
 
 
@@ -57,7 +57,8 @@ def _has_slowed(run: Run) -> bool:
     return bool(run.waits and slower and latest.seconds >= max(lasting_s, LIMITS.certain_after_s))
 
 
-def _of_time(run: Run, steady: Totals, waits: Waits | None) -> Standing:
+def _time_shares(run: Run, steady: Totals, waits: Waits | None) -> Standing:
+    """How the time in `steady` divides between input, collectives and other waits."""
     held = held_share(steady, waits) if waits else None
     held_s = waits.held if waits else {}
     for_input = steady.host_s("input", "epoch-start") - held_s.get("epoch-start", 0)

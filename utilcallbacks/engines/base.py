@@ -8,7 +8,6 @@ they say otherwise, and none may wait for the GPU.
 from collections.abc import Callable
 from typing import Any
 
-from ..distributed.job import Job
 from ..records.base import Mode
 from ..records.environment import Build
 from ..records.ops import Trace
@@ -126,10 +125,6 @@ class Engine:
 
         Called after each of the first steps, and after each slow one.
         """
-        return None
-
-    def job(self) -> Job | None:
-        """The job that this process is a rank of; None on its own. Asked once, first of all."""
         return None
 
     def is_out_of_memory(self, error: BaseException) -> bool:

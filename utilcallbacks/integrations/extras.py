@@ -5,7 +5,7 @@ from types import ModuleType
 
 
 def installed(names: tuple[str, ...], adapter: str, extra: str) -> list[ModuleType]:
-    """Those of the modules that are there. With none, an ImportError that has the command."""
+    """Imports those of `names` that are there. With none, the error says how to install one."""
     modules = []
     errors = []
     for name in names:

@@ -1,4 +1,4 @@
-"""What the three `GPUMonitor` classes share.
+"""What the public `GPUMonitor` classes share.
 
 The rest of the package is imported just before a fit: a script's loader workers import the
 monitor again, and have no use for the rest.
@@ -7,88 +7,119 @@ monitor again, and have no use for the rest.
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from ..runtime.forks import undo_in_child
-from ..runtime.guard import Guard
-from .options import OptionArguments, parse
+from ..runtime.guard import Guard, Part
+from .options import parse
 
 if TYPE_CHECKING:
+    from ..distributed.job import Job
     from ..engines.base import Engine
     from ..records.events import Degraded
     from ..reports.report import RunReport
     from ..runtime.sites import Sources
     from .run_monitor import RunMonitor
 
+_Loop = TypeVar("_Loop")
+_PACKAGE = __name__.partition(".")[0]
 
-class MonitorBase:
-    """Holds the options and the latest report. Between fits it holds nothing of the model."""
 
-    def _set_up(self, options: OptionArguments) -> None:
+class NewRun(Protocol):
+    """Makes the `RunMonitor` of a fit, whose arguments these are."""
+
+    def __call__(
+        self,
+        *,
+        framework: str,
+        engine: Engine,
+        sources: Sources,
+        find_job: Callable[[], Job | None] = ...,
+    ) -> RunMonitor: ...
+
+
+class MonitorBase(Generic[_Loop]):
+    """Holds the options and the latest report. Between fits it holds nothing of the model.
+
+    During a fit, `_loop` is the integration's object that follows the framework's loop.
+    """
+
+    def _set_up(self, **options: object) -> None:
+        """Checks the constructor's options, and keeps them."""
         self._options = parse(options)
-        self._fit: RunMonitor | None = None
-        self._loop: Any = None  # the adapter's follower of the framework's loop
+        self._run: RunMonitor | None = None
+        self._loop: _Loop | None = None
         self._report: RunReport | None = None
+        self._forget_forks: Callable[[], object] | None = None
 
     @property
     def report(self) -> RunReport | None:
-        """The latest fit's report, also during it or after it failed. None before the first."""
-        if fit := self._fit:
-            fit.guard.run("the watchdog", fit.watcher.on_check)
-        return fit.report() if fit and self._report is None else self._report
+        """The latest fit's report, also during that fit or after it failed. None before the first.
+
+        Reading it changes nothing, and any thread may.
+        """
+        run = self._run
+        return run.report() if run else self._report
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as a spawned worker gets, has no part in a fit that is under way."""
-        return {**vars(self), "_fit": None, "_loop": None}
+        return {**vars(self), "_run": None, "_loop": None, "_forget_forks": None}
 
-    def _prepare(self, *modules: str) -> None:
-        """Import now what a fit needs, or the GPU would idle for it in the first epoch.
+    def _import_early(self, *modules: str) -> None:
+        """Imports now what a fit needs, or the GPU would idle for it in the first epoch.
 
-        A failure is left for `_begin` to meet and report.
+        A failure is left for `_begin_fit` to meet and report.
         """
         for module in ("monitor.run_monitor", "monitor.launcher", *modules):
-            Guard().run("the monitor", importlib.import_module, f"...{module}", __name__)
+            Guard().run(Part.MONITOR, importlib.import_module, f"{_PACKAGE}.{module}")
 
-    def _begin(
-        self, adapter: str, models: Sequence[object], make: Callable[[Sources], Engine]
-    ) -> RunMonitor | None:
-        """A new fit, not yet started; None if the monitor cannot work with this model at all."""
-        if self._fit:
-            self._fit.finish(Exception())
+    def _begin_fit(self, follow: Callable[[NewRun], _Loop | None]) -> _Loop | None:
+        """Ends any earlier fit, and returns the loop that `follow` makes for a new one.
+
+        Returns None, with a line in the log, if the monitor cannot work with this model at all.
+        """
+        if self._run:
+            self._run.finish(Exception())
         guard = Guard()
-        guard.on_failure = _say_failure
+        guard.on_failure = _log_failure
 
-        def create() -> RunMonitor:
-            from ..runtime.sites import Sources
+        def new_run(**arguments: Any) -> RunMonitor:
             from .launcher import check_in
             from .run_monitor import RunMonitor
 
             options = check_in(self._options)
-            sources = Sources(*models)
-            fit = RunMonitor(options, adapter, make(sources), sources, guard, self._keep)
-            fit.cancel_in_child = undo_in_child(partial(self._leave_to_parent, fit))
-            return fit
+            self._run = RunMonitor(
+                options=options, guard=guard, on_finish=self._keep_report, **arguments
+            )
+            self._forget_forks = undo_in_child(partial(self._leave_to_parent, self._run))
+            return self._run
 
         self._report = None
-        self._fit = guard.run("the monitor", create)
-        return self._fit
+        self._loop = guard.run(Part.MONITOR, follow, new_run)
+        return self._loop
 
-    def _leave_to_parent(self, fit: RunMonitor) -> None:
-        """In a forked child, it has no part in the fit, and takes none of its locks."""
-        self._fit = self._loop = None
-        fit.disown()
-
-    def _keep(self, report: RunReport) -> None:
-        self._report = report
-        self._fit = None
+    def _leave_to_parent(self, run: RunMonitor) -> None:
+        """Runs in a forked child, which has no part in the fit, and takes none of its locks."""
+        self._run = None
         self._loop = None
+        run.leave_to_parent()
+
+    def _keep_report(self, report: RunReport) -> None:
+        """Runs when a fit has ended."""
+        self._report = report
+        self._run = None
+        self._loop = None
+        if self._forget_forks:
+            self._forget_forks()
+            self._forget_forks = None
 
 
-def _say_failure(failure: Degraded) -> None:
-    from ..outputs.announcer import Announcer
+def _log_failure(failure: Degraded) -> None:
+    """Logs a failure that came before the fit had a log of its own."""
+    from ..outputs import text
     from ..outputs.console import Console
     from ..rules.readings import degraded_finding
 
-    Announcer(Console(), verbose=True).tell([degraded_finding(failure)])
+    Console().say(text.clause(degraded_finding(failure)))

@@ -1,85 +1,113 @@
-"""All that measures one fit, wired together, and started and stopped together."""
+"""Makes a fit's collectors, and registers each with the guard. This is the only place that does."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from functools import partial
 
+from ..collectors.garbage import CollectionTimer
 from ..collectors.gpu import GpuAggregator
-from ..collectors.memory import MemoryWatch
-from ..collectors.ops import Tracing
-from ..collectors.phases import TIMING, PhaseTimer
-from ..collectors.placement import Evidence
-from ..collectors.stack_places import Stacks
-from ..collectors.stacks import Profile
-from ..collectors.stalls import Watchdog
-from ..collectors.steps import Steps
-from ..engines.base import Engine
+from ..collectors.gpu_waits import GpuWaitTimer
+from ..collectors.loader import LoaderCollector
+from ..collectors.memory import MemoryCollector
+from ..collectors.memory_growth import GrowthReadings
+from ..collectors.ops import OpCollector
+from ..collectors.outcome import read_out_of_memory
+from ..collectors.phases import PhaseTimer
+from ..collectors.pipelines import read_pipeline
+from ..collectors.placement import PlacementCollector
+from ..collectors.stack_places import StackReader
+from ..collectors.stacks import StackCollector
+from ..collectors.stalls import StallDetector
+from ..collectors.step_times import StepTimer
+from ..collectors.steps import StepCounter
+from ..engines.base import Engine, Tracer
+from ..hardware.host import ProcessUse
 from ..hardware.sampler import GpuSampler
-from ..records.events import Stall
-from ..runtime.guard import Guard
+from ..runtime.garbage import FullCollections
+from ..runtime.guard import Guard, Part
 from ..runtime.sites import Sources
 from .options import Options
 from .recorder import Recorder
-from .watcher import Watcher
-from .windows import Windows
 
 
-class Instruments:
-    """`started` is when the fit began, on `perf_counter`'s clock."""
+class Collectors:
+    """The collectors of one fit, by name.
+
+    Callers need no guard of their own. What has failed gives None, and a function named `read_...`
+    is a collector with no state. The few that are not guarded here do only arithmetic.
+    """
 
     def __init__(
         self,
+        *,
         options: Options,
         engine: Engine,
         sources: Sources,
-        journal: Recorder,
-        timer: PhaseTimer,
+        recorder: Recorder,
         guard: Guard,
-        started: float,
-        on_stall: Callable[[Stall], None],
+        started_at: float,
     ) -> None:
-        self.engine = engine
-        self.timer = timer
-        self.started = started
-        self._guard = guard
-        self.steps = steps = Steps(
-            timer, guard, lambda *step: guard.run("the compile check", engine.compiled, *step)
+        protect = guard.protect
+        wrap = guard.wrap
+
+        # The model and the framework.
+        self.placement = protect(Part.PLACEMENT, PlacementCollector(engine))
+        self.read_devices = wrap(Part.DEVICE_IDENTITY, engine.devices)
+        self.read_settings = wrap(Part.SETTINGS, engine.settings)
+        self.read_build = wrap(Part.BUILD, engine.build)
+        self.read_pipeline = wrap(Part.PIPELINE, partial(read_pipeline, engine))
+
+        # The hardware. The sampler's own thread reports a failure through the callback.
+        self.sampler = GpuSampler(
+            interval=options.sample_interval,
+            detailed=options.metrics == "all",
+            on_error=partial(guard.fail, Part.GPU_READINGS),
         )
-        self.sampler = sampler = GpuSampler(
-            options.sample_interval,
-            options.metrics == "all",
-            lambda error: guard.fail("GPU readings", error),
-        )
-        self.evidence = Evidence(engine, sampler, journal, guard)
-        self.memory = memory = MemoryWatch(engine.allocator)
-        self.tracing = Tracing(engine if options.trace_ops else None, journal, memory, guard)
-        self.tracing.card_bytes = sampler.used_bytes
-        self.stacks = Stacks(timer.thread, sources, self.tracing.tracer)
-        self.profile = profile = Profile(timer, self.stacks)
-        self.meter = GpuAggregator(sampler, started)
-        watchdog = Watchdog(options.stall_timeout, timer, steps, self.stacks, sampler)
-        self.watcher = Watcher(
-            guard, options.sample_interval, timer, sampler, memory, profile, watchdog, on_stall
-        )
-        self.windows = Windows(
-            guard, started, timer, steps, self.meter, memory, profile, self.watcher
+        self.start_sampler = wrap(Part.GPU_READINGS, self.sampler.start)
+        self.gpu = protect(Part.GPU_READINGS, GpuAggregator(self.sampler, started_at))
+        self.host = protect(Part.HOST_READINGS, ProcessUse())
+
+        # Memory.
+        self.memory = protect(Part.MEMORY_READINGS, MemoryCollector(engine.allocator))
+        self.growth = GrowthReadings(self.memory.read)
+        self.read_out_of_memory = wrap(
+            Part.MEMORY_READINGS, partial(read_out_of_memory, engine, self.memory, sources)
         )
 
-    def start(self) -> None:
-        self._guard.run("GPU readings", self.sampler.start)
-        self._guard.run("the watchdog", self.watcher.start)
-        self._guard.run(TIMING, self.timer.watch_collections)
-
-    def stop(self, undo_patches: Callable[[], None]) -> None:
-        """It may run twice. An interrupt in one part does not keep the others from stopping."""
-        stops = (
-            self.watcher.stop,
-            self.sampler.stop,
-            self.timer.close,
-            self.steps.close,
-            undo_patches,
-            self.tracing.close,
-            self.engine.close,
+        # Time.
+        self.read_stream = wrap(Part.STEP_TIMING, engine.queue)
+        self.gpu_waits = protect(Part.STEP_TIMING, GpuWaitTimer())
+        self.phases = PhaseTimer(self.gpu_waits)
+        self.take_phases = wrap(Part.STEP_TIMING, self.phases.take)
+        self.steps = StepCounter(self.phases)
+        compiled = wrap(Part.COMPILES, engine.compiled)
+        self.step_times = protect(Part.STEP_TIMING, StepTimer(self.steps, self.phases, compiled))
+        self.garbage = protect(
+            Part.STEP_TIMING, CollectionTimer(self.phases, self.gpu_waits, sources)
         )
-        with ExitStack() as stack:
-            for stop in reversed(stops):
-                stack.callback(self._guard.always, "clean-up", stop)
+        self.garbage_hook = protect(
+            Part.STEP_TIMING, FullCollections(self.garbage.on_start, self.garbage.on_stop)
+        )
+        self.loader = protect(Part.LOADER_READINGS, LoaderCollector(self.phases))
+
+        # Ops. With `trace_ops` off, or if the engine has no tracer, it is one that sees nothing.
+        tracer = wrap(Part.OP_TRACING, engine.tracer)() if options.trace_ops else None
+        self.tracer = tracer or Tracer()
+        self.tracer.on_peak = self.memory.publish
+        ops = OpCollector(
+            self.tracer,
+            recorder.run,
+            recorder.add,
+            memory=self.memory,
+            read_placement=wrap(Part.PLACEMENT, engine.placement),
+            gpu_used_bytes=self.sampler.used_bytes,
+        )
+        self.ops = protect(Part.OP_TRACING, ops)
+
+        # The training thread's stack.
+        self.stack_reader = StackReader(self.phases.thread, sources, self.tracer)
+        stacks = StackCollector(self.phases, self.stack_reader)
+        self.stacks = protect(Part.STACK_SAMPLING, stacks)
+        self.stack_sampler = protect(Part.STACK_SAMPLING, stacks.sampler)
+        stalls = StallDetector(
+            options.stall_timeout, self.phases, self.steps, self.stack_reader, self.sampler
+        )
+        self.stalls = protect(Part.WATCHDOG, stalls)

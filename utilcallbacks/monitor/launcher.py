@@ -13,7 +13,10 @@ MONITORED = "monitored"  # a file in it: a monitor reports, so the command need 
 
 
 def check_in(options: Options) -> Options:
-    """Call when a fit begins. The command's `--output-dir` serves a monitor that has none."""
+    """Tells the command, if there is one, that a fit has a monitor.
+
+    Returns `options`, with the command's `--output-dir` if they have none.
+    """
     mailbox = os.environ.get(MAILBOX)
     folder = os.environ.get(OUTPUT_DIR)
     if not mailbox:

@@ -1,37 +1,27 @@
-"""The options that every monitor takes."""
+"""The options that every monitor takes, and their checks."""
 
 import difflib
+import functools
+import inspect
 import math
 import numbers
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, ParamSpec
 
 from ..records.findings import CODES
 from ..records.masking import mask_text
 
+_Arguments = ParamSpec("_Arguments")
+
 MetricSet = Literal["core", "all", "none"]
-
-
-class OptionArguments(TypedDict, total=False):
-    """The keywords of a monitor's constructor."""
-
-    output_dir: str | os.PathLike[str] | None
-    ignore: str | Iterable[str]
-    fail_on: str | Iterable[str]
-    metrics: MetricSet
-    trace_ops: bool
-    sample_interval: float
-    report_interval: float
-    stall_timeout: float | None
-    verbose: bool
 
 
 @dataclass(frozen=True)
 class Options:
-    """The same, checked."""
+    """A monitor's options, checked. The public classes' docstrings describe them."""
 
     output_dir: Path | None = None
     ignore: tuple[str, ...] = ()
@@ -44,15 +34,24 @@ class Options:
     verbose: bool = True
 
 
-def parse(given: OptionArguments) -> Options:
-    """Raise for a wrong name or value, naming the valid ones."""
-    names = [field.name for field in fields(Options)]
-    checked: dict[str, Any] = {}
-    for name, value in given.items():
-        if name not in names:
-            raise TypeError(f"GPUMonitor has no option {name!r}.{_choices(name, names)}")
-        checked[name] = _CHECKS[name](name, value)
+def parse(given: Mapping[str, object]) -> Options:
+    """Checks each value, and raises for a wrong one with the valid choices."""
+    checked: dict[str, Any] = {name: _CHECKS[name](name, value) for name, value in given.items()}
     return Options(**checked)
+
+
+def suggests_options(init: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
+    """Decorates a constructor, so that the error for a misspelt keyword names the right one."""
+    parameters = inspect.signature(init).parameters
+
+    @functools.wraps(init)
+    def checked_init(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
+        for name in kwargs:
+            if name not in parameters:
+                raise TypeError(f"GPUMonitor has no option {name!r}.{_choices(name, [*_CHECKS])}")
+        init(*args, **kwargs)
+
+    return checked_init
 
 
 def _choices(wrong: object, valid: Sequence[str]) -> str:

@@ -1,318 +1,464 @@
-"""One fit, from its first step to its report. Adapters call this and nothing below it."""
+"""The facade through which an integration tells the monitor what its loop is doing."""
 
-import math
+import logging
 import os
 import secrets
 import threading
 import time
-from collections.abc import Callable
-from typing import Any
-
-from msgspec.structs import replace
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from types import FrameType
+from typing import Any, TypeVar
 
 from .._version import __version__
-from ..collectors.phase_context import PhaseContext
-from ..collectors.phases import TIMING, PhaseTimer
+from ..collectors.outcome import UnknownError, end_entry
+from ..collectors.phases import PhaseContext
+from ..collectors.stalls import StallExemption
+from ..distributed.job import Job
+from ..distributed.job_rank import join
 from ..distributed.locator import Locator
-from ..distributed.member import join
 from ..engines.base import Engine
 from ..hardware.host import usable_cores
+from ..outputs.console import Console
 from ..outputs.metrics import Metrics
-from ..records.base import Mode, Site
-from ..records.encoding import encodable
+from ..records.base import Mode
 from ..records.events import FORMAT, FORMAT_VERSION, Stall, Start
 from ..records.findings import Finding, FindingError
-from ..records.setup import Pipeline
 from ..records.timing import PhaseKind
 from ..reports.report import RunReport
 from ..runtime import clock
-from ..runtime.guard import Guard
+from ..runtime.guard import Guard, Part
 from ..runtime.patches import Patches
 from ..runtime.sites import Sources
-from .collectors import Instruments
+from .collectors import Collectors
+from .epochs import EpochMetrics
 from .options import Options
+from .readings import Readings
 from .recorder import Recorder
-from .scheduler import Checks
+from .reporter import LiveReporter
+from .scheduler import Scheduler
+from .tracing import StepTracing
+from .watcher import Watcher
+from .windows import Windows
 
+__all__ = ["PhaseContext", "RunMonitor", "UnknownError"]
 
-def is_end_of_data(error: BaseException) -> bool:
-    """Whether it only says that there are no more batches."""
-    return isinstance(error, StopIteration) or type(error).__name__ == "OutOfRangeError"
+_Result = TypeVar("_Result")
+
+_CONCLUDED_WITHIN_S = 10.0
 
 
 class RunMonitor:
-    """No method raises, except an interrupt, and `FindingError` from those that say so."""
+    """Monitors one fit, from its first step to its report. Make it on the training thread.
+
+    An integration calls it in this order:
+
+        start()
+        epoch_begin(0)
+            with fetching(): ...                 # the loop waits for a batch
+            step_begin("train"); step_end()
+            with phase("checkpoint"): ...        # any other part of the loop
+            validation_begin(); ...; validation_end()
+        metrics = epoch_end(); log_epoch()
+        finish()
+
+    No method raises, except an interrupt, and `FindingError` from those that say so.
+
+    Args:
+        framework: the `name` of the integration's `Framework`.
+        find_job: gives the distributed job that this process is a rank of, if any.
+        on_finish: is given the final report.
+    """
 
     def __init__(
         self,
-        options: Options,
-        adapter: str,
+        *,
+        framework: str,
         engine: Engine,
         sources: Sources,
+        options: Options,
         guard: Guard,
         on_finish: Callable[[RunReport], None],
+        find_job: Callable[[], Job | None] = lambda: None,
     ) -> None:
-        self.guard = guard
-        self.options = options
-        self.sources = sources
-        self.patches = Patches()  # undone when the fit ends
-        self.finished = False
-        self.cancel_in_child: Callable[[], object] = lambda: None  # from `undo_in_child`
-        self.engine = engine
+        self._engine = engine
+        self._sources = sources
+        self._options = options
+        self._guard = guard
         self._on_finish = on_finish
-        self._started = clock.now()
+        self._started_at = clock.now()
         self._pid = os.getpid()
-        start = Start(
-            FORMAT,
-            FORMAT_VERSION,
-            __version__,
-            secrets.token_hex(4),
-            time.time(),
-            adapter,
-            engine.name,
-            options.ignore,
-            guard.run("the core count", usable_cores),
-            os.cpu_count(),
-        )
-        self.timer = PhaseTimer(sources, guard)
-        self._team = join(engine, options, self.timer, guard)
-        self._stopwatch = self._team.stopwatch
-        self.journal = Recorder(self._team.stamp(start), options, guard, self._team)
-        self._kit = kit = Instruments(
-            options, engine, sources, self.journal, self.timer, guard, self._started, self._stalled
-        )
-        self.steps = kit.steps
-        self.stacks = kit.stacks
-        self.watcher = kit.watcher
-        self.windows = kit.windows
-        self._tracing = kit.tracing
-        self._profile = kit.profile
-        self.fetching = PhaseContext(self.timer, self.steps.fetches)
-        self._checks = Checks(options, self.journal, kit, guard)
-        self._mode: Mode | None = None  # of the step that is open
-        self._traced = False
+        self._patches = Patches()
+        self._console = Console()
+        self._open_step: Mode | None = None
+        self._loop_is_gone: Callable[[], bool] = lambda: False
+        self._finished = False
         self._finishing = threading.RLock()
         self._report: RunReport | None = None
 
+        start = _start_entry(framework, engine, options, guard)
+        self._job = job = join(find_job, options.fail_on, options.metrics, guard)
+        self._recorder = recorder = Recorder(job.identify(start), guard)
+        self._reporter = LiveReporter(
+            recorder=recorder,
+            sources=sources,
+            console=self._console,
+            options=options,
+            job=job,
+            guard=guard,
+        )
+        guard.on_failure = self._reporter.log_failure
+        if options.output_dir:
+            recorder.open(options.output_dir)
+        self._collectors = collectors = Collectors(
+            options=options,
+            engine=engine,
+            sources=sources,
+            recorder=recorder,
+            guard=guard,
+            started_at=self._started_at,
+        )
+        self._phases = collectors.phases
+        self._steps = collectors.steps
+        self._fetching = PhaseContext(self._phases, self._steps.fetches)
+        self._readings = Readings(collectors, recorder)
+        self._windows = Windows(collectors, recorder, job, self._started_at)
+        self._tracing = StepTracing(collectors, self._windows, guard)
+        self._scheduler = Scheduler(
+            options=options,
+            collectors=collectors,
+            readings=self._readings,
+            windows=self._windows,
+            tracing=self._tracing,
+            epochs=EpochMetrics(options, collectors, self._windows, recorder, job),
+            reporter=self._reporter,
+            job=job,
+            guard=guard,
+            started_at=self._started_at,
+        )
+        self._watcher = Watcher(
+            collectors=collectors,
+            readings=self._readings,
+            memory_interval_s=options.sample_interval,
+            on_stall=self._on_stall,
+            guard=guard,
+        )
+
+    # The fit.
+
     def start(self) -> None:
-        """Call when the weights are where they will train. May raise `FindingError`."""
-        self._kit.start()
-        self._checks.read_first()
-        locator = Locator(self.timer, self.steps, self.stacks, self._kit.sampler)
-        self._team.start(self.journal, locator)
-        self._checks.review_first()
+        """Call it when the weights are where they will train. May raise `FindingError`."""
+        collectors = self._collectors
+        collectors.start_sampler()
+        self._watcher.start()
+        collectors.garbage_hook.attach()
+        self._readings.read_model(urgent=True)
+        locator = Locator(self._phases, self._steps, collectors.stack_reader, collectors.sampler)
+        self._job.start(self._reporter, locator, self._phases)
+        self._scheduler.start()
         self._raise_if_failing()
 
-    def timed(
-        self, kind: PhaseKind, mode: Mode | None = "train", name: str = "", site: Site | None = None
-    ) -> PhaseContext:
-        """A context for a part of the loop. With no `mode` it takes the one that the fit is in."""
-        modes = {m: self.timer.phase(kind, mode or m, name, site) for m in self.steps.done}
-        return PhaseContext(self.timer, modes)
-
-    def describe_input(
-        self, mode: Mode, source: Callable[[], object], **known: float | None
-    ) -> None:
-        """`source` gives the user's loader. `known` fills in fields that it does not tell."""
-
-        def read() -> Pipeline:
-            told = self.engine.pipeline(mode, source())
-            finite = {k: int(v) for k, v in known.items() if v and v < math.inf}
-            missing = {k: v for k, v in finite.items() if getattr(told, k) is None}
-            return encodable(replace(told, **missing))
-
-        pipeline = self.guard.run("the input pipeline check", read)
-        if pipeline and pipeline != self.journal.run.pipelines.get(mode):
-            self.journal.add(pipeline)
-            self.watcher.has_workers |= bool(pipeline.workers and pipeline.processes)
-
-    def expect_steps(self, steps: int) -> None:
-        """The fit is cut to this many steps of each mode."""
-        self._tracing.schedule.expect(steps)
-
-    def epoch_begin(self, epoch: int) -> None:
-        self._checks.epoch_begin(epoch)
-        self.guard.run(TIMING, self.steps.epoch_begin)
-
-    def step_begin(self, mode: Mode, batch: object = None, traceable: bool = True) -> None:
-        """`traceable` is False for a step that does only a part of the work, as in accumulation."""
-        if self._mode:
-            self.step_end()
-        self._mode = mode
-        tracing = self._tracing
-        self.steps.begin(mode)
-        if self.steps.routine:
-            return
-        due = self.steps.done[mode] >= tracing.schedule.due[mode]
-        if (due or mode in tracing.tracer.wanted) and traceable and not self.finished:
-            self._profile.paused = True
-            self._traced = tracing.begin(mode, batch)
-            self._profile.paused = self._traced or self.windows.warm_up
-        if self._stopwatch:
-            self._stopwatch.step_begin(self._traced)
-
-    def step_end(self, batch: object = None, count: int = 1) -> None:
-        """`count` is the number of batches in the step. May raise `FindingError`."""
-        mode, traced, self._mode = self._mode, self._traced, None
-        if mode is None:
-            return
-        if traced:
-            self._end_trace()
-        if not self.steps.end(mode, batch, traced, count):
-            self._after_step(mode, traced)
-
-    def step_abandon(self) -> None:
-        """The open step found no batch to work on."""
-        mode, self._mode = self._mode, None
-        if self._traced:
-            self._end_trace(failed=True)
-        if mode:
-            self.guard.run(TIMING, self.steps.abandon, mode)
-
-    def validation_begin(self) -> None:
-        self.step_end()
-        pipeline = self.journal.run.pipelines.get("validation")
-        batches = (pipeline and pipeline.batches) or 1  # if it is not known, there may be no second
-        self._tracing.schedule.validation_begin(self.steps.done["validation"], batches)
-        self._checks.validation_begin()
-        self.timer.mode = "validation"
-        self.guard.run(TIMING, self.steps.validation_begin)
-
-    def validation_end(self) -> None:
-        self.step_end()
-        self.timer.mode = "train"
-        self.guard.run(TIMING, self.steps.validation_end)
-        self._checks.validation_end()
-
-    def steps_are_over(self) -> None:
-        """The epoch is closed only later, by when the user may have moved the model away."""
-        self.guard.run("periodic checks", self._checks.read_for_the_epoch)
-
-    @property
-    def in_epoch(self) -> bool:
-        return self._checks.epoch is not None
-
-    def epoch_end(self) -> Metrics:
-        """The epoch's final figures, as far as they go to loggers. Then call `say_epoch`."""
-        self.step_end()
-        epoch, self._checks.epoch = self._checks.epoch, None
-        if epoch is None or self.finished:
-            return {}
-        self.guard.run(TIMING, self.steps.pause)
-        metrics = self.guard.run("epoch figures", self._checks.close_epoch, epoch) or {}
-        return {} if self.options.metrics == "none" else metrics
-
-    def say_epoch(self) -> None:
-        """May raise `FindingError`."""
-        if not self.finished:
-            self._checks.say_epoch()
-            self._raise_if_failing()
-
-    def report(self) -> RunReport:
-        """The report so far."""
-        return self.journal.report()
-
     def finish(self, error: BaseException | None = None) -> None:
-        """End the fit, from any thread. Without an `error`, it may raise `FindingError`."""
+        """Ends the fit, from any thread. Without an `error`, it may raise `FindingError`."""
+        if os.getpid() != self._pid:
+            return
         # The training thread waits for another that is ending the fit, so that it has the report.
-        waits = threading.get_ident() == self.timer.thread
-        if os.getpid() != self._pid or (self.finished and not waits):
+        if self._finished and not self.on_training_thread():
             return
         with self._finishing:
-            if self.finished:
+            if self._finished:
                 return
-            self.finished = True
+            self._finished = True
             try:
                 failing = self._conclude(error)
             except BaseException as interruption:
                 self._abort(error or interruption)
                 raise
-            finally:
-                self.cancel_in_child()
         if error is None and failing:
             raise FindingError(failing)
 
-    def disown(self) -> None:
-        """Call in a forked child: the fit and its record are the parent's."""
-        self.finished = True
-        self.journal.close_file()
-
-    def end_on(self, error: BaseException) -> None:
-        """End the fit for an error on its way out of the loop, unless it is the data's end."""
-        if threading.get_ident() == self.timer.thread and not is_end_of_data(error):
+    def finish_on(self, error: BaseException) -> None:
+        """Ends the fit for an error on its way out of the loop, unless it is the data's end."""
+        is_end = isinstance(error, StopIteration) or type(error).__name__ == "OutOfRangeError"
+        if self.on_training_thread() and not is_end:
             self.finish(error)
 
-    def ending(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """For `Patches.wrap`, where the framework has no hook for an exception."""
-        try:
-            return function(*args, **kwargs)
-        except BaseException as error:
-            self.end_on(error)
-            raise
+    def finish_when(self, loop_is_gone: Callable[[], bool]) -> None:
+        """Has a background thread end the fit if the loop is left with no hook being called."""
+        self._loop_is_gone = loop_is_gone
+        self._watcher.add_check(lambda: self.finish(UnknownError()) if loop_is_gone() else None)
+
+    def leave_to_parent(self) -> None:
+        """Call it in a forked child: the fit and its record are the parent's."""
+        self._finished = True
+        self._recorder.close()
+
+    def report(self) -> RunReport:
+        """Returns the report so far, and changes nothing.
+
+        If the loop is gone, it waits for the final one, which the background thread soon makes.
+        """
+        if self._guard.copy(lambda failure: None).run(Part.WATCHDOG, self._loop_is_gone):
+            self._watcher.join(_CONCLUDED_WITHIN_S)
+        return self._report or self._reporter.preview()
+
+    # Epochs.
+
+    def epoch_begin(self, epoch: int) -> None:
+        self._scheduler.epoch_begin(epoch)
+        self._steps.epoch_begin()
+
+    def epoch_steps_are_over(self) -> None:
+        """For an epoch that is closed only later, by when the user may have moved the model."""
+        self._scheduler.read_model_for_epoch()
+
+    def epoch_end(self) -> Metrics:
+        """Closes the epoch, and returns the metrics for the framework's loggers.
+
+        Call `log_epoch` once they have been handed over.
+        """
+        self.step_end()
+        if not self.in_epoch() or self._finished:
+            return {}
+        self._pause_steps()
+        metrics = self._scheduler.epoch_end()
+        return {} if self._options.metrics == "none" else metrics
+
+    def log_epoch(self) -> None:
+        """Logs the new findings and the epoch's line. May raise `FindingError`."""
+        if not self._finished:
+            self._scheduler.log_epoch()
+            self._raise_if_failing()
+
+    def validation_begin(self) -> None:
+        self.step_end()
+        self._scheduler.validation_begin()
+        self._phases.set_mode("validation")
+        self._pause_steps()
+        self._collectors.step_times.validation_begin()
+
+    def validation_end(self) -> None:
+        self.step_end()
+        self._phases.set_mode("train")
+        self._pause_steps()
+        self._collectors.step_times.validation_end()
+        self._scheduler.validation_end()
+
+    # Steps.
+
+    def expect_steps(self, steps: int) -> None:
+        """Says that the fit is cut to this many steps of each mode."""
+        self._tracing.schedule.expect(steps)
+
+    def step_begin(self, mode: Mode, batch: object = None, traceable: bool = True) -> None:
+        """A step that does only part of the work, as in accumulation, is not `traceable`."""
+        if self._open_step:
+            self.step_end()
+        self._open_step = mode
+        self._steps.begin(mode)
+        if self._steps.routine:
+            return
+        if traceable and not self._finished:
+            self._tracing.begin_if_due(mode, batch)
+        self._job.step_begin(self._tracing.is_active)
+
+    def step_end(self, batch: object = None, count: int = 1) -> None:
+        """`count` is the number of batches in the step. May raise `FindingError`."""
+        mode, self._open_step = self._open_step, None
+        if mode is None:
+            return
+        tracing_s = self._tracing.end() if self._tracing.is_active else None
+        step = self._steps.end(mode, count)
+        if step is None:  # it was routine
+            return
+        self._collectors.step_times.add(step, batch, tracing_s)
+        self._job.step_end()
+        self._scheduler.after_step(step, traced=tracing_s is not None)
+        self._raise_if_failing()
+
+    def step_abandon(self) -> None:
+        """Drops the open step, which found no batch to work on."""
+        mode, self._open_step = self._open_step, None
+        self._tracing.end(failed=True)
+        if mode:
+            self._steps.abandon(mode)
+
+    # Phases and inputs.
+
+    def phase(
+        self, kind: PhaseKind, mode: Mode | None = "train", name: str = "", code: object = None
+    ) -> PhaseContext:
+        """Returns a reusable context that times a part of the loop.
+
+        With no `mode`, it takes the one that the fit is in. `code` is what a finding about it
+        points at: the function that runs in it, or the frame that it is called from.
+        """
+        if isinstance(code, FrameType):
+            site = self._guard.run(Part.LOOP_TIMING, self._sources.site_of, code)
+        else:
+            site = None if code is None else self._sources.definition(code)
+        phases = {m: self._phases.phase(kind, mode or m, name, site) for m in self._steps.done}
+        return PhaseContext(self._phases, phases)
+
+    def fetching(self) -> PhaseContext:
+        """Returns the reusable context for the loop's wait for a batch."""
+        return self._fetching
+
+    def add_transfers(self, seconds: float, timed_s: float) -> None:
+        """Counts many short uploads in a step as one wait. `timed_s` of it was in their phase."""
+        untimed_s = max(seconds - timed_s, 0)
+        self._phases.phase("step", self.mode()).seconds -= untimed_s
+        transfer = self._phases.phase("transfer", self.mode())
+        transfer.seconds += untimed_s
+        transfer.waits.add(seconds)
+
+    def describe_input(
+        self, mode: Mode, source: Callable[[], object], **known: float | None
+    ) -> None:
+        """Records the loader that `source` gives. `known` has fields that it may not tell."""
+        self._readings.read_pipeline(mode, source, known)
+
+    def input_is_not_timed(self) -> None:
+        """Says that batches are fetched out of sight, so the wait for them is unknown."""
+        self._windows.input_is_not_timed()
+
+    def excuse_stalls_while(self, applies: Callable[[], bool]) -> None:
+        """For work that rightly finishes no step. `applies` is called on a background thread."""
+        exemption = StallExemption(
+            applies=applies,
+            timeout=self._options.stall_timeout,
+            timer=self._phases,
+            steps=self._steps,
+            reader=self._collectors.stack_reader,
+        )
+        self._watcher.add_check(exemption.check)
+
+    # For the integration's own code.
+
+    def patches(self) -> Patches:
+        """Returns a new set of patches, which is undone when the fit ends if not sooner."""
+        patches = Patches()
+        self._patches.include(patches)
+        return patches
+
+    def attempt(
+        self, part: Hashable, function: Callable[..., _Result], /, *args: Any
+    ) -> _Result | None:
+        """Calls `function`. If it raises, `part` is turned off, and gives None from then on."""
+        return self._guard.run(part, function, *args)
+
+    def clean_up(self, part: Hashable, function: Callable[..., object], /, *args: Any) -> None:
+        """Like `attempt`, but also if `part` is off."""
+        self._guard.always(part, function, *args)
+
+    def warn(self, text: str) -> None:
+        """Logs a warning that is no finding."""
+        self._console.say(text, logging.WARNING)
+
+    def log_within(self, context: Callable[[], AbstractContextManager[None]]) -> None:
+        """Has each line logged within `context()`, which keeps a progress bar whole."""
+        self._console.make_room = context
+
+    # Where the fit is.
+
+    def is_running(self) -> bool:
+        return not self._finished
+
+    def on_training_thread(self) -> bool:
+        return threading.get_ident() == self._phases.thread
+
+    def on_gpu(self) -> bool:
+        return self._recorder.run.on_gpu
+
+    def in_epoch(self) -> bool:
+        return self._scheduler.epoch is not None
+
+    def in_phase(self) -> bool:
+        """Whether the training thread is within a context from `phase` or `fetching`."""
+        return self._phases.is_nested
+
+    def mode(self) -> Mode:
+        return self._phases.mode
+
+    def steps_done(self, mode: Mode) -> int:
+        return self._steps.done[mode]
+
+    def _pause_steps(self) -> None:
+        self._collectors.step_times.pause()
+        self._steps.pause()
+
+    def _on_stall(self, stall: Stall) -> None:
+        self._recorder.add(stall)
+        self._job.stalled(stall)
+        self._reporter.run_rules()
+
+    def _raise_if_failing(self) -> None:
+        if not self._finished and (failing := self._job.failing(self._reporter.failing)):
+            error = FindingError(failing)
+            self.finish(error)
+            raise error
 
     def _conclude(self, error: BaseException | None) -> list[Finding]:
-        """Returns the findings that fail the fit."""
-        if self._traced:
-            self._end_trace(failed=True)
-        self._mode = None
-        self.guard.always("the last readings", self._checks.read_last)
-        self._kit.stop(self.patches.undo)
-        self._record_end(error)
-        self._team.gather()
-        self._report = self.journal.close()
-        failing = self._team.close(self.journal.failing)
+        """Stops everything, and logs the verdict. Returns the findings that fail the fit."""
+        self._tracing.end(failed=True)
+        self._open_step = None
+        self._guard.always(Part.LAST_READINGS, self._scheduler.finish)
+        self._stop_observing()
+        self._guard.always(Part.LAST_READINGS, self._record_end, error)
+        self._job.gather()
+        self._report = self._reporter.close()
+        failing = self._job.close(self._reporter.failing)
         self._on_finish(self._report)
         return failing
 
     def _abort(self, error: BaseException) -> None:
-        """`_conclude` was interrupted. Do the rest of it, but wait for no reading and no rank."""
-        self._traced = False
-        self._mode = None
+        """Does the rest of a `_conclude` that was interrupted, and waits for no reading or rank."""
+        self._open_step = None
         try:
-            self._kit.stop(self.patches.undo)
+            self._stop_observing()
         finally:
-            self._team.stop()
-        self._record_end(error)
-        self._on_finish(self._report or self.journal.close())
+            self._job.stop()
+        self._guard.always(Part.LAST_READINGS, self._record_end, error)
+        self._report = self._report or self._reporter.close()
+        self._on_finish(self._report)
+
+    def _stop_observing(self) -> None:
+        """Stops the threads, and undoes every hook and patch. It may run twice.
+
+        An interrupt in one of these does not keep the others from running.
+        """
+        collectors = self._collectors
+        stops: Sequence[Callable[[], None]] = (
+            self._watcher.stop,
+            collectors.sampler.stop,
+            collectors.garbage_hook.close,
+            collectors.garbage.close,
+            collectors.gpu_waits.close,
+            collectors.step_times.close,
+            self._patches.undo,
+            self._tracing.close,
+            self._engine.close,
+        )
+        with ExitStack() as stack:
+            for stop in reversed(stops):
+                stack.callback(self._guard.always, Part.CLEAN_UP, stop)
 
     def _record_end(self, error: BaseException | None) -> None:
-        end_s = round(clock.now() - self._started, 4)
-        kit = self._kit
-        self.guard.always(
-            "the last readings", kit.evidence.end, end_s, error, kit.memory.latest, self.sources
-        )
+        end_s = round(clock.now() - self._started_at, 4)
+        out_of_memory = None if error is None else self._collectors.read_out_of_memory(error)
+        self._recorder.add(end_entry(end_s, error, out_of_memory))
 
-    def _after_step(self, mode: Mode, traced: bool) -> None:
-        if self._stopwatch:
-            self._stopwatch.step_end()
-            if self._team.must_stop():
-                self._raise_if_failing()
-        checks = self._checks
-        tracing = self._tracing
-        steps = self.steps
-        now = steps.progress_at
-        done = steps.done[mode]
-        if now >= checks.tick_at or done >= checks.memory_step[mode] or traced:
-            self.guard.run("periodic checks", checks.tick, mode, now)
-            self._raise_if_failing()
-        if mode == "train" and not self._stopwatch and mode not in tracing.tracer.wanted:
-            due = min(tracing.schedule.due[mode], checks.memory_step[mode] - 1)
-            steps.expect_routine(due - done, checks.tick_at)
 
-    def _end_trace(self, failed: bool = False) -> None:
-        self._traced = False
-        self._checks.news = True
-        self.steps.tracing_s = self._tracing.end(failed)
-        self._profile.resume(self.windows.warm_up)
-
-    def _stalled(self, stall: Stall) -> None:
-        self.journal.add(stall)
-        self._team.stalled(stall)
-        self.journal.review()
-        self._checks.tick_at = 0
-
-    def _raise_if_failing(self) -> None:
-        if not self.finished and (failing := self._team.failing(self.journal.failing)):
-            error = FindingError(failing)
-            self.finish(error)
-            raise error
+def _start_entry(framework: str, engine: Engine, options: Options, guard: Guard) -> Start:
+    return Start(
+        format=FORMAT,
+        version=FORMAT_VERSION,
+        package_version=__version__,
+        run_id=secrets.token_hex(4),
+        started_at=time.time(),
+        adapter=framework,
+        engine=engine.name,
+        ignore=options.ignore,
+        cores=guard.run(Part.CORE_COUNT, usable_cores),
+        machine_cores=os.cpu_count(),
+    )

@@ -1,216 +1,231 @@
-"""The work that is done now and then: reading the model, closing windows, running the rules."""
+"""Runs the work that is due only now and then: reading the model, closing windows, the rules."""
 
-import math
-
-from ..collectors.phases import TIMING
+from ..collectors.steps import Step
+from ..distributed.single_process import SingleProcess
 from ..outputs.metrics import Metrics
-from ..records.base import Mode
-from ..records.placement import ValidationMemory
 from ..records.thresholds import LIMITS
-from ..records.timing import Window
 from ..runtime import clock
-from ..runtime.guard import Guard
-from .collectors import Instruments
-from .epochs import Epochs
+from ..runtime.backoff import share_of
+from ..runtime.guard import Guard, Part
+from .collectors import Collectors
+from .epochs import EpochMetrics
 from .options import Options
-from .recorder import Recorder
+from .readings import Readings
+from .reporter import LiveReporter
+from .tracing import StepTracing
+from .windows import Windows
 
-_FIRST_TICK_S = 0.25
-_LONGEST_TICK_S = 1.0
-_TICKS = 20
-_FIRST_CHECK_S = 0.5
-_LONGEST_CHECK_S = 30.0
-# Before the first step the driver has a moment to answer, so that the first line is complete.
-_FIRST_ANSWER_S = 0.1
-_OVERDUE_S = 5.0
-_LAST_ANSWER_S = 2.0
-_CLOSELY_WATCHED_EPOCHS = 10
+# A tick only asks whether anything is due. Its gap is a share of the run, within these bounds.
+_TICK_SHARE = 0.05
+_MIN_TICK_S = 0.25
+_MAX_TICK_S = 1.0
+# A check closes a window, and runs the rules.
+_CHECK_SHARE = 0.25
+_MIN_CHECK_S = 0.5
+_MAX_CHECK_S = 30.0
+_DRIVER_OVERDUE_S = 5.0
+_URGENTLY_READ_EPOCHS = 2
 
 
-class Checks:
-    """Used on the training thread. `tick` is due at `tick_at`, or after step `memory_step`."""
+class Scheduler:
+    """Decides what is due, at each step that is not routine and around epochs and validation.
 
-    def __init__(self, options: Options, journal: Recorder, kit: Instruments, guard: Guard) -> None:
-        self.news = False  # there is evidence that the rules have not seen
-        self.epoch: int | None = None  # the one under way
-        self.tick_at = 0.0
-        self.memory_step: dict[Mode, float] = {"train": 0, "validation": math.inf}
-        self._options = options
-        self._journal = journal
-        self._kit = kit
+    It belongs to the training thread, and has no thread or timer of its own.
+
+    Attributes:
+        epoch: the one under way, if any.
+    """
+
+    def __init__(
+        self,
+        *,
+        options: Options,
+        collectors: Collectors,
+        readings: Readings,
+        windows: Windows,
+        tracing: StepTracing,
+        epochs: EpochMetrics,
+        reporter: LiveReporter,
+        job: SingleProcess,
+        guard: Guard,
+        started_at: float,
+    ) -> None:
+        self.epoch: int | None = None
+        self._report_interval = options.report_interval
+        self._collectors = collectors
+        self._done = collectors.steps.done
+        self._growth = collectors.growth
+        self._readings = readings
+        self._windows = windows
+        self._tracing = tracing
+        self._epochs = epochs
+        self._reporter = reporter
+        self._run = reporter.run
+        self._job = job
         self._guard = guard
-        self._steps = kit.steps
-        self._windows = kit.windows
-        self._tracing = kit.tracing
-        self._evidence = kit.evidence
-        self._stopwatch = journal.team.stopwatch
-        self._epochs = Epochs(options, journal, kit.windows, kit.meter, guard)
-        self._started = self._steady_from = self._reviewed_at = kit.started
-        self._epoch_first_step = self._last_epoch_steps = 0
-        self._reviews_epoch = False
-        self._read_at_step: int | None = None
-        self._in_validation: list[tuple[int, int]] = []
-        self._validation_first_step = 0
+        self._started_at = started_at
+        self._steady_from = started_at
+        self._rules_ran_at = started_at
+        self._tick_at = 0.0
+        self._has_news = False  # there is evidence that the rules have not seen
+        self._epoch_first_step = 0
+        self._model_read_at_step: int | None = None
+        self._epoch_line: str | None = None  # of the epoch that has ended, until it is logged
+        self._epoch_needs_rules = False
 
-    def read_first(self) -> None:
-        self._read_model(urgent=True)
-
-    def review_first(self) -> None:
-        sampler = self._kit.sampler
-        (sampler.reading if self._evidence.devices else sampler.surveyed).wait(_FIRST_ANSWER_S)
-        self._review()
+    def start(self) -> None:
+        """Logs the first line, if the driver answers in time."""
+        self._readings.wait_for_first()
+        self._run_rules()
 
     def epoch_begin(self, epoch: int) -> None:
         self.epoch = epoch
-        done = self._steps.done["train"]
-        self._last_epoch_steps = done - self._epoch_first_step
-        self._epoch_first_step = self.memory_step["train"] = done
-        self._tracing.schedule.epoch_begin(done)
+        self._epoch_first_step = self._done["train"]
+        self._growth.epoch_begin(self._epoch_first_step)
+        self._tracing.schedule.epoch_begin(self._epoch_first_step)
 
     def validation_begin(self) -> None:
-        self._validation_first_step = done = self._steps.done["validation"]
-        closely = len(self._journal.run.epochs) < _CLOSELY_WATCHED_EPOCHS
-        self.memory_step["validation"] = done if closely else math.inf
+        pipeline = self._run.pipelines.get("validation")
+        batches = (pipeline and pipeline.batches) or 1  # if it is not known, there may be no second
+        self._tracing.schedule.validation_begin(self._done["validation"], batches)
+        self._growth.validation_begin(self._done["validation"])
 
     def validation_end(self) -> None:
-        points, self._in_validation = self._in_validation, []
-        if len(points) >= LIMITS.growth_points:
-            self._journal.add(ValidationMemory(tuple(points)))
+        if readings := self._growth.validation_end():
+            self._reporter.record(readings)
 
-    def read_for_the_epoch(self) -> None:
-        """This reading stands for the epoch, unless more training steps follow."""
-        self._read_model(urgent=len(self._journal.run.epochs) < 2)
-        self._read_at_step = self._steps.done["train"]
+    def after_step(self, step: Step, traced: bool) -> None:
+        """Does what is due after a step that was not routine, and says how many next will be."""
+        if traced or step.ended_at >= self._tick_at or step.number >= self._growth.due[step.mode]:
+            self._has_news |= traced
+            self._guard.run(Part.PERIODIC_CHECKS, self._do_what_is_due, step)
+        if step.mode == "train" and not self._job.is_distributed:
+            self._expect_routine_steps()
 
-    def tick(self, mode: Mode, now: float) -> None:
-        """The work that follows some steps only."""
-        done = self._steps.done["train"]
-        if self._windows.warm_up and (
-            done >= LIMITS.warm_up_steps or not self._journal.run.placement
-        ):
-            self._read_model(urgent=True)
-        if self._windows.warm_up and done >= LIMITS.warm_up_steps:
-            self._journal.add(self._windows.close(ends_warm_up=True))
-            self._steady_from = now
-            self._kit.profile.resume(False)
-            if self._stopwatch:
-                self._stopwatch.warmed_up()
-        if mode == "train" and self.epoch is not None and done >= self.memory_step[mode]:
-            self._note_memory(done)
-        if mode == "validation" and self._steps.done[mode] >= self.memory_step[mode]:
-            self._note_validation_memory()
-        if now >= self.tick_at:
-            self._on_the_clock(mode, now, done)
-        if self.news or not self._journal.announcer.opened:
-            self._review()
+    def read_model_for_epoch(self) -> None:
+        """Takes the reading that stands for the epoch, unless more training steps follow."""
+        self._guard.run(Part.PERIODIC_CHECKS, self._read_model_for_epoch)
 
-    def close_epoch(self, epoch: int) -> Metrics:
-        if self._read_at_step != self._steps.done["train"]:
-            self.read_for_the_epoch()
-        self.news |= self._evidence.hardware() | self._tracing.announced()
-        if not self._windows.warm_up and self._steps.done["train"] - self._epoch_first_step < 2:
-            self._note_memory(self._steps.done["train"])
-        self._close_window()
-        self._windows.epoch.device_is_behind = self._steps.device_is_behind
-        self._reviews_epoch = self._review_is_due()
-        if self._reviews_epoch and self._stopwatch:  # its findings go with its figures
-            self._review(opening=True)
-        return self._epochs.close(epoch)
+    def epoch_end(self) -> Metrics:
+        """Closes the epoch under way, and returns its metrics. Its line waits for `log_epoch`."""
+        epoch, self.epoch = self.epoch, None
+        return self._guard.run(Part.EPOCH_METRICS, self._close_epoch, epoch) or {}
 
-    def say_epoch(self) -> None:
-        line, self._epochs.line = self._epochs.line, None
+    def log_epoch(self) -> None:
+        """Logs the line of the epoch that has ended, after any new findings."""
+        line, self._epoch_line = self._epoch_line, None
         if line:
-            if self._reviews_epoch or self._review_is_due():
-                self._review(opening=True, now=True)
-            self._journal.say(self._journal.announcer.epoch, line)
+            if self._epoch_needs_rules or self._rules_are_due():
+                self._run_rules(needs_first_line=True, now=True)
+            self._reporter.log_epoch(line)
 
-    def read_last(self) -> None:
-        if self._journal.run.placement is None:
-            self._read_model(urgent=True)
-        if self._journal.run.placement and not self._journal.run.on_gpu:
-            self._kit.sampler.surveyed.wait(_LAST_ANSWER_S)  # it says why no GPU was used
-        self._evidence.hardware(overdue=True)
-        self._tracing.announced()
+    def finish(self) -> None:
+        """Takes the last readings, and closes the last window."""
+        self._readings.read_last()
         self.validation_end()
-        self._add_window()
+        self._windows.close()
 
-    def _read_model(self, urgent: bool = False) -> None:
-        had_devices = bool(self._evidence.devices)
-        self.news |= self._evidence.placement(urgent) | self._evidence.settings()
-        if self._evidence.devices and not had_devices:
-            timer = self._kit.timer
-            timer.queue = self._guard.run(TIMING, self._kit.engine.queue) or timer.queue
-            self._guard.run("memory readings", self._kit.memory.sample)
-            self._kit.watcher.on_gpu = True
+    def _expect_routine_steps(self) -> None:
+        if event := self._collectors.step_times.next_event():
+            until_memory = self._growth.due["train"] - 1 - self._done["train"]
+            self._collectors.steps.expect_routine(
+                steps=min(self._tracing.steps_until_due("train"), until_memory),
+                until=min(self._tick_at, event[0]),
+                batches=event[1],
+            )
 
-    def _review(self, opening: bool = False, now: bool = False) -> None:
-        """The first line waits for the driver's answer, until it is overdue or another is due."""
-        run = self._journal.run
-        at = clock.now()
-        overdue = at - self._started > _OVERDUE_S
-        self._evidence.hardware(overdue)
-        self._tracing.announced()
-        ready = run.cards if run.on_gpu else run.build
-        if ready or opening or (overdue and run.placement) or self._journal.announcer.opened:
-            self._reviewed_at = at
-            self.news = False
-            blind = any(card.index is None or card.unreadable for card in run.cards)
-            on_cpu = any(seen.work.code in ("cpu-op", "cpu-tensor") for seen in run.work())
-            self._kit.profile.pace.thorough = blind or on_cpu
-            self._journal.review(now)
+    def _do_what_is_due(self, step: Step) -> None:
+        if self._windows.warm_up:
+            self._during_warm_up(step.ended_at)
+        if step.number >= self._growth.due[step.mode]:
+            if step.mode == "validation":
+                self._growth.after_validation_step(step.number)
+            elif self.epoch is not None:
+                self._growth.after_training_step(step.number, self._windows.warm_up)
+        if step.ended_at >= self._tick_at:
+            self._tick(step.ended_at)
+        if self._has_news or not self._reporter.has_first_line:
+            self._run_rules()
 
-    def _review_is_due(self) -> bool:
-        opened = self._journal.announcer.opened
-        return self.news or not opened or self._check_is_due(self._reviewed_at)
+    def _during_warm_up(self, now: float) -> None:
+        is_over = self._done["train"] >= LIMITS.warm_up_steps
+        if is_over or not self._run.placement:
+            self._has_news |= self._readings.read_model(urgent=True)
+        if is_over:
+            self._windows.end_warm_up()
+            self._steady_from = now
 
-    def _check_is_due(self, last: float) -> bool:
-        now = clock.now()
-        return now - last >= min(
-            max((now - self._steady_from) / 4, _FIRST_CHECK_S), _LONGEST_CHECK_S
-        )
-
-    def _note_memory(self, done: int) -> None:
-        if not self._windows.warm_up:
-            self._guard.run("memory readings", self._kit.memory.after_step, done)
-        gap = max((done - self._epoch_first_step) // 6, self._last_epoch_steps // 9, 1)
-        closely = len(self._journal.run.epochs) < _CLOSELY_WATCHED_EPOCHS
-        self.memory_step["train"] = done + gap if closely else math.inf  # then the clock asks
-
-    def _note_validation_memory(self) -> None:
-        done = self._steps.done["validation"]
-        step = done - self._validation_first_step
-        if now := self._guard.run("memory readings", self._kit.memory.sample):
-            self._in_validation.append((step, now.in_use_bytes))
-        self.memory_step["validation"] = done + max(step // 6, 1)
-
-    def _on_the_clock(self, mode: Mode, now: float, done: int) -> None:
-        interval = self._options.report_interval
-        gap = max(min(now - self._started, interval) / _TICKS, _FIRST_TICK_S)
-        self.tick_at = now + min(gap, _LONGEST_TICK_S, interval)
-        self.news |= self._evidence.hardware() | self._tracing.announced()
-        interim = self._epochs.interim_is_due(now)
-        if interim or self._check_is_due(self._windows.closed_at):
-            self.memory_step["train"] = done
+    def _tick(self, now: float) -> None:
+        interval = self._report_interval
+        elapsed_s = now - self._started_at
+        gap_s = share_of(min(elapsed_s, interval), _TICK_SHARE, _MIN_TICK_S, _MAX_TICK_S)
+        self._tick_at = now + min(gap_s, interval)
+        self._collectors.memory.fold()
+        self._has_news |= self._readings.read_news()
+        interim_is_due = self._epochs.interim_is_due(now)
+        if interim_is_due or self._check_is_due(self._windows.closed_at):
+            self._growth.read_soon(self._done["train"])
             self._close_window()
-            self.news = True
-        if interim and self.epoch is not None:
-            self._read_model()
-            self._review(opening=True)
-            self._tracing.schedule.interim(done, now - self._started)
-            self._epochs.interim(f"epoch {self.epoch}, step {done - self._epoch_first_step:,}")
+            self._has_news = True
+        if interim_is_due and self.epoch is not None:
+            self._readings.read_model()
+            self._run_rules(needs_first_line=True)
+            self._tracing.schedule.interim(self._done["train"], elapsed_s)
+            title = f"epoch {self.epoch}, step {self._done['train'] - self._epoch_first_step:,}"
+            self._epochs.interim(title, self._reporter.log_interim)
 
-    def _add_window(self) -> Window:
-        window = self._windows.close()
-        with self._journal.lock:  # a review must see both or neither
-            self._journal.add(window)
-            timed = self._stopwatch if not window.warm_up else None
-            if timed and (waits := timed.attempt(timed.take)):
-                self._journal.add(waits)
-        return window
+    def _read_model_for_epoch(self) -> None:
+        urgent = len(self._run.epochs) < _URGENTLY_READ_EPOCHS
+        self._has_news |= self._readings.read_model(urgent)
+        self._model_read_at_step = self._done["train"]
+
+    def _close_epoch(self, epoch: int) -> Metrics:
+        if self._model_read_at_step != self._done["train"]:
+            self._read_model_for_epoch()
+        self._has_news |= self._readings.read_news()
+        self._growth.epoch_end(self._done["train"], self._windows.warm_up)
+        self._close_window()
+        self._epoch_needs_rules = self._rules_are_due()
+        if self._epoch_needs_rules and self._job.is_distributed:
+            self._run_rules(needs_first_line=True)  # a rank sends its findings with its metrics
+        metrics, self._epoch_line = self._epochs.close(epoch)
+        return metrics
 
     def _close_window(self) -> None:
-        window = self._add_window()
+        """Closes a window, and has the run looked at afresh if its step time has changed."""
+        window = self._windows.close()
         if window.timed_steps >= LIMITS.least_steady_steps and not window.warm_up:
             step_s = window.timed_s / window.timed_steps
-            if self._tracing.schedule.note_step_time(step_s, self._steps.done["train"]):
-                self._kit.profile.pace.restart()
+            if self._tracing.schedule.note_step_time(step_s, self._done["train"]):
+                self._collectors.stacks.restart()
+
+    def _run_rules(self, needs_first_line: bool = False, now: bool = False) -> None:
+        """Runs the rules, which also logs the first line.
+
+        That line waits for the driver's answer, until it is overdue or another line needs it.
+        """
+        run = self._run
+        at = clock.now()
+        overdue = at - self._started_at > _DRIVER_OVERDUE_S
+        self._readings.read_news(overdue)
+        answered = run.cards if run.on_gpu else run.build
+        may_log = answered or needs_first_line or (overdue and run.placement)
+        if not may_log and not self._reporter.has_first_line:
+            return
+        self._rules_ran_at = at
+        self._has_news = False
+        # The rules then take the idle share from the samples, or may put a cost on any line.
+        blind = any(gpu.index is None or gpu.unreadable for gpu in run.cards)
+        on_cpu = any(seen.work.code in ("cpu-op", "cpu-tensor") for seen in run.work())
+        self._collectors.stacks.set_thorough(blind or on_cpu)
+        self._reporter.run_rules(now)
+
+    def _rules_are_due(self) -> bool:
+        if self._has_news or not self._reporter.has_first_line:
+            return True
+        return self._check_is_due(self._rules_ran_at)
+
+    def _check_is_due(self, last_at: float) -> bool:
+        now = clock.now()
+        gap_s = share_of(now - self._steady_from, _CHECK_SHARE, _MIN_CHECK_S, _MAX_CHECK_S)
+        return now - last_at >= gap_s

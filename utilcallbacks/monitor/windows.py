@@ -1,85 +1,111 @@
-"""Gathers what all the instruments have measured into windows."""
+"""Cuts what the collectors have measured into windows, and records them."""
 
-from ..collectors.gpu import GpuAggregator, Metered
-from ..collectors.memory import MemoryWatch
-from ..collectors.phases import PhaseTimer
-from ..collectors.stacks import Profile
-from ..collectors.steps import Counts, Steps
+from ..collectors.gpu import GpuWindow
+from ..collectors.memory import MemoryUse
+from ..collectors.stacks import Stacks
+from ..collectors.step_times import StepTimes
+from ..distributed.single_process import SingleProcess
 from ..outputs.metrics import Stretch
 from ..records.timing import Window
 from ..runtime import clock
-from ..runtime.guard import Guard
-from .watcher import Watcher
+from .collectors import Collectors
+from .recorder import Recorder
 
 
 class Windows:
-    """An instrument that has failed leaves its fields empty."""
+    """Closes one window after another. A collector that has failed leaves its fields empty.
+
+    Attributes:
+        warm_up: whether the open window is part of the warm-up.
+        closed_at: when the last one ended.
+    """
 
     def __init__(
-        self,
-        guard: Guard,
-        started: float,
-        timer: PhaseTimer,
-        steps: Steps,
-        meter: GpuAggregator,
-        memory: MemoryWatch,
-        profile: Profile,
-        watcher: Watcher,
+        self, collectors: Collectors, recorder: Recorder, job: SingleProcess, started_at: float
     ) -> None:
         self.warm_up = True
-        self.input_seen = True
-        self.closed_at = self._started = started
-        self.epoch = Stretch()
-        self.interim = Stretch()
-        self._guard = guard
-        self._timer = timer
-        self._steps = steps
-        self._meter = meter
-        self._memory = memory
-        self._profile = profile
-        self._watcher = watcher
+        self.closed_at = started_at
+        self._collectors = collectors
+        self._recorder = recorder
+        self._job = job
+        self._started_at = started_at
+        self._input_seen = True
+        self._epoch = Stretch()
+        self._interim = Stretch()
 
-    def close(self, ends_warm_up: bool = False) -> Window:
-        run = self._guard.run
+    def input_is_not_timed(self) -> None:
+        """Says, in every window from now on, that the wait for input is unknown."""
+        self._input_seen = False
+
+    def close(self) -> Window:
+        """Ends the open window, and records it."""
         now = clock.now()
-        phases = run("step timing", self._timer.take, ends_warm_up) or ()
-        counts = run("step timing", self._steps.take, ends_warm_up) or Counts()
-        allocator, peak, points = run("memory readings", self._memory.take) or (None, None, ())
-        stacks, unsampled_s = run("stack sampling", self._profile.take) or ((), 0.0)
-        metered = run("GPU readings", self._meter.window, now, counts.set_aside, peak)
-        measured_s, busy_s, cards, moments = metered or Metered(0, 0, (), ())
-        aside_s = sum(aside.last - aside.first for aside in counts.set_aside)
-        window = Window(
-            end_s=round(now - self._started, 4),
-            seconds=round(max(now - self.closed_at - aside_s, 0), 6),
-            warm_up=self.warm_up,
-            steps=counts.steps,
-            epoch_starts=counts.epoch_starts,
-            timed_steps=counts.timed_steps,
-            timed_s=round(counts.timed_s, 6),
-            validations=counts.validations,
-            validation_s=round(counts.validation_s, 6),
-            traced_s=round(counts.traced_s, 6),
-            compiles=tuple(counts.compiles.values()),
-            phases=phases,
-            input_seen=self.input_seen,
-            stacks=stacks,
-            unsampled_s=round(unsampled_s, 4),
-            queue_seen=self._profile.queue_seen,
-            syncs_seen=self._profile.syncs_seen,
-            measured_s=measured_s,
-            busy_s=busy_s,
-            cards=cards,
-            allocator=allocator,
-            peak_bytes=peak,
-            after_steps=points,
-            loader=self._watcher.take_load(),
-            moments=moments,
-        )
+        window = self._take(now)
         self.closed_at = now
-        self.epoch.add(window)
-        self.interim.add(window)
-        if ends_warm_up:
-            self.warm_up = False
-            self._meter.steady_from(now)
+        self._epoch.add(window)
+        self._interim.add(window)
+        with self._recorder.lock:  # the rules must see both entries or neither
+            self._recorder.add(window)
+            if not window.warm_up and (waits := self._job.take_waits()):
+                self._recorder.add(waits)
         return window
+
+    def end_warm_up(self) -> None:
+        """Ends the warm-up's last window. What the device has yet to finish of it is dropped."""
+        collectors = self._collectors
+        self.close()
+        self.warm_up = False
+        collectors.gpu_waits.forget_pending()
+        collectors.step_times.forget_pending()
+        collectors.gpu.steady_from(self.closed_at)
+        collectors.stacks.count_from_now()
+        collectors.stacks.set_paused(False)
+        self._job.warm_up_ended()
+
+    def take_interim(self) -> Stretch:
+        """Returns the sum of the windows since the last line in the log."""
+        stretch, self._interim = self._interim, Stretch()
+        return stretch
+
+    def take_epoch(self) -> Stretch:
+        """Returns the sum of the epoch's windows."""
+        stretch, self._epoch = self._epoch, Stretch()
+        self._interim = Stretch()
+        stretch.device_is_behind = self._collectors.step_times.device_is_behind
+        return stretch
+
+    def _take(self, now: float) -> Window:
+        collectors = self._collectors
+        phases = collectors.take_phases() or ()
+        steps = collectors.step_times.take() or StepTimes()
+        memory = collectors.memory.take() or MemoryUse()
+        stacks = collectors.stacks.take() or Stacks()
+        gpu = collectors.gpu.window(now, steps.pauses, memory.peak_bytes) or GpuWindow()
+        paused_s = sum(pause.end - pause.start for pause in steps.pauses)
+        return Window(
+            end_s=round(now - self._started_at, 4),
+            seconds=round(max(now - self.closed_at - paused_s, 0), 6),
+            warm_up=self.warm_up,
+            steps=steps.steps,
+            epoch_starts=steps.epoch_starts,
+            timed_steps=steps.timed_steps,
+            timed_s=round(steps.timed_s, 6),
+            validations=steps.validations,
+            validation_s=round(steps.validation_s, 6),
+            traced_s=round(steps.traced_s, 6),
+            compiles=tuple(steps.compiles.values()),
+            phases=phases,
+            input_seen=self._input_seen,
+            stacks=stacks.times,
+            unsampled_s=round(stacks.unsampled_s, 4),
+            queue_seen=stacks.stream_seen,
+            syncs_seen=collectors.stack_reader.knows_of_syncs,
+            measured_s=gpu.measured_s,
+            busy_s=gpu.busy_s,
+            cards=gpu.cards,
+            moments=gpu.moments,
+            allocator=memory.allocator,
+            peak_bytes=memory.peak_bytes,
+            after_steps=collectors.growth.take("train"),
+            loader=collectors.loader.take(),
+        )

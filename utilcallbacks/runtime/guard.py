@@ -48,6 +48,7 @@ class Part(str, Enum):
 
     RECORD = "the record"
     LOG = "the log"
+    IGNORE_COMMENTS = "the check of ignore comments"
     FIRST_LINE = "the first line"
     EPOCH_METRICS = "epoch figures"
     TIME_SPLIT = "the time split"

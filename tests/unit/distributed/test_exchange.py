@@ -2,13 +2,12 @@
 
 import random
 import threading
-import time
 
 import pytest
 from msgspec.structs import replace
 
 from benchmarks.ranks.synthetic import messages
-from utilcallbacks.distributed import epoch_exchange as meeting
+from utilcallbacks.distributed import epoch_exchange
 from utilcallbacks.distributed.follower import Follower
 from utilcallbacks.distributed.job import Job
 from utilcallbacks.distributed.messages import Outbox, pack_notes, unpack
@@ -84,28 +83,33 @@ def lost():
 @pytest.mark.parametrize("rank", [0, 1])
 @pytest.mark.parametrize("hangs", [True, False])
 def test_a_store_that_hangs_or_fails_holds_training_up_once(monkeypatch, rank, hangs):
-    monkeypatch.setattr(meeting, "PATIENCE_S", 0.1)
     released, errors = threading.Event(), []
-    wire = StoreClient(Broken(rank, lambda: (hangs and released.wait(), lost())), errors.append)
-    wire.start()
-    ours, took = meeting.EpochMetricsExchange(wire, 2, each=False), []
+    client = StoreClient(Broken(rank, lambda: (hangs and released.wait(), lost())), errors.append)
+    client.start()
+    ours, waits = epoch_exchange.EpochMetricsExchange(client, 2, per_rank=False), []
+
+    def wait(done, seconds):
+        waits.append(done() or StoreClient.wait(client, done, 0 if hangs else 60))
+
+    monkeypatch.setattr(client, "wait", wait)
     for _ in range(4):
-        figures, began = ours.next_epoch({"gpu/util_pct": 40.0}), time.perf_counter()
+        figures = ours.next_epoch({"gpu/util_pct": 40.0})
         combined = ours.follow(figures, needs_answer=True) if rank else ours.lead(figures)
-        took.append(time.perf_counter() - began)
         assert combined.logged == {"gpu/util_pct": 40}
-    assert sum(took[1:]) < 0.1
-    wire.stop()
-    assert wire.out_of_touch != hangs
+    assert waits.count(False) == 1
+    client.stop()
+    assert client.out_of_touch != hangs
     released.set()
     assert errors == []
 
 
 def test_a_rank_speaks_for_itself_once_the_store_is_gone():
-    wire = StoreClient(Broken(1, lost), pytest.fail)
-    follower, findings = Follower(wire), list(many_findings(1, 0))
-    assert follower.to_tell(findings, follower.is_alone) == []
-    wire.start()
-    wire.stop()
-    wire.wait(lambda: False, 1)
-    assert [finding.ranks for finding in follower.to_tell(findings, follower.is_alone)] == [[1]]
+    client = StoreClient(Broken(1, lost), pytest.fail)
+    follower, findings = Follower(client), list(many_findings(1, 0))
+    assert follower.findings_to_log(findings, follower.is_alone) == []
+    client.start()
+    client.stop()
+    client.wait(lambda: False, 1)
+    assert [finding.ranks for finding in follower.findings_to_log(findings, follower.is_alone)] == [
+        [1]
+    ]

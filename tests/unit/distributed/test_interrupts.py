@@ -49,31 +49,36 @@ class AloneInTheStore(Job):
 class OfOneRank(Engine):
     name = "torch"
 
-    def job(self):
-        return AloneInTheStore()
-
     def placement(self):
         return None
 
 
-def new_fit(on_finish):
-    return RunMonitor(parse({}), "loop", OfOneRank(), Sources(), Guard(), on_finish)
+def new_fit(on_finish, guard):
+    return RunMonitor(
+        framework="loop",
+        engine=OfOneRank(),
+        sources=Sources(),
+        options=parse({}),
+        guard=guard,
+        on_finish=on_finish,
+        find_job=AloneInTheStore,
+    )
 
 
 @each_handler
 def test_as_the_fit_begins(monkeypatch, handler, error):
     monkeypatch.setattr(StoreClient, "wait", send)
     with handled_by(handler), pytest.raises(error):
-        new_fit(pytest.fail)
+        new_fit(pytest.fail, Guard())
 
 
 @each_handler
 def test_as_the_fit_ends(monkeypatch, handler, error):
-    reports = []
-    fit = new_fit(reports.append)
+    reports, guard = [], Guard()
+    fit = new_fit(reports.append, guard)
     fit.start()
     monkeypatch.setattr(StoreClient, "wait", send)
     with handled_by(handler), pytest.raises(error):
         fit.finish()
     assert [report.outcome for report in reports] == ["finished"]
-    assert not fit.guard.off
+    assert not guard.off

@@ -149,12 +149,12 @@ def test_a_missing_reading_is_left_out_of_the_jobs_figures():
         1: {"gpu/util_pct": None, "gpu/mem_peak_mib": 3.0, "gpu/power_w": None},
         3: {"gpu/util_pct": 50.0, "gpu/1/util_pct": 20.0},
     }
-    assert job_metrics(by_rank, 4, each=False) == {
+    assert job_metrics(by_rank, 4, per_rank=False) == {
         "gpu/util_pct": 70,
         "gpu/mem_peak_mib": 3,
         "gpu/power_w": None,
     }
-    each = job_metrics(by_rank, 4, each=True)
+    each = job_metrics(by_rank, 4, per_rank=True)
     assert [each[f"gpu/{n}/util_pct"] for n in range(4)] == [90, None, None, 50]
     assert each.keys() - shared(each, 4).keys() == {"gpu/3/1/util_pct"}
     assert len(shared(each, 1024)) == 3

@@ -1,6 +1,6 @@
 import pytest
 
-from utilcallbacks.monitor.options import Options, parse
+from utilcallbacks.monitor.options import Options, parse, suggests_options
 
 
 def test_defaults():
@@ -14,7 +14,6 @@ def test_one_code_needs_no_list():
 @pytest.mark.parametrize(
     ("given", "said"),
     [
-        ({"outputdir": "x"}, "'outputdir'.*Did you mean 'output_dir'.*stall_timeout"),
         ({"ignore": ["cpu_op"]}, "'cpu_op'.*Did you mean 'cpu-op'.*gpu-not-used"),
         ({"ignore": "warning"}, "unknown code 'warning'"),
         ({"fail_on": True}, "not True.*warning"),
@@ -30,3 +29,12 @@ def test_one_code_needs_no_list():
 def test_a_wrong_option_is_named(given, said):
     with pytest.raises((TypeError, ValueError), match=said):
         parse(given)
+
+
+def test_a_misspelt_keyword_is_named():
+    @suggests_options
+    def init(*, output_dir=None): ...
+
+    init(output_dir="x")
+    with pytest.raises(TypeError, match=r"'outputdir'.*Did you mean 'output_dir'.*stall_timeout"):
+        init(outputdir="x")

@@ -5,24 +5,22 @@ import random
 
 import pytest
 
-from tests.unit.monitor.test_clock import Timeline
-from utilcallbacks.collectors.phases import PhaseTimer
-from utilcallbacks.collectors.steps import Steps
+from tests.unit.monitor.test_gpu_waits import Timeline, timer_on
+from utilcallbacks.collectors.step_times import StepTimer
+from utilcallbacks.collectors.steps import StepCounter
 from utilcallbacks.records.setup import Compile
-from utilcallbacks.runtime.guard import Guard
-from utilcallbacks.runtime.sites import Sources
 
 EPOCHS, STEPS, COMPILES_AT = 3, 700, 1234
 
 
 def run(monkeypatch, step_s, routine_steps):
     """All that was measured, and the share of the steps that were routine."""
-    time, chance, guard = Timeline(), random.Random(0), Guard()
+    time, chance = Timeline(), random.Random(0)
     monkeypatch.setattr("utilcallbacks.runtime.clock.now", lambda: time.now)
-    timer = PhaseTimer(Sources(), guard)
-    timer.queue = time
-    steps = Steps(
-        timer, guard, lambda *_: Compile("xla") if steps.done["train"] == COMPILES_AT else None
+    timer = timer_on(time)
+    steps = StepCounter(timer)
+    times = StepTimer(
+        steps, timer, lambda *_: Compile("xla") if steps.done["train"] == COMPILES_AT else None
     )
     measured, routine = [], 0
     for _ in range(EPOCHS):
@@ -31,13 +29,15 @@ def run(monkeypatch, step_s, routine_steps):
             steps.begin("train")
             compiles = steps.done["train"] + 1 == COMPILES_AT
             time.now += step_s * chance.uniform(0.8, 1.2) + 0.03 * compiles
-            if steps.end("train", None, False, 2):
+            if not (step := steps.end("train", batches=2)):
                 routine += 1
-            else:
-                steps.expect_routine(routine_steps, math.inf)
+                continue
+            times.add(step, batch=None, tracing_s=None)
+            if event := times.next_event():
+                steps.expect_routine(steps=routine_steps, until=event[0], batches=event[1])
+        times.pause()
         steps.pause()
-        measured.append((steps.take(), timer.take(), steps.progress_at))
-    assert not guard.off
+        measured.append((times.take(), timer.take(), steps.progress_at))
     return measured, routine / EPOCHS / STEPS
 
 
@@ -52,3 +52,19 @@ def test_routine_steps_give_the_same_figures(monkeypatch, step_s):
 
 def test_a_step_that_is_due_is_not_routine(monkeypatch):
     assert 0.45 < run(monkeypatch, 0.003, 1)[1] <= 0.5
+
+
+@pytest.mark.parametrize(("tracing_s", "set_apart_s"), [(0.03, 0.03), (0.9, 0.5)])
+def test_a_lone_validation_step_loses_only_what_tracing_took(monkeypatch, tracing_s, set_apart_s):
+    time = Timeline()
+    monkeypatch.setattr("utilcallbacks.runtime.clock.now", lambda: time.now)
+    timer = timer_on(time)
+    steps = StepCounter(timer)
+    times = StepTimer(steps, timer, lambda *_: None)
+    times.validation_begin()
+    steps.begin("validation")
+    time.now += 0.5
+    times.add(steps.end("validation", batches=1), batch=None, tracing_s=tracing_s)
+    times.validation_end()
+    taken = times.take()
+    assert (taken.traced_s, taken.validation_s) == pytest.approx((set_apart_s, 0.5 - set_apart_s))

@@ -4,8 +4,8 @@ import logging
 from tests.integration.kit import run_script
 from utilcallbacks import Finding, Verdict
 from utilcallbacks.outputs import text
-from utilcallbacks.outputs.announcer import Announcer
 from utilcallbacks.outputs.console import Console
+from utilcallbacks.outputs.run_log import RunLog
 
 SAY = "from utilcallbacks.outputs.console import Console; Console().say('hello')"
 
@@ -26,10 +26,10 @@ def test_users_text_cannot_drive_the_terminal():
 
 
 def test_short_epochs_are_thinned_but_the_last_one_shows(caplog):
-    announcer = Announcer(Console(), verbose=True)
+    log = RunLog(Console(), verbose=True)
     for epoch in range(50):
-        announcer.epoch(f"epoch {epoch}")
-    announcer.close(Verdict("gpu", None, "fine"), [])
+        log.log_epoch(f"epoch {epoch}")
+    log.log_verdict(Verdict("gpu", None, "fine"), [])
     assert [line.split()[-1] for line in caplog.messages] == [*map(str, range(10)), "49", "fine"]
 
 

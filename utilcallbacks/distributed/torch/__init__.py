@@ -4,16 +4,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from typing_extensions import override
 
-from ..job import CollectiveListener, Job, Store
+from ..collective_timer import CollectiveTimer
+from ..job import Job, Store
 from . import private
 from .collectives import Collectives
 from .gradients import Gradients
 from .store import connect
 
 
-def find(models: Sequence[Any], device: Callable[[], Any]) -> Job | None:
-    """None for a lone process. `device` gives the one that trains, or None."""
+def find_job(models: Sequence[Any], device: Callable[[], Any]) -> Job | None:
+    """Returns this process's job, or None if it is alone. `device` gives the one that trains."""
     dist = torch.distributed
     if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
         return None
@@ -21,6 +23,8 @@ def find(models: Sequence[Any], device: Callable[[], Any]) -> Job | None:
 
 
 class _TorchJob(Job):
+    """A job of torch's default process group."""
+
     def __init__(self, models: Sequence[Any], device: Callable[[], Any]) -> None:
         self.rank = torch.distributed.get_rank()
         self.world_size = torch.distributed.get_world_size()
@@ -29,17 +33,20 @@ class _TorchJob(Job):
         self._store = private.default_store()
         self._watchers: list[Collectives | Gradients] = []
 
+    @override
     def connect(self) -> Store:
         store, self._store = self._store, None  # whoever holds rank 0's keeps its port taken
         return connect(store, self.world_size)
 
-    def watch(self, stopwatch: CollectiveListener) -> None:
-        gradients = Gradients(stopwatch)
-        collectives = Collectives(stopwatch, self._device, gradients.counted_until)
+    @override
+    def watch(self, timer: CollectiveTimer) -> None:
+        gradients = Gradients(timer)
+        collectives = Collectives(timer, self._device, gradients.counted_until)
         self._watchers += (gradients, collectives)
         gradients.attach(self._models)
         collectives.attach()
 
+    @override
     def close(self) -> None:
         for watcher in self._watchers:
             watcher.close()

@@ -14,7 +14,8 @@ import torch
 from ...engines.base import DeviceStream
 from ...engines.torch.devices import module_of
 from ...engines.torch.stream import queue_of
-from ..job import CollectiveListener
+from ...runtime.patches import Patches
+from ..collective_timer import CollectiveTimer
 from . import private
 
 _VERBS = (
@@ -32,7 +33,7 @@ _VERBS = (
 
 _lock = threading.RLock()  # in Python 3.14 an interrupt at a `with` can leave it held
 _listeners: tuple["Collectives", ...] = ()
-_wrapped: list[tuple[Any, str, Any, Any]] = []  # owner, name, what was there, and the wrapper
+_patches = Patches()
 
 
 class Collectives:
@@ -40,55 +41,54 @@ class Collectives:
 
     def __init__(
         self,
-        stopwatch: CollectiveListener,
+        timer: CollectiveTimer,
         device: Callable[[], Any],
         on_counted: Callable[[Any], None],
     ) -> None:
-        self.stopwatch = stopwatch
+        self.timer = timer
         self._device = device
         self._on_counted = on_counted
         self._main: Any = None
-        self._queues: dict[Any, DeviceStream] = {}
+        self._side_streams: dict[Any, DeviceStream] = {}
 
     def attach(self) -> None:
         global _listeners
         self._main = self._stream()
         with _lock:
             _listeners = (*_listeners, self)
-            if not _wrapped:
+            if len(_listeners) == 1:
+                _patches.undo()  # in case the last `close` was interrupted
                 _wrap_all()
 
     def close(self) -> None:
         global _listeners
         with _lock:
             _listeners = tuple(listener for listener in _listeners if listener is not self)
-            while _wrapped and not _listeners:
-                owner, name, before, wrapper = _wrapped[-1]
-                if vars(owner).get(name) is wrapper:  # under someone else's, it passes calls on
-                    setattr(owner, name, before)
-                del _wrapped[-1]
+            if not _listeners:
+                _patches.undo()
 
     def begin(self, new: bool) -> tuple[Any, DeviceStream | None] | None:
-        stopwatch = self.stopwatch
-        if threading.get_ident() != stopwatch.thread and private.backward_pass() is None:
+        """Returns the arguments for `end`, or None if training does not wait for this call."""
+        timer = self.timer
+        if threading.get_ident() != timer.thread and private.backward_pass() is None:
             return None  # such as a checkpoint's writer, for which training does not wait
-        stopwatch.enter(new)
-        if not stopwatch.timing:
+        timer.enter(new)
+        if not timer.timing:
             return None, None
         stream = self._stream()
-        queue = None
+        side_stream = None
         if self._main is not None and stream != self._main:
-            if stream not in self._queues:
-                self._queues[stream] = queue_of(self._device())
-            queue = self._queues[stream]
-        return stopwatch.now(queue), queue
+            if stream not in self._side_streams:
+                self._side_streams[stream] = queue_of(self._device())
+            side_stream = self._side_streams[stream]
+        return timer.timestamp(side_stream), side_stream
 
-    def end(self, first: Any, queue: DeviceStream | None) -> None:
-        self.stopwatch.leave()
+    def end(self, first: Any, side_stream: DeviceStream | None) -> None:
+        self.timer.leave()
         if first is not None:
-            last = self.stopwatch.now(queue)
-            self.stopwatch.count(first, last)
-            if queue is None:
+            last = self.timer.timestamp(side_stream)
+            self.timer.count(first, last)
+            if side_stream is None:
                 self._on_counted(last)
 
     def _stream(self) -> Any:
@@ -116,21 +116,20 @@ def _wrap_all() -> None:
         wrapper = _timed(getattr(owner, name), name, new=owner is not work)
         if owner is torch.distributed:  # a compiled DDP module would try to trace into it
             wrapper = torch.compiler.disable(wrapper)
-        _wrapped.append((owner, name, vars(owner)[name], wrapper))
-        setattr(owner, name, wrapper)
+        _patches.assign(owner, name, wrapper)
 
 
 def _timed(original: Callable[..., Any], name: str, new: bool) -> Callable[..., Any]:
     def timed(self: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return original(self, *args, **kwargs)
-        spans = [(each, each.stopwatch.attempt(each.begin, new)) for each in _listeners]
+        spans = [(each, each.timer.attempt(each.begin, new)) for each in _listeners]
         try:
             return original(self, *args, **kwargs)  # torch's own call, which the monitor only times
         finally:
             for each, span in spans:
                 if span:
-                    each.stopwatch.attempt(each.end, *span)
+                    each.timer.attempt(each.end, *span)
 
     # pybind11 tells a Python subclass's call to its base from a new call by the caller's name.
     timed.__code__ = timed.__code__.replace(co_name=name)

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from ...runtime import clock
-from ...runtime.forks import undo_in_child
-from ..job import CollectiveListener
+from ...runtime.patches import Patches
+from ..collective_timer import CollectiveTimer
 from . import private
 
 _STEPS_TO_LEARN = 6  # enough for several optimizers to have had their turns
@@ -24,19 +24,20 @@ _MAX_BLOCKING = 8
 
 
 class Gradients:
-    """Its hooks return nothing, so no gradient changes."""
+    """Hooks on the weights that time the end of each backward pass. They change no gradient."""
 
-    def __init__(self, stopwatch: CollectiveListener) -> None:
-        self._stopwatch = stopwatch
+    def __init__(self, timer: CollectiveTimer) -> None:
+        self._timer = timer
         self._hooks: dict[int, list[Any]] = {}
         self._learning = True
         self._pass: int | None = None
-        self._lasts: set[int] = set()
+        self._last_weights: set[int] = set()
         self._blocked: Counter[int] = Counter()
         self._latest: int | None = None  # the weight whose gradient came last, in this pass
         self._since: Any = None
         self._arrived_at = 0.0
-        self._forget = undo_in_child(self.close)
+        self._patches = Patches()
+        self._patches.on_undo(partial(self._keep_hooks, set()))
 
     def attach(self, models: Sequence[Any]) -> None:
         modules = [model for model in models if isinstance(model, torch.nn.Module)]
@@ -46,41 +47,40 @@ class Gradients:
             if plain and weight.requires_grad and weight.is_leaf:
                 # DDP's own hook, which was there first, runs between these two.
                 node = torch.autograd.graph.get_gradient_edge(weight).node
-                arrive = partial(self._hook, self._arrive, index)
+                arrive = partial(self._hook, self._gradient_arrived, index)
                 self._hooks[index] = [
                     weight.register_post_accumulate_grad_hook(arrive),
-                    node.register_hook(partial(self._hook, self._hand_over, index)),
+                    node.register_hook(partial(self._hook, self._after_ddp_hook, index)),
                 ]
 
     def counted_until(self, time: Any) -> None:
-        """A collective within the pass has been timed by itself."""
+        """Skips a collective within the pass, which has been timed by itself."""
         if self._since is not None:
             self._since = time
 
     def close(self) -> None:
-        self._forget()
-        self._keep(set())
+        self._patches.undo()
 
     def _hook(self, method: Any, index: int, *_: Any) -> None:
         if not torch.compiler.is_compiling():
-            self._stopwatch.attempt(method, index)
+            self._timer.attempt(method, index)
 
-    def _arrive(self, index: int) -> None:
-        stopwatch = self._stopwatch
+    def _gradient_arrived(self, index: int) -> None:
+        timer = self._timer
         number = private.backward_pass()
         if number != self._pass:  # a new one, or one within a checkpointed block
-            private.after_backward(partial(stopwatch.attempt, self._end))
+            private.after_backward(partial(timer.attempt, self._end))
             if self._pass is not None:
-                stopwatch.leave()
-            stopwatch.enter(True)
+                timer.leave()
+            timer.enter(True)
         self._pass = number
         self._latest = index
-        self._since = stopwatch.now() if stopwatch.timing else None
+        self._since = timer.timestamp() if timer.timing else None
         self._arrived_at = clock.now()
 
-    def _hand_over(self, index: int) -> None:
+    def _after_ddp_hook(self, index: int) -> None:
         if self._latest == index and (took := clock.now() - self._arrived_at) > _BLOCKS_S:
-            if self._learning and self._stopwatch.steps:  # DDP settles its buckets in the first
+            if self._learning and self._timer.steps:  # DDP settles its buckets in the first
                 self._blocked[index] += int(took / _BLOCKS_S)
             self._count()
 
@@ -89,20 +89,21 @@ class Gradients:
         if last is None:
             return
         self._count()
-        self._stopwatch.leave()
+        self._timer.leave()
         self._pass = self._latest = self._since = None
         if self._learning:
-            self._lasts.add(last)
-            if self._stopwatch.steps >= _STEPS_TO_LEARN:
-                self._learning, blocking = False, self._blocked.most_common(_MAX_BLOCKING)
-                self._keep(self._lasts | {index for index, _ in blocking})
+            self._last_weights.add(last)
+            if self._timer.steps >= _STEPS_TO_LEARN:
+                self._learning = False
+                blocking = self._blocked.most_common(_MAX_BLOCKING)
+                self._keep_hooks(self._last_weights | {index for index, _ in blocking})
 
     def _count(self) -> None:
         if self._since is not None:
-            first, self._since = self._since, self._stopwatch.now()
-            self._stopwatch.count(first, self._since)
+            first, self._since = self._since, self._timer.timestamp()
+            self._timer.count(first, self._since)
 
-    def _keep(self, indices: set[int]) -> None:
+    def _keep_hooks(self, indices: set[int]) -> None:
         for index in self._hooks.keys() - indices:
             for hook in self._hooks.get(index, ()):
                 hook.remove()

@@ -24,8 +24,10 @@ def backward_pass() -> int | None:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Call from within a backward pass. DDP and FSDP wait for the other ranks in callbacks of
-    their own, which they may queue later than this one; so it goes to the back of the queue.
+    """Has `callback` called at the very end of the backward pass that this is called from.
+
+    DDP and FSDP wait for the other ranks in callbacks of their own, which they may queue later
+    than this one. So it is queued twice, and goes to the back.
     """
     engine = torch.autograd.Variable._execution_engine
     engine.queue_callback(lambda: engine.queue_callback(callback))

@@ -1,4 +1,4 @@
-"""A corner of the job's store, read only in ways that never wait for a key."""
+"""The monitors' part of torch's store, read only in ways that never wait for a key."""
 
 import os
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _MAX_CLIENTS = 256
 
 
 def connect(store: Any, world_size: int) -> "TorchStore":
-    """With a client of its own where it can, so that training's calls never queue behind ours."""
+    """Opens it, with a client of its own where it can, so training's calls never wait for ours."""
     base = store
     while isinstance(base, torch.distributed.PrefixStore):
         base = base.underlying_store
@@ -28,7 +28,7 @@ def connect(store: Any, world_size: int) -> "TorchStore":
 
 
 class TorchStore:
-    """A `probes.job.Store`."""
+    """A `Store` on one of torch's."""
 
     def __init__(self, store: Any) -> None:
         self._store = store
@@ -40,7 +40,7 @@ class TorchStore:
         self._store.set(key, value)
 
     def peek(self, key: str) -> bytes | None:
-        """`get` would wait for a missing key, and hold the client's lock all the while."""
+        """Reads without `get`, which would wait for a missing key and hold the client's lock."""
         value = self.swap(key, _NEVER, b"")
         return None if value == _NEVER else value
 

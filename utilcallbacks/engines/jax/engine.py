@@ -10,11 +10,10 @@ from typing_extensions import override
 from ...records.base import Mode
 from ...records.environment import Build
 from ...records.placement import Allocator, Device, Placement
-from ...records.setup import Compile, Pipeline, Settings
+from ...records.setup import Compile
 from ...runtime.sites import Sources
 from .. import keras_model
-from ..base import DeviceStream, Engine, Tracer
-from ..pools import other_pools
+from ..base import DeviceStream, Tracer
 from . import build
 from .compiles import Compiles
 from .devices import allocator, describe, find, locate
@@ -23,14 +22,15 @@ from .tracer import StepTracer
 _ON_CPU = keras_model.Location(())
 
 
-class JaxEngine(Engine):
+class JaxEngine(keras_model.KerasEngine):
     """Answers for a Keras model whose backend is JAX."""
 
     name = "jax"
 
-    def __init__(self, model: Any, sources: Sources) -> None:
-        self._model = model
-        self._sources = sources
+    def __init__(
+        self, model: Any, sources: Sources, describe_input: keras_model.DescribeInput
+    ) -> None:
+        super().__init__(model, sources, describe_input)
         self._result: Any = None
         self._placement: Placement | None = None
         self._cpu_layer: str | None = None  # the layer whose arrays pull the step to the CPU
@@ -44,8 +44,6 @@ class JaxEngine(Engine):
         This keeps nothing alive for longer: Keras holds the same objects until the next step.
         """
         self._result = result
-
-    saw = note_result
 
     @override
     def build(self) -> Build:
@@ -111,14 +109,6 @@ class JaxEngine(Engine):
     @override
     def tracer(self) -> Tracer:
         return StepTracer(self._model, self._sources, self.placement)
-
-    @override
-    def settings(self) -> Settings:
-        return Settings(keras_model.slow_settings(self._model), other_pools(self.name))
-
-    @override
-    def pipeline(self, mode: Mode, source: object) -> Pipeline:
-        return keras_model.pipeline(mode, source, self._sources) or Pipeline(mode, "other")
 
     @override
     def compiled(self, mode: Mode, batch: object) -> Compile | None:

@@ -14,11 +14,10 @@ from ..stacks import Frame
 def listen(listener: Callable[..., None], patches: Patches) -> None:
     """Call `listener` for each timed event, until `patches` is undone."""
     add = getattr(jax.monitoring, "register_event_time_span_listener", None)
-    remove = getattr(jax.monitoring, "unregister_event_time_span_listener", None) or getattr(
-        optional_module("jax._src.monitoring"),
-        "_unregister_event_time_span_listener_by_callback",
-        None,
-    )
+    remove = getattr(jax.monitoring, "unregister_event_time_span_listener", None)
+    if remove is None:
+        monitoring = optional_module("jax._src.monitoring")
+        remove = getattr(monitoring, "_unregister_event_time_span_listener_by_callback", None)
     if add is None or remove is None:
         return
     add(listener)

@@ -6,11 +6,13 @@ Nothing here imports Keras or a backend, so it works on Keras 2 and Keras 3 obje
 - `variables`: where the weights and other state are.
 - `settings`: the settings that make steps slow.
 - `data`, `keras_2`: the sources of batches.
-- `steps`, `tracer`: the compiled step functions, and the base of the tracers that read them.
+- `steps`: the compiled step functions.
+- `engine`, `tracer`: the base classes that the TensorFlow and JAX engines share.
 - `private`: every use of Keras's private attributes.
 """
 
 from .data import pipeline
+from .engine import DescribeInput, KerasEngine
 from .private import stored_value
 from .settings import slow_settings
 from .steps import step_functions
@@ -20,7 +22,9 @@ from .variables import Location, placement
 
 __all__ = [
     "SEPARATOR",
+    "DescribeInput",
     "GraphTracer",
+    "KerasEngine",
     "LayerNames",
     "Location",
     "layers",

@@ -1,4 +1,4 @@
-"""Describes the sources of batches that Keras reads."""
+"""Describes the sources of batches that belong to no backend."""
 
 import inspect
 from typing import Any
@@ -16,16 +16,7 @@ _MAX_DEPTH = 3
 
 
 def pipeline(mode: Mode, source: Any, sources: Sources) -> Pipeline | None:
-    """Describe a source of batches, apart from its length. Return None for an unknown kind."""
-    # Each backend takes the others' loaders too. Whoever made one has imported its framework.
-    if _is_from("tensorflow", "DatasetV2", source):
-        from ..tensorflow.pipeline import describe as describe_dataset
-
-        return describe_dataset(mode, source, sources)
-    if _is_from("torch", "DataLoader", source):
-        from ..torch.loaders import describe as describe_loader
-
-        return describe_loader(mode, source, sources)
+    """Describe a `PyDataset`, a generator or arrays, apart from the length. Others give None."""
     if is_a(source, "PyDataset", "Sequence") and has(source, "on_epoch_end"):
         workers, processes = private.workers(source)
         return Pipeline(
@@ -45,11 +36,6 @@ def pipeline(mode: Mode, source: Any, sources: Sources) -> Pipeline | None:
         )
         return Pipeline(mode, "generator", workers=0, site=site)
     return Pipeline(mode, "arrays") if _all_arrays(source) else None
-
-
-def _is_from(package: str, name: str, source: object) -> bool:
-    classes = type(source).__mro__
-    return any((c.__module__.partition(".")[0], c.__name__) == (package, name) for c in classes)
 
 
 def _all_arrays(source: Any, depth: int = 0) -> bool:

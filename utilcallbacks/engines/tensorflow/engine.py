@@ -8,12 +8,11 @@ from typing_extensions import override
 from ...records.base import Mode
 from ...records.environment import Build
 from ...records.placement import Allocator, Device, Placement
-from ...records.setup import Compile, Pipeline, Settings
+from ...records.setup import Compile, Pipeline
 from ...runtime.sites import Sources
 from .. import keras_model
-from ..base import Engine, Tracer
+from ..base import Tracer
 from ..keras_model.keras_2 import Queued
-from ..pools import other_pools
 from . import build
 from .compiles import Compiles
 from .devices import Gpus, locate
@@ -21,15 +20,16 @@ from .pipeline import describe
 from .tracer import StepTracer
 
 
-class TensorFlowEngine(Engine):
+class TensorFlowEngine(keras_model.KerasEngine):
     """Answers for a Keras 2 or Keras 3 model whose backend is TensorFlow."""
 
     name = "tensorflow"
     step_fetches_batch = True
 
-    def __init__(self, model: Any, sources: Sources) -> None:
-        self._model = model
-        self._sources = sources
+    def __init__(
+        self, model: Any, sources: Sources, describe_input: keras_model.DescribeInput
+    ) -> None:
+        super().__init__(model, sources, describe_input)
         # The first step makes the rest of the weights. Until then, a lone pretrained layer on the
         # CPU would pass for the whole model.
         self._unbuilt = not model.built
@@ -59,16 +59,12 @@ class TensorFlowEngine(Engine):
         return StepTracer(self._model, self._sources, self.placement)
 
     @override
-    def settings(self) -> Settings:
-        return Settings(keras_model.slow_settings(self._model), other_pools(self.name))
-
-    @override
     def pipeline(self, mode: Mode, source: object) -> Pipeline:
         if isinstance(source, Queued):
             return source.adjust(self.pipeline(mode, source.source))
         if isinstance(source, tf.data.Dataset | tf.distribute.DistributedDataset):
             return describe(mode, source, self._sources)
-        return keras_model.pipeline(mode, source, self._sources) or Pipeline(mode, "other")
+        return super().pipeline(mode, source)
 
     @override
     def compiled(self, mode: Mode, batch: object) -> Compile | None:

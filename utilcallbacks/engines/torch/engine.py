@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from typing_extensions import override
 
-from ...distributed import torch as job
-from ...distributed.job import Job
 from ...records.base import Mode
 from ...records.environment import Build
 from ...records.placement import Allocator, Device, Placement
@@ -30,16 +28,8 @@ class TorchEngine(Engine):
     name = "torch"
     step_takes_batch = True
 
-    def __init__(
-        self,
-        models: Sequence[Any],
-        optimizers: Sequence[Any],
-        sources: Sources,
-        alone: bool = False,
-    ) -> None:
-        """`alone` says that this fit is on its own, even if the process is a rank of a job."""
-        self._alone = alone
-        self.modules = models
+    def __init__(self, modules: Sequence[Any], optimizers: Sequence[Any], sources: Sources) -> None:
+        self.modules = modules
         self._optimizers = optimizers
         self._sources = sources
         self._gpus: Gpus | None = None
@@ -83,9 +73,6 @@ class TorchEngine(Engine):
     def compiled(self, mode: Mode, batch: object) -> Compile | None:
         return self._compiles.since_last(mode, batch)
 
-    def job(self) -> Job | None:
-        return None if self._alone else job.find(self.modules, self.current_device)
-
     @override
     def is_out_of_memory(self, error: BaseException) -> bool:
         # Libraries such as cuBLAS allocate past torch, and fail with a plain RuntimeError.
@@ -115,9 +102,12 @@ class TorchEngine(Engine):
 class KerasTorchEngine(TorchEngine):
     """Answers for a Keras model, which names its layers and keeps its state in its own way."""
 
-    def __init__(self, model: Any, sources: Sources) -> None:
+    def __init__(
+        self, model: Any, sources: Sources, describe_input: keras_model.DescribeInput
+    ) -> None:
         super().__init__([model], (), sources)
         self._model = model
+        self._describe_input = describe_input
 
     @override
     def placement(self) -> Placement | None:
@@ -125,7 +115,7 @@ class KerasTorchEngine(TorchEngine):
 
     @override
     def pipeline(self, mode: Mode, source: object) -> Pipeline:
-        return keras_model.pipeline(mode, source, self._sources) or super().pipeline(mode, source)
+        return self._describe_input(mode, source) or super().pipeline(mode, source)
 
     @override
     def _slow_settings(self) -> tuple[SlowSetting, ...]:

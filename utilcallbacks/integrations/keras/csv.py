@@ -11,7 +11,7 @@ from typing import Any
 
 
 def adopt_header(logger: Any, keys: Collection[str]) -> bool:
-    """Have the logger write its rows under the file's own header. Call before its first row.
+    """Has the logger write its rows under the file's own header. Call before its first row.
 
     `keys` are the fit's own. False if the header does not name the epoch and some of them.
     """

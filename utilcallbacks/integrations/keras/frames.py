@@ -1,4 +1,4 @@
-"""Keras tells a callback nothing of its siblings or its data, so they are read from `fit`."""
+"""Reads a fit's callbacks and data from the stack, since Keras tells a callback of neither."""
 
 import sys
 from types import FrameType
@@ -16,7 +16,7 @@ _NEVER_CATCH = _KERAS | {"tensorflow", "jax", "torch", "contextlib", "utilcallba
 
 
 class FitCall(NamedTuple):
-    """What was found. A part is None when a loop of the user's calls the hooks."""
+    """The call of `Model.fit`. Most of it is None when a loop of the user's calls the hooks."""
 
     frame: FrameType | None
     callback_list: Any
@@ -26,7 +26,7 @@ class FitCall(NamedTuple):
 
 
 def find_fit(callback: object, model: object) -> FitCall:
-    """Call from one of `callback`'s hooks."""
+    """Finds the `fit` that is calling one of `callback`'s hooks now."""
     frame = sys._getframe().f_back
     callback_list = None
     for _ in range(_MAX_FRAMES):
@@ -49,7 +49,7 @@ def find_fit(callback: object, model: object) -> FitCall:
 
 
 def model_being_fit(callback: object) -> Any:
-    """That of the latest `fit` that has `callback`; None if there is none."""
+    """The model of the innermost `fit` that has `callback`, or None."""
     for call in calls_of({"fit"}, _KERAS):
         names = call.f_locals
         if any(one is callback for one in stored(names.get("callbacks"), "callbacks") or ()):
@@ -69,6 +69,6 @@ def error_ends(fit_frame: FrameType | None) -> bool:
 
 
 def validation_iterator(model: object) -> Any:
-    """The one that `fit` keeps for its validation passes."""
+    """The iterator that `fit` keeps for its validation passes."""
     iterator, handler = private.validation_input(model)
     return keras_2.epoch_iterator(handler) if iterator is None else iterator

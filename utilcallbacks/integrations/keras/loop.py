@@ -11,18 +11,23 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from ...collectors.phase_context import PhaseContext
-from ...monitor.run_monitor import RunMonitor
+from ...distributed.job import Job
+from ...engines.base import Engine
+from ...engines.for_keras import create_engine
+from ...engines.keras_backend import backend_of
+from ...monitor.base import NewRun
+from ...monitor.run_monitor import PhaseContext
 from ...records.base import Mode
 from ...runtime.attributes import has
-from ...runtime.patches import Patches
+from ...runtime.guard import Part
+from ...runtime.sites import Sources
 from ...runtime.threads import is_in
 from .frames import FitCall, error_ends, find_fit, runs_within, validation_iterator
-from .siblings import watch_siblings
+from .framework import FRAMEWORK
+from .siblings import time_callbacks
 
 # Keras calls the first, and `next` in a step function of the user's calls the second.
 _FETCHES = ("get_next_as_optional", "_next_internal")
-_INPUT = "input timing"  # the guard's name for this part
 
 
 def _gives_batches(iterator: Any) -> bool:
@@ -31,210 +36,264 @@ def _gives_batches(iterator: Any) -> bool:
     return get is not None and not inspect.signature(get).parameters
 
 
-class KerasLoop:
-    """Keras has no hook for an exception, so a wrapper ends the fit when one passes uncaught."""
+def _find_job(model: Any, engine: Any) -> Job | None:
+    """Only torch runs a Keras fit in several processes that can talk through a store."""
+    if backend_of(model) != "torch":
+        return None
+    from ...distributed.torch import find_job
 
-    def __init__(self, fit: RunMonitor, model: Any) -> None:
-        self.marks_steps = self.closes_epochs = False  # otherwise the monitor's hooks have to
-        self._fit = fit
+    return find_job(engine.modules, engine.current_device)
+
+
+class KerasLoop:
+    """Tells a `RunMonitor` of a Keras fit's steps, and times its input and its callbacks.
+
+    Keras has no hook for an exception, so each wrapper ends the fit when one passes uncaught.
+
+    Attributes:
+        marks_steps: whether it sees each step begin and end. If not, the callback's hooks say so.
+        closes_epochs: the same for the end of an epoch.
+    """
+
+    def __init__(self, model: Any, new_run: NewRun) -> None:
+        sources = Sources(model)
+        self._engine: Engine = create_engine(model, sources)
+        self.run = new_run(
+            framework=FRAMEWORK.name,
+            engine=self._engine,
+            sources=sources,
+            find_job=partial(_find_job, model, self._engine),
+        )
+        self.marks_steps = False
+        self.closes_epochs = False
         self._model = model
         self._call = FitCall(None, None)
-        self._engine = fit.engine.name
-        self._saw = getattr(fit.engine, "saw", None)
-        self._validating = Patches()
-        self._iterating = Patches()
+        self._thread = threading.get_ident()
+        self._fetching = self.run.fetching()
+        self._validation_patches = self.run.patches()
+        self._iterator_patches = self.run.patches()
+        self._patches = self.run.patches()
+        self._times_input = True
         self._iterator: object = None  # TensorFlow's, while its fetches are timed
         self._validation_iterator: object = None
         self._batch: object = None
-        self._count = 1
+        self._batches_in_step = 1
         self._outer_runs = len(runs_within(None))  # those around the hooks, `fit` included
-        self._in_step = self._validates = False
+        self._in_step = False
+        self._validates = False
         self._our_keys: set[str] = set()
 
     def attach(self, monitor: object) -> None:
-        fit = self._fit
+        """Patches the model, the data and the other callbacks. Call it from `on_train_begin`."""
         model = self._model
+        wrap = self._patches.wrap
+        guarded = self._call_and_finish_on_error
         self._call = call = find_fit(monitor, model)
-        fit.patches.include(self._validating)
-        fit.patches.include(self._iterating)
         if call.callback_list is not None:
-            watch_siblings(fit, call.callback_list.callbacks, self._ending, self._our_keys)
-            fit.patches.wrap(call.callback_list, "on_epoch_end", self._on_epoch_end)
+            time_callbacks(self.run, call.callback_list.callbacks, guarded, self._our_keys)
+            wrap(call.callback_list, "on_epoch_end", self._on_epoch_end)
             for hook in ("on_epoch_begin", "on_epoch_end"):
-                fit.patches.wrap(call.callback_list, hook, self._ending)
+                wrap(call.callback_list, hook, guarded)
             self.closes_epochs = True
         for name in ("save", "save_weights"):
-            fit.patches.wrap(model, name, fit.timed("checkpoint", name=f"model.{name}").around)
+            wrap(model, name, self.run.phase("checkpoint", name=f"model.{name}").around)
         if call.frame is not None:
-            fit.watcher.on_check = self._finish_if_gone
+            self.run.finish_when(self._fit_has_returned)
             self.marks_steps = True
-            fit.patches.wrap(model, "evaluate", self._evaluate)
-            fit.patches.wrap(model, "reset_metrics", self._ending)
-            if self._engine != "torch" and hasattr(call.epoch_iterator, "catch_stop_iteration"):
-                fit.patches.wrap(call.epoch_iterator, "catch_stop_iteration", self._around_steps)
-        self._count = int((has(model, "steps_per_execution") and model.steps_per_execution) or 1)
-        in_graph = self._engine == "tensorflow" and self._count > 1
-        fit.windows.input_seen = _gives_batches(call.epoch_iterator) and not in_graph
+            wrap(model, "evaluate", self._evaluate)
+            wrap(model, "reset_metrics", guarded)
+            catches = hasattr(call.epoch_iterator, "catch_stop_iteration")
+            if catches and not self._engine.step_takes_batch:
+                wrap(call.epoch_iterator, "catch_stop_iteration", self._around_steps)
+        if has(model, "steps_per_execution"):
+            self._batches_in_step = int(model.steps_per_execution or 1)
+        fetches_in_graph = self._engine.step_fetches_batch and self._batches_in_step > 1
+        if fetches_in_graph or not _gives_batches(call.epoch_iterator):
+            self._stop_timing_input()
         self._watch_input("train", call.train_data, call.epoch_iterator)
+
+    def release(self) -> None:
+        """Lets go of the fit's data, once it has ended.
+
+        The monitor's objects are freed only by a full garbage collection. Until then, `fit`'s frame
+        would keep the user's arrays, and each iterator its threads and buffers.
+        """
+        self._call = FitCall(None, None)
+        self._iterator = None
+        self._validation_iterator = None
+        self._batch = None
 
     def is_in_other_run(self) -> bool:
         """Whether the caller works for a run that began within the fit, such as a callback's.
 
         A loop of the user's that calls the hooks may be left for good, so only its hooks count.
         """
-        thread = self._fit.timer.thread
         frame = self._call.frame
         if frame is None:
-            runs = runs_within(None)[::-1][self._outer_runs :]
-            return bool(runs) and len(self._fit.timer.stack) > 1
-        if threading.get_ident() == thread and runs_within(frame) == ["evaluate"] * self._validates:
+            return len(runs_within(None)) > self._outer_runs and self.run.in_phase()
+        own_runs = ["evaluate"] if self._validates else []
+        if threading.get_ident() == self._thread and runs_within(frame) == own_runs:
             return False
-        return is_in(thread, frame)
+        return is_in(self._thread, frame)
 
     def epoch_begin(self) -> None:
-        """A callback may have compiled the model again since the last epoch."""
+        """Wraps the step function, anew if a callback has compiled the model again."""
         function = getattr(self._model, "train_function", None)
-        if self.marks_steps and function is not None and not self._fit.patches.is_under(function):
-            self._fit.patches.wrap(self._model, "train_function", partial(self._step, "train"))
+        if self.marks_steps and function is not None and not self._patches.is_under(function):
+            self._patches.wrap(self._model, "train_function", partial(self._step, "train"))
 
     def validation_begin(self) -> None:
-        """Wrapped for this pass only: a callback's own `evaluate` is that callback's time."""
+        """Wraps the test function for this pass only: a callback's `evaluate` is its own time."""
         self._time_fetches(None)
         if self.marks_steps and getattr(self._model, "test_function", None) is not None:
-            self._validating.wrap(self._model, "test_function", partial(self._step, "validation"))
+            step = partial(self._step, "validation")
+            self._validation_patches.wrap(self._model, "test_function", step)
         iterator = validation_iterator(self._model)
         if iterator is not self._validation_iterator:
             self._validation_iterator = iterator
             self._watch_input("validation", self._call.validation_data, iterator)
 
     def validation_end(self) -> None:
-        self._validating.undo()
+        self._validation_patches.undo()
         self._time_fetches(None)
 
     def close_epoch(self, logs: Any) -> None:
-        """CSVLogger and History need each key in each epoch, so a missing reading is NaN."""
-        self._fit.guard.always(_INPUT, self._time_fetches, None)
-        metrics = self._fit.epoch_end()
+        """Adds the metrics to `logs`. A missing one is NaN, as CSVLogger needs every key."""
+        self.run.clean_up(Part.INPUT_TIMING, self._time_fetches, None)
+        metrics = self.run.epoch_end()
         if logs is not None:
             self._our_keys.update(metrics)
             logs.update({key: math.nan if v is None else v for key, v in metrics.items()})
 
     def _on_epoch_end(self, original: Any, epoch: int, logs: Any = None) -> Any:
+        """Runs around the whole list's hook, so that every callback sees the metrics."""
         if self.is_in_other_run():
             return original(epoch, logs)
         self.close_epoch(logs)
         result = original(epoch, logs)
-        self._fit.say_epoch()
+        self.run.log_epoch()
         return result
 
-    def _ending(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _call_and_finish_on_error(
+        self, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         try:
             return function(*args, **kwargs)
         except BaseException as error:
-            self._end_on(error)
+            self._finish_if_uncaught(error)
             raise
 
-    def _end_on(self, error: BaseException) -> None:
-        if error_ends(self._call.frame):
-            self._fit.end_on(error)
+    def _fit_has_returned(self) -> bool:
+        return not is_in(self._thread, self._call.frame)
 
-    def _finish_if_gone(self) -> None:
-        if not is_in(self._fit.timer.thread, self._call.frame):
-            self._fit.finish(Exception())
+    def _finish_if_uncaught(self, error: BaseException) -> None:
+        if error_ends(self._call.frame):
+            self.run.finish_on(error)
+
+    def _stop_timing_input(self) -> None:
+        self._times_input = False
+        self.run.input_is_not_timed()
 
     def _watch_input(self, mode: Mode, source: object, iterator: Any) -> None:
-        fit = self._fit
+        """Describes the data of a mode, and times the start of each pass over it."""
         adapter = getattr(iterator, "data_adapter", None)
         if source is not None:
-            sizes = {
-                "batch_size": getattr(adapter, "batch_size", None),
-                "batches": getattr(iterator, "num_batches", None),
-            }
-            fit.describe_input(mode, lambda: source, **sizes)
+            self.run.describe_input(
+                mode,
+                lambda: source,
+                batch_size=getattr(adapter, "batch_size", None),
+                batches=getattr(iterator, "num_batches", None),
+            )
         if _gives_batches(iterator):
-            starting = fit.timed("epoch-start") if mode == "train" else fit.fetching
-            fit.patches.wrap(iterator, "_get_iterator", partial(_Source, self._batches, starting))
+            starting = self.run.phase("epoch-start") if mode == "train" else self._fetching
+            self._patches.wrap(iterator, "_get_iterator", partial(_Source, self._batches, starting))
             # These start and stop a PyDataset's workers, and call its own hooks.
             for hook in ("on_epoch_begin", "on_epoch_end"):
                 if hasattr(adapter, hook):
-                    fit.patches.wrap(adapter, hook, starting.around)
+                    self._patches.wrap(adapter, hook, starting.around)
 
     def _step(self, mode: Mode, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        fit = self._fit
+        """Runs around the model's step function."""
         if self._in_step or self.is_in_other_run():
             return function(*args, **kwargs)
+        run = self.run
+        engine = self._engine
         data: Any = args[-1] if args else None
         try:
             self._in_step = True
-            if self._engine == "tensorflow" and data is not self._iterator:
-                fit.guard.run(_INPUT, self._time_fetches, data)
-                fit.windows.input_seen &= _INPUT not in fit.guard.off
-            self._batch = data if self._engine == "torch" else None
-            fit.step_begin(mode, self._batch)
+            is_new_iterator = engine.step_fetches_batch and data is not self._iterator
+            if is_new_iterator and not run.attempt(Part.INPUT_TIMING, self._time_fetches, data):
+                self._stop_timing_input()
+            self._batch = data if engine.step_takes_batch else None
+            run.step_begin(mode, self._batch)
             result = function(*args, **kwargs)
-            if self._saw and not fit.finished:
-                self._saw(result)
+            if run.is_running():
+                engine.note_result(result)
             batch, self._batch = self._batch, None
-            if (
-                batch is None and self._iterator is not None and mode == "train"
-            ):  # older Keras: in the graph
-                fit.windows.input_seen = False
-            fit.step_end(batch, len(data) if isinstance(data, list) else self._count)
+            if batch is None and self._iterator is not None and mode == "train":
+                self._stop_timing_input()  # an older Keras fetches within the graph
+            run.step_end(batch, len(data) if isinstance(data, list) else self._batches_in_step)
         except BaseException as error:
-            self._end_on(error)
-            fit.step_abandon()
+            self._finish_if_uncaught(error)
+            run.step_abandon()
             raise
         finally:
             self._in_step = False
         return result
 
-    def _time_fetches(self, iterator: object) -> None:
-        """A stand-in for TensorFlow's iterator would take another path through Keras."""
-        self._iterating.undo()
+    def _time_fetches(self, iterator: object) -> bool:
+        """Times this TensorFlow iterator's fetches, in place of the last one's.
+
+        It is patched, since a stand-in for it would take another path through Keras. The result is
+        always True, which tells success from the guard's None.
+        """
+        self._iterator_patches.undo()
         self._iterator = None
-        if self._fit.windows.input_seen and hasattr(type(iterator), _FETCHES[0]):
+        if self._times_input and hasattr(type(iterator), _FETCHES[0]):
             self._iterator = iterator
-            for name in filter(partial(hasattr, iterator), _FETCHES):
-                self._iterating.wrap(iterator, name, self._fetch)
+            for name in _FETCHES:
+                if hasattr(iterator, name):
+                    self._iterator_patches.wrap(iterator, name, self._fetch)
+        return True
 
     def _fetch(self, get: Callable[[], Any]) -> Any:
         try:
-            with self._fit.fetching:
+            with self._fetching:
                 self._batch = batch = get()
         except BaseException as error:
-            self._end_on(error)
+            self._finish_if_uncaught(error)
             raise
         return batch
 
     def _batches(self, starting: PhaseContext, get: Callable[[], Any]) -> Iterator[Any]:
         with starting:
-            batches: Iterator[Any] = self._ending(lambda: iter(get()))
-        if self._engine == "tensorflow":  # the step function fetches
+            batches: Iterator[Any] = self._call_and_finish_on_error(lambda: iter(get()))
+        if self._engine.step_fetches_batch:
             return batches
         return _Batches(partial(self._fetch, batches.__next__))
 
     def _evaluate(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """`fit` passes this keyword for its validation, and a callback that evaluates does not."""
+        """Runs around `evaluate`. Only the fit's own validation passes the keyword below."""
         if not kwargs.get("_use_cached_eval_dataset") or self.is_in_other_run():
             return original(*args, **kwargs)
         self._validates = True
         try:
-            return self._ending(original, *args, **kwargs)
+            return self._call_and_finish_on_error(original, *args, **kwargs)
         finally:
             self._validates = False
             # An error that the user caught has skipped `on_test_end`.
-            if self._fit.timer.mode == "validation" and not self._fit.finished:
+            if self.run.mode() == "validation" and self.run.is_running():
                 self.validation_end()
-                self._fit.validation_end()
+                self.run.validation_end()
 
     @contextmanager
     def _around_steps(self, original: Callable[[], Any]) -> Iterator[None]:
-        """On TensorFlow and JAX an epoch's steps run in this context, so Ctrl-C passes it."""
+        """Runs around an epoch's steps on TensorFlow and JAX, and so sees a Ctrl-C among them."""
         try:
             with original():
                 yield
         except BaseException as error:
-            self._fit.finish(error)
+            self.run.finish(error)
             raise
 
 
@@ -250,6 +309,8 @@ class _Source:
 
 
 class _Batches:
+    """An iterator that gets each batch from `fetch`."""
+
     def __init__(self, fetch: Callable[[], Any]) -> None:
         self._fetch = fetch
 

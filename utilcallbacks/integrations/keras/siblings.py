@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import logging
 import re
 import sys
 import threading
@@ -16,7 +15,8 @@ from ...monitor.run_monitor import RunMonitor
 from ...records.base import Mode
 from ...records.timing import PhaseKind
 from ...runtime.attributes import has, stored
-from ...runtime.patches import function_behind
+from ...runtime.guard import Part
+from ...runtime.patches import Patches, function_behind
 from .csv import adopt_header
 
 _HOOKS = (
@@ -38,29 +38,30 @@ _LOGGERS = ("TensorBoard", "CSVLogger", "ProgbarLogger", "RemoteMonitor")
 _LOGGER_NAME = re.compile(r"(?i)logger$|^(wandb|mlflow|neptune|comet)")
 
 
-def watch_siblings(
-    fit: RunMonitor, callbacks: list[Any], ending: Callable[..., Any], our_keys: Collection[str]
+def time_callbacks(
+    run: RunMonitor, callbacks: list[Any], call_hook: Callable[..., Any], our_keys: Collection[str]
 ) -> None:
-    """Only hooks that a callback has of its own are wrapped, so async dispatch stays as it is.
+    """Wraps each callback's own hooks, and no others, so that async dispatch stays as it is.
 
-    `ending` runs around each hook. `our_keys` fills with the keys that the monitor adds to logs.
+    `call_hook` runs around each hook. `our_keys` fills with the keys that the monitor adds to logs.
     """
+    patches = run.patches()
     for callback in callbacks:
         if isinstance(callback, MonitorBase) or not has(callback, "__dict__"):
             continue
         if is_a(callback, "ProgbarLogger"):
-            _ProgressBar(fit, callback, our_keys)
+            _ProgressBar(callback, our_keys).attach(run, patches)
         if is_a(callback, "CSVLogger"):
-            fit.patches.wrap(callback, "on_epoch_end", partial(_log_row, fit, callback, our_keys))
+            patches.wrap(callback, "on_epoch_end", partial(_write_csv_row, run, callback, our_keys))
         for name in filter(partial(_has_own_hook, callback), _HOOKS):
             mode: Mode = "validation" if name.startswith("on_test_batch") else "train"
-            site = fit.sources.definition(getattr(callback, name))
-            timed = fit.timed(_kind(callback), mode, f"{type(callback).__name__}.{name}", site)
-            fit.patches.wrap(callback, name, partial(ending, timed.around))
+            title = f"{type(callback).__name__}.{name}"
+            phase = run.phase(_kind(callback), mode, title, code=getattr(callback, name))
+            patches.wrap(callback, name, partial(call_hook, phase.around))
 
 
 def _has_own_hook(callback: object, name: str) -> bool:
-    """One that a property or `__getattr__` gives is left alone: it may differ at each call."""
+    """Whether it overrides a hook. One from a property or `__getattr__` may vary, and is left."""
     hook = inspect.getattr_static(callback, name, None)
     function = function_behind(hook)
     return callable(hook) and not (function and function.__qualname__.startswith("Callback."))
@@ -73,8 +74,8 @@ def _kind(callback: object) -> PhaseKind:
     return "logging" if logs else "callback"
 
 
-def _log_row(
-    fit: RunMonitor,
+def _write_csv_row(
+    run: RunMonitor,
     logger: Any,
     our_keys: Collection[str],
     original: Any,
@@ -82,27 +83,30 @@ def _log_row(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Under a header that cannot be matched, the rows are those of a fit with no monitor."""
+    """Runs a `CSVLogger`'s `on_epoch_end`, keeping to the header of a file that it appends to.
+
+    Under a header that cannot be matched, the rows are those of a fit with no monitor.
+    """
     logs = _logs_among(args, kwargs)
     if stored(logger, "writer") is not None or stored(logger, "append_header", True):
         return original(*args, **kwargs)
     with _hidden(logs, our_keys):
-        if not fit.guard.run("the CSV header check", adopt_header, logger, list(logs)):
+        if not run.attempt(Part.CSV_HEADER, adopt_header, logger, list(logs)):
             return original(*args, **kwargs)  # the first row settles the logger's columns
         if lost := sorted(logs.keys() - logger.keys):
             note = f"CSVLogger's file has no column for {', '.join(lost)}. Start a new file for it."
-            fit.journal.console.say(note, logging.WARNING)
+            run.warn(note)
     return original(*args, **kwargs)
 
 
 def _logs_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Of `on_epoch_end(epoch, logs)`."""
+    """The `logs` among the arguments of `on_epoch_end`."""
     return (args[1] if len(args) > 1 else kwargs.get("logs")) or {}
 
 
 @contextlib.contextmanager
 def _hidden(logs: dict[str, Any], keys: Collection[str]) -> Iterator[None]:
-    """In place, since what a callback adds to the logs is meant for those after it."""
+    """Takes `keys` out for a while. In place, since what a callback adds is for those after it."""
     taken = {key: logs.pop(key) for key in list(logs) if key in keys}
     try:
         yield
@@ -111,16 +115,21 @@ def _hidden(logs: dict[str, Any], keys: Collection[str]) -> Iterator[None]:
 
 
 class _ProgressBar:
-    """Keras draws it from another thread, and leaves its line open until the epoch ends."""
+    """Keeps our lines and metrics out of Keras's progress bar.
 
-    def __init__(self, fit: RunMonitor, callback: Any, our_keys: Collection[str]) -> None:
+    Keras draws it from another thread, and leaves its line open until the epoch ends.
+    """
+
+    def __init__(self, callback: Any, our_keys: Collection[str]) -> None:
         self._callback = callback
         self._our_keys = our_keys
         self._open = False
-        self._lock = threading.RLock()
-        fit.patches.wrap(callback, "on_train_batch_end", self._draw)
-        fit.patches.wrap(callback, "on_epoch_end", self._finish)
-        fit.journal.console.make_room = self._on_a_new_line
+        self._lock = threading.RLock()  # its holder owns the terminal's last line
+
+    def attach(self, run: RunMonitor, patches: Patches) -> None:
+        patches.wrap(self._callback, "on_train_batch_end", self._draw)
+        patches.wrap(self._callback, "on_epoch_end", self._finish)
+        run.log_within(self._on_a_new_line)
 
     def _draw(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self._lock:
@@ -129,7 +138,7 @@ class _ProgressBar:
         return result
 
     def _finish(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """The monitor's own line has its metrics."""
+        """Ends the bar without the monitor's metrics, which have a line of their own."""
         with self._lock, _hidden(_logs_among(args, kwargs), self._our_keys):
             result = original(*args, **kwargs)
             self._open = False

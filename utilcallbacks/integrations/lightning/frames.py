@@ -11,7 +11,7 @@ _RUNS = frozenset({"fit", "validate", "test", "predict", "lr_find", "scale_batch
 
 
 class FitCall:
-    """The call of `Trainer.fit` within which it is made."""
+    """The call of `Trainer.fit` that is under way when this object is made."""
 
     def __init__(self) -> None:
         self._thread = threading.get_ident()
@@ -27,7 +27,7 @@ class FitCall:
 
 
 def callback_being_called() -> object:
-    """The one whose hook is being profiled. Its `state_key` would tell, but may be the user's."""
+    """The callback whose hook is being profiled. Its `state_key` would tell, but is user code."""
     for frame in frames_until(None):
         if "callback" in frame.f_code.co_varnames and package_of(frame) in _PACKAGES:
             return frame.f_locals.get("callback")

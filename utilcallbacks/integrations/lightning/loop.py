@@ -10,15 +10,22 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from ...monitor.base import MonitorBase
-from ...monitor.run_monitor import RunMonitor
+from ...distributed.torch import find_job
+from ...engines.torch.engine import TorchEngine
+from ...monitor.base import MonitorBase, NewRun
+from ...monitor.run_monitor import UnknownError
 from ...records.base import Mode
 from ...records.timing import PhaseKind
+from ...runtime.guard import Part
 from ...runtime.patches import function_behind
+from ...runtime.sites import Sources
 from .frames import FitCall, callback_being_called
+from .framework import FRAMEWORK
 from .metrics import publish
 from .profiler import ProfilerHooks
+from .spawn import is_spawned
 
+# A module's own hooks of these names are part of the step.
 _STEP_HOOKS = (
     "training_step",
     "validation_step",
@@ -39,56 +46,85 @@ _STEP_HOOKS = (
     "on_save_checkpoint",
 )
 _BASES = ("Callback.", "ModelHooks.", "DataHooks.", "CheckpointHooks.", "LightningModule.")
+_FIT_LOOP_METHODS = ("on_advance_start", "advance", "on_advance_end")
+
+
+def begin_failed_fit(module: Any, is_placed: bool, new_run: NewRun) -> None:
+    """Makes the run of a fit whose set-up failed. Its weights are read only if they were placed."""
+    sources = Sources(module)
+    engine = TorchEngine([module] if is_placed else [], (), sources)
+    new_run(framework=FRAMEWORK.name, engine=engine, sources=sources)
 
 
 class LightningLoop:
-    """`close_epoch` runs before any callback's `on_train_epoch_end`, so all see the metrics."""
+    """Tells a `RunMonitor` of a Trainer's steps, and times the hooks, loggers and checkpoints.
 
-    def __init__(self, fit: RunMonitor, trainer: Any, call: FitCall) -> None:
-        self.marks_steps = False  # otherwise the monitor's batch hooks have to
-        self._fit = fit
+    Attributes:
+        marks_steps: whether it sees each step begin and end. If not, the callback's hooks say so.
+    """
+
+    def __init__(self, trainer: Any, module: Any, call: FitCall, new_run: NewRun) -> None:
+        sources = Sources(module)
+        engine = TorchEngine([module], trainer.optimizers, sources)
+        # A Trainer with one device is on its own, even in a process that is a rank of a job.
+        in_job = trainer.world_size > 1
+        self.run = new_run(
+            framework=FRAMEWORK.name,
+            engine=engine,
+            sources=sources,
+            find_job=lambda: find_job(engine.modules, engine.current_device) if in_job else None,
+        )
+        self.marks_steps = False
         self._trainer = trainer
+        self._patches = self.run.patches()
         # A run inside the fit may use the same Trainer or profiler, and so passes our wrappers.
         self._is_in_other_run = call.is_in_other_run
         self._batch: object = None
-        self._began = False
+        self._began_early = False
 
     def attach(self) -> None:
+        """Patches the Trainer's profiler, loggers and logger connector until the fit ends."""
         trainer = self._trainer
-        wrap = self._fit.patches.wrap
-        ProfilerHooks(self._learn).attach(trainer.profiler, self._fit.patches)
+        wrap = self._patches.wrap
+        ProfilerHooks(self._context_of).attach(trainer.profiler, self._patches)
         for logger in trainer.loggers:
-            site = self._fit.sources.definition(type(logger).log_metrics)
-            timed = self._fit.timed("logging", name=type(logger).__name__, site=site)
-            wrap(logger, "log_metrics", timed.around)
-            wrap(logger, "save", timed.around)
+            kind = type(logger)
+            phase = self.run.phase("logging", name=kind.__name__, code=kind.log_metrics)
+            wrap(logger, "log_metrics", phase.around)
+            wrap(logger, "save", phase.around)
         connector = getattr(trainer, "_logger_connector", None)
         if hasattr(connector, "on_batch_start") and hasattr(connector, "on_batch_end"):
             wrap(connector, "on_batch_start", self._on_batch_start)
             wrap(connector, "on_batch_end", self._on_batch_end)
             self.marks_steps = True
+        # In a spawned process Lightning calls no `on_exception`: it leaves that to the parent.
+        for name in _FIT_LOOP_METHODS if is_spawned(trainer) else ():
+            if hasattr(trainer.fit_loop, name):
+                wrap(trainer.fit_loop, name, self._call_and_finish_on_error)
 
     def close_epoch(self) -> None:
-        if self._fit.in_epoch and not self._is_in_other_run():
-            publish(self._trainer, self._fit.epoch_end(), self._fit.guard)
+        """Hands over the metrics. It runs before any `on_train_epoch_end`, so all see them."""
+        if self.run.in_epoch() and not self._is_in_other_run():
+            publish(self._trainer, self.run.epoch_end(), self.run)
 
     def step_begin(self, batch: object, counted: bool = True) -> None:
-        """Until Lightning has `counted` the batch, it cannot say whether the optimizer steps."""
-        fit = self._fit
+        """Begins a step. Until Lightning has `counted` its batch, it may or may not accumulate."""
+        run = self.run
         trainer = self._trainer
-        mode = fit.timer.mode
-        if not fit.in_epoch:  # a fit that resumes within an epoch has no start of it
-            fit.epoch_begin(trainer.current_epoch)
+        mode = run.mode()
+        if not run.in_epoch():  # a fit that resumes within an epoch has no start of it
+            run.epoch_begin(trainer.current_epoch)
         accumulates = counted and mode == "train" and trainer.accumulate_grad_batches > 1
-        waits = accumulates and getattr(trainer.fit_loop, "_should_accumulate", bool)()
-        fit.step_begin(mode, batch, not waits)
+        skips_optimizer = accumulates and getattr(trainer.fit_loop, "_should_accumulate", bool)()
+        run.step_begin(mode, batch, traceable=not skips_optimizer)
 
     def _on_batch_start(self, original: Any, batch: Any, *args: Any, **kwargs: Any) -> None:
         original(batch, *args, **kwargs)
         if self._is_in_other_run():
             return
-        began, self._began, self._batch = self._began, False, batch
-        if not began:
+        began_early, self._began_early = self._began_early, False
+        self._batch = batch
+        if not began_early:
             self.step_begin(batch)
 
     def _note_batch(self, original: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -96,8 +132,8 @@ class LightningLoop:
         return original(batch, *args, **kwargs)
 
     def _begin_early(self) -> None:
-        if self.marks_steps and not self._began and not self._is_in_other_run():
-            self._began = True
+        if self.marks_steps and not self._began_early and not self._is_in_other_run():
+            self._began_early = True
             self.step_begin(self._batch, counted=False)
 
     def _on_batch_end(self, original: Any) -> None:
@@ -105,47 +141,57 @@ class LightningLoop:
         if self._is_in_other_run():
             return
         batch, self._batch = self._batch, None
-        self._fit.step_end(batch)
+        self.run.step_end(batch)
 
     def _on_exception(self) -> None:
         if not self._is_in_other_run():
-            self._fit.finish(sys.exc_info()[1] or Exception())
+            self.run.finish(sys.exc_info()[1] or UnknownError())
 
-    def _learn(self, action: str) -> AbstractContextManager[Any] | None:
-        context = self._fit.guard.run("loop timing", self._context, action)
+    def _call_and_finish_on_error(
+        self, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            self.run.finish_on(error)
+            raise
+
+    def _context_of(self, action: str) -> AbstractContextManager[Any] | None:
+        """The context for one of the profiler's actions, such as "[Callback]Timer.on_train_end"."""
+        context = self.run.attempt(Part.LOOP_TIMING, self._phase_of, action)
         if action.endswith(".on_train_epoch_end"):
-            return _After(self.close_epoch, context or nullcontext())
+            return _CallFirst(self.close_epoch, context or nullcontext())
         if action.endswith(".on_exception"):  # another callback's may raise before ours runs
-            return _After(self._on_exception, context or nullcontext())
+            return _CallFirst(self._on_exception, context or nullcontext())
         return context
 
-    def _context(self, action: str) -> AbstractContextManager[Any] | None:
-        fit = self._fit
+    def _phase_of(self, action: str) -> AbstractContextManager[Any] | None:
+        """The phase that an action is timed as, or None if it is no phase of its own."""
+        run = self.run
         (owner_name, _, hook) = action.rpartition(".")
         if hook in ("train_dataloader_next", "val_next"):
-            return fit.fetching
+            return run.fetching()
         if hook == "save_checkpoint":
-            return fit.timed("checkpoint", name="save_checkpoint")
+            return run.phase("checkpoint", name="save_checkpoint")
         if hook == "batch_to_device":
-            return fit.timed("transfer", None)
+            return run.phase("transfer", mode=None)
         owner = self._owner(owner_name)
         method = inspect.getattr_static(owner, hook, None)
         function = function_behind(method)
         if method is None or (function and function.__qualname__.startswith(_BASES)):
             return None
         if hook == "on_after_batch_transfer":  # augmentation on the device: the step begins here
-            fit.patches.wrap(self._trainer.strategy, "batch_to_device", self._note_batch)
-            return _After(self._begin_early, fit.timed("step", None))
+            self._patches.wrap(self._trainer.strategy, "batch_to_device", self._note_batch)
+            return _CallFirst(self._begin_early, run.phase("step", mode=None))
         if hook in _STEP_HOOKS and not _is_a(owner, "Callback"):
             return None
         kind: PhaseKind = "checkpoint" if _is_a(owner, "Checkpoint") else "callback"
         within = hook.startswith(("on_validation_batch", "on_validation_epoch"))
         mode: Mode = "validation" if within else "train"
-        return fit.timed(
-            kind, mode, f"{type(owner).__name__}.{hook}", fit.sources.definition(function)
-        )
+        return run.phase(kind, mode, f"{type(owner).__name__}.{hook}", function)
 
     def _owner(self, name: str) -> object:
+        """The module, data module or callback whose hook an action is. None for a monitor."""
         trainer = self._trainer
         if name.startswith("[LightningModule]"):
             return trainer.lightning_module
@@ -156,11 +202,11 @@ class LightningLoop:
 
 
 def _is_a(value: object, name: str) -> bool:
-    """By name, since Lightning's two packages each have a class of their own."""
+    """`isinstance` by name, since Lightning's two packages each have a class of their own."""
     return any(cls.__name__ == name for cls in type(value).__mro__)
 
 
-class _After:
+class _CallFirst:
     """A context that calls something first."""
 
     def __init__(self, first: Callable[[], None], context: AbstractContextManager[Any]) -> None:

@@ -1,25 +1,26 @@
-"""Hands an epoch's metrics to a Trainer. `self.log` would wait for the device, twice for each."""
+"""Hands an epoch's metrics to a Trainer, without `self.log`, which would wait for the GPU."""
 
 from typing import Any
 
 import torch
 
 from ...distributed.metrics import shared
+from ...monitor.run_monitor import RunMonitor
 from ...outputs.metrics import Metrics
-from ...runtime.guard import Guard
+from ...runtime.guard import Part
 
 
-def publish(trainer: Any, metrics: Metrics, guard: Guard) -> None:
-    """A missing reading is left out, since loggers take only numbers."""
+def publish(trainer: Any, metrics: Metrics, run: RunMonitor) -> None:
+    """Sends them to `callback_metrics` and each logger, less the missing: loggers take numbers."""
     known = {key: value for key, value in metrics.items() if value is not None}
     if metrics:
-        guard.run("callback_metrics", _to_callbacks, trainer, metrics)
+        run.attempt(Part.CALLBACK_METRICS, _to_callbacks, trainer, metrics)
     for logger in trainer.loggers if known else ():
-        guard.run(f"logging to {type(logger).__name__}", _to_logger, trainer, logger, known)
+        run.attempt(f"logging to {type(logger).__name__}", _to_logger, trainer, logger, known)
 
 
 def _to_callbacks(trainer: Any, metrics: Metrics) -> None:
-    """In a job, every rank's callbacks must see the same."""
+    """Sets `callback_metrics`. In a job, every rank's callbacks must see the same."""
     seen = trainer.callback_metrics
     ranks = trainer.world_size
     for key, value in (shared(metrics, ranks) if ranks > 1 else metrics).items():

@@ -11,7 +11,10 @@ Context = AbstractContextManager[Any]
 
 
 class ProfilerHooks:
-    """`context_of(action)` is asked once for each of Lightning's actions, and may give None."""
+    """Patches a profiler, so that each action also runs in a context of ours.
+
+    `context_of(action)` is asked once for each of Lightning's actions, and may give None.
+    """
 
     def __init__(self, context_of: Callable[[str], Context | None]) -> None:
         self._context_of = context_of
@@ -29,7 +32,7 @@ class ProfilerHooks:
         patches.wrap(profiler, "stop", self._stop)
 
     def _profile(self, action_name: Any) -> "_Action":
-        """The user's own actions may have a new name in each step, so they are not kept."""
+        """Returns the action's context. The user's own are not kept: their names may vary."""
         if type(action_name) is not str:
             return _Action(action_name, None)
         if action := self._actions.get(action_name):

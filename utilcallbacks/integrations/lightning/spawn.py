@@ -13,16 +13,18 @@ from ...runtime.finalizers import when_dropped
 from ...runtime.interrupts import from_signal_handler, suppress
 
 if TYPE_CHECKING:
-    from ...monitor.run_monitor import RunMonitor
     from ...reports.report import RunReport
 
 
-# The owner of each file that may yet be made, and what discards the file with its `Handover`.
+# The owner of each file that may yet be made, and what discards the file with its `ReportFile`.
 _FINALIZERS: dict[str, tuple[int, object]] = {}
 
 
-class Handover:
-    """A temporary file with a name that cannot be guessed, made only by a spawned fit."""
+class ReportFile:
+    """A temporary file in which a spawned fit leaves its report for the parent process.
+
+    Its name cannot be guessed. The parent deletes it at its next fit, or when this object goes.
+    """
 
     def __init__(self, owner: int | None = None, name: str | None = None) -> None:
         if owner is None or name is None or owner == os.getpid():  # a copy here is on its own
@@ -33,19 +35,19 @@ class Handover:
         self._name = name
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Handover, (self._owner, self._name)
+        return ReportFile, (self._owner, self._name)
 
     def is_needed(self, trainer: Any) -> bool:
         """Whether this is the process whose results Lightning gives to the parent."""
-        return _is_spawned(trainer) and trainer.local_rank == 0 and os.getpid() != self._owner
+        return is_spawned(trainer) and trainer.local_rank == 0 and os.getpid() != self._owner
 
-    def send(self, report: "RunReport") -> None:
+    def write(self, report: "RunReport") -> None:
         with tempfile.NamedTemporaryFile(prefix="utilcallbacks-", delete=False) as file:
             pickle.dump(report, file)
         os.replace(file.name, _path(self._name))
 
-    def receive(self) -> "RunReport | None":
-        """The report that was sent since the last call, if any."""
+    def read(self) -> "RunReport | None":
+        """Returns the report in the file, if this is the parent and there is one."""
         if os.getpid() != self._owner:
             return None
         try:
@@ -56,8 +58,10 @@ class Handover:
             if from_signal_handler(error):
                 raise
             return None
-        _discard(self._owner, self._name)
         return report
+
+    def discard(self) -> None:
+        _discard(self._owner, self._name)
 
 
 def _path(name: str) -> Path:
@@ -81,13 +85,6 @@ def _finalize_all() -> None:
         _finalize(name)
 
 
-def end_on_errors(fit: "RunMonitor", trainer: Any) -> None:
-    """In a spawned process Lightning calls no `on_exception`: it leaves that to the parent."""
-    if _is_spawned(trainer):
-        for name in ("on_advance_start", "advance", "on_advance_end"):
-            if hasattr(trainer.fit_loop, name):
-                fit.patches.wrap(trainer.fit_loop, name, fit.ending)
-
-
-def _is_spawned(trainer: Any) -> bool:
+def is_spawned(trainer: Any) -> bool:
+    """Whether the Trainer's strategy runs the fit in new processes, as `ddp_spawn` does."""
     return hasattr(trainer.strategy.launcher, "get_extra_results")

@@ -1,19 +1,24 @@
 """Follows a hand-written loop from when it asks for batches: a step lasts until it asks again."""
 
 import os
-import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
-from ...monitor.run_monitor import RunMonitor
+from ...distributed.torch import find_job
+from ...engines.torch.engine import TorchEngine
+from ...monitor.base import NewRun
 from ...records.base import Mode
 from ...records.findings import FindingError
-from .parts import Checkpoints, StallExemption, Transfers
-from .purpose import Purpose, graph_nodes
-from .subjects import Subjects
-
-_PART = "loop timing"
+from ...runtime.guard import Part
+from ...runtime.sites import Sources
+from .checkpoints import Checkpoints
+from .framework import FRAMEWORK
+from .models import Models
+from .pass_kind import PassKind
+from .private import graph_nodes
+from .transfers import Transfers
 
 
 @dataclass(eq=False)
@@ -30,170 +35,190 @@ class Pass:
 
 
 class HandLoop:
-    """At most one pass of each mode leads. The others, as in `zip`, only have their fetch timed."""
+    """Turns the passes over wrapped loaders into epochs, validation and steps.
 
-    def __init__(self, fit: RunMonitor, subjects: Subjects) -> None:
-        self._fit = fit
-        self._purpose = Purpose(subjects.models, bool(subjects.optimizers))
-        self._transfers = Transfers(fit, subjects.compiled)
+    At most one pass of each mode leads. The others, as in `zip`, only have their fetches timed.
+    """
+
+    def __init__(self, models: Models, new_run: NewRun) -> None:
+        sources = Sources(*models.modules)
+        engine = TorchEngine([models.as_one()], models.optimizers, sources)
+        self._run = new_run(
+            framework=FRAMEWORK.name,
+            engine=engine,
+            sources=sources,
+            find_job=partial(find_job, engine.modules, engine.current_device),
+        )
+        self._fetching = self._run.fetching()
+        self._attempt = partial(self._run.attempt, Part.LOOP_TIMING)
+        self._kind = PassKind(models.modules, has_optimizer=bool(models.optimizers))
+        self._transfers = Transfers(self._run, models.compiled)
         self._pid = os.getpid()
         self._leading: dict[Mode, Pass] = {}
         self._lengths: dict[Mode, int] = {}  # of the latest whole pass; `len` is the user's code
-        self._begun = self._epochs = self._epoch_first_step = 0
-        self._open: Pass | None = None  # whose step is under way
+        self._passes_begun = 0
+        self._epochs = 0
+        self._epoch_first_step = 0
+        self._in_step: Pass | None = None  # whose step is under way
         self._batch: object = None
-        self._nodes: int | None = None
+        self._graph_nodes: int | None = None  # when that step began
         self._failure: FindingError | None = None
 
-    def attach(self) -> None:
-        Checkpoints(self._fit, self.is_here).attach()
-        StallExemption(
-            self._fit, lambda: self._open is None or self._purpose.has_turned_to_eval
-        ).attach()
-
-    def is_here(self) -> bool:
-        """Whether the caller is the training thread of a fit that is under way."""
-        fit = self._fit
-        here = threading.get_ident() == fit.timer.thread and os.getpid() == self._pid
-        return here and not fit.finished
-
-    def iterate(self, one: Pass) -> Iterator[Any]:
-        """Start the loader, which starts its workers."""
-        one.made_at = self._begun
-        validation = one.validation or self._validates(one)
-        with self._fit.timed(*(("input", "validation") if validation else ("epoch-start",))):
-            return cast(Iterator[Any], one.loader) if one.is_iterator else iter(one.loader)
-
-    def next(self, one: Pass, batches: Iterator[Any]) -> Any:
+    def start(self) -> None:
         """May raise `FindingError`."""
-        fit = self._fit
-        self.raise_if_failing()
-        if not self.is_here():
+        self._attempt(Checkpoints(self._run, self._is_watched).attach)
+        self._run.excuse_stalls_while(
+            lambda: self._in_step is None or self._kind.has_turned_to_eval
+        )
+        self._run.start()
+
+    def new_pass(
+        self, loader: Iterable[Any], validation: bool, is_iterator: bool
+    ) -> tuple[Pass, Iterator[Any]]:
+        """Starts the loader, and with it its workers. Returns the pass, and its batches."""
+        new = Pass(loader, validation, is_iterator, made_at=self._passes_begun)
+        if validation or self._validates(new):
+            phase = self._run.phase("input", "validation")
+        else:
+            phase = self._run.phase("epoch-start")
+        with phase:
+            return new, cast(Iterator[Any], loader) if is_iterator else iter(loader)
+
+    def next(self, current: Pass, batches: Iterator[Any]) -> Any:
+        """Ends the open step, fetches a batch, and begins its step. May raise `FindingError`."""
+        self._raise_held_failure()
+        if not self._is_watched():
             return next(batches)
-        if one is not self._open and not self._take_lead(one):
-            with fit.fetching:
+        if current is not self._in_step and not self._take_lead(current):
+            with self._fetching:
                 return next(batches)
         self._end_step()
-        if one.mode == "validation" and not one.validation and self._guessed_wrong():
+        guessed_validation = current.mode == "validation" and not current.validation
+        if guessed_validation and self._attempt(self._kind.guessed_wrong):
             self._end_validation()
-            self._begin(one, "train")
+            self._begin_pass(current, "train")
         try:
-            with fit.fetching:
+            with self._fetching:
                 batch = next(batches)
         except StopIteration:
-            self._end_pass(one, whole=True)
+            self._end_pass(current, whole=True)
             raise
-        self._begin_step(one, batch)
+        self._begin_step(current, batch)
         return batch
 
-    def leave(self, one: Pass) -> None:
+    def leave(self, left: Pass) -> None:
         """The loop has dropped its iterator: for `break`, or because an exception is on its way.
 
         Only what follows tells which, so the epoch stays open until then.
         """
-        if one.mode is None or self._leading.get(one.mode) is not one or not self.is_here():
+        if left.mode is None or self._leading.get(left.mode) is not left or not self._is_watched():
             return
         try:
-            if self._open is one:
-                self._cut_step()
-            self._end_pass(one, whole=False)
+            if self._in_step is left:
+                self._cut_step_short()
+            self._end_pass(left, whole=False)
         except FindingError as error:  # a finalizer cannot raise
             self._failure = error
 
     def close(self, failed: bool) -> None:
         """The `with` block ends. Unless it `failed`, this may raise `FindingError`."""
-        self._fit.guard.always(_PART, self._transfers.release)
+        self._run.clean_up(Part.LOOP_TIMING, self._transfers.release)
         if not failed:
-            self.raise_if_failing()
-            if self.is_here():
-                self._cut_step()
+            self._raise_held_failure()
+            if self._is_watched():
+                self._cut_step_short()
                 self._end_validation()
                 self._end_epoch()
 
-    def raise_if_failing(self) -> None:
+    def _is_watched(self) -> bool:
+        """Whether the caller is the training thread of a fit that is under way."""
+        return (
+            self._run.on_training_thread() and os.getpid() == self._pid and self._run.is_running()
+        )
+
+    def _raise_held_failure(self) -> None:
         if self._failure:
             failure, self._failure = self._failure, None
             raise failure
 
-    def _validates(self, one: Pass) -> bool:
-        return bool(self._fit.guard.run(_PART, self._purpose.validates, one.loader))
+    def _validates(self, current: Pass) -> bool:
+        return bool(self._attempt(self._kind.validates, current.loader))
 
-    def _guessed_wrong(self) -> bool:
-        return bool(self._fit.guard.run(_PART, self._purpose.guessed_wrong))
-
-    def _take_lead(self, one: Pass) -> bool:
-        mode = one.mode or ("validation" if one.validation or self._validates(one) else "train")
+    def _take_lead(self, current: Pass) -> bool:
+        """Makes this the leading pass of its mode, unless it runs beside that one."""
+        mode = current.mode
+        if mode is None:
+            mode = "validation" if current.validation or self._validates(current) else "train"
         leader = self._leading.get(mode)
-        if leader is not one and leader is not None and one.made_at < leader.number:
+        if leader is not current and leader is not None and current.made_at < leader.number:
             return False
-        self._cut_step()
+        self._cut_step_short()
         if mode == "train":
             self._end_validation()
-        if leader is not one:
-            self._begin(one, mode)
+        if leader is not current:
+            self._begin_pass(current, mode)
         return True
 
-    def _begin(self, one: Pass, mode: Mode) -> None:
-        fit = self._fit
+    def _begin_pass(self, current: Pass, mode: Mode) -> None:
+        run = self._run
         self._end_validation()
         if mode == "train" or "train" not in self._leading:
             self._end_epoch()
-        self._begun += 1
-        one.mode = mode
-        one.number = self._begun
-        self._leading[mode] = one
-        fit.describe_input(mode, lambda: one.loader, batches=self._lengths.get(mode))
+        self._passes_begun += 1
+        current.mode = mode
+        current.number = self._passes_begun
+        self._leading[mode] = current
+        run.describe_input(mode, lambda: current.loader, batches=self._lengths.get(mode))
         if mode == "validation":
-            fit.validation_begin()
-        elif not fit.in_epoch:
-            self._epoch_first_step = fit.steps.done["train"]
-            fit.epoch_begin(self._epochs)
+            run.validation_begin()
+        elif not run.in_epoch():
+            self._epoch_first_step = run.steps_done("train")
+            run.epoch_begin(self._epochs)
 
-    def _begin_step(self, one: Pass, batch: object) -> None:
-        fit = self._fit
-        fit.guard.run(_PART, self._transfers.watch, batch, not one.batches)
-        self._open = one
+    def _begin_step(self, current: Pass, batch: object) -> None:
+        self._attempt(self._transfers.watch, batch, not current.batches)
+        self._in_step = current
         self._batch = batch
-        self._nodes = graph_nodes()
-        one.batches += 1
-        fit.step_begin(one.mode or "train", batch)
+        self._graph_nodes = graph_nodes()
+        current.batches += 1
+        self._run.step_begin(current.mode or "train", batch)
 
     def _end_step(self) -> None:
-        one, batch, self._open, self._batch = self._open, self._batch, None, None
-        if one is not None:
-            fit = self._fit
-            fit.guard.always(_PART, self._transfers.release)
-            if one.batches == 1 and one.mode == "train":
-                fit.guard.run(_PART, self._purpose.note_training, one.loader)
-            fit.step_end(batch)
+        current, self._in_step = self._in_step, None
+        batch, self._batch = self._batch, None
+        if current is not None:
+            self._run.clean_up(Part.LOOP_TIMING, self._transfers.release)
+            if current.batches == 1 and current.mode == "train":
+                self._attempt(self._kind.note_training, current.loader)
+            self._run.step_end(batch)
 
-    def _cut_step(self) -> None:
-        """A `break` may come before the step's work or after it."""
-        one = self._open
-        if one and one.mode == "train" and self._nodes is not None and self._nodes == graph_nodes():
-            self._fit.step_abandon()
+    def _cut_step_short(self) -> None:
+        """Ends the step at a `break`. One that came before any work is no step."""
+        trains = self._in_step is not None and self._in_step.mode == "train"
+        if trains and self._graph_nodes is not None and self._graph_nodes == graph_nodes():
+            self._run.step_abandon()
         self._end_step()
 
-    def _end_pass(self, one: Pass, whole: bool) -> None:
-        if whole and one.mode:
-            self._lengths[one.mode] = one.batches
-        if one.mode == "validation":
+    def _end_pass(self, current: Pass, whole: bool) -> None:
+        if whole and current.mode:
+            self._lengths[current.mode] = current.batches
+        if current.mode == "validation":
             self._end_validation()
+            return
+        self._leading.pop("train", None)
+        if whole:
+            self._end_epoch()
         else:
-            self._leading.pop("train", None)
-            if whole:
-                self._end_epoch()
-            else:
-                self._fit.steps_are_over()
+            self._run.epoch_steps_are_over()
 
     def _end_validation(self) -> None:
         if self._leading.pop("validation", None):
-            self._fit.validation_end()
+            self._run.validation_end()
 
     def _end_epoch(self) -> None:
-        """A pass with no step, such as a look at the first batch, is no epoch of its own."""
-        fit = self._fit
-        if fit.in_epoch and fit.steps.done["train"] > self._epoch_first_step:
+        """Ends the open epoch. A pass with no step, such as a look at the first batch, is none."""
+        run = self._run
+        if run.in_epoch() and run.steps_done("train") > self._epoch_first_step:
             self._epochs += 1
-            fit.epoch_end()
-            fit.say_epoch()
+            run.epoch_end()
+            run.log_epoch()

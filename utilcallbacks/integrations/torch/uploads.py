@@ -13,14 +13,14 @@ from typing import Any
 import torch
 
 from ...engines.torch.tracing.objects import batch_parts
-from ...runtime.forks import undo_in_child
+from ...runtime.patches import Patches
 from . import private
 
 _MIN_BYTES = 1 << 20
 _MIN_TENSORS = 64
-_STEPS_BETWEEN_LOOKS = 16
-_MAX_MARKED = 16  # of the large tensors, and of the rest: marking thousands would itself be slow
-_MAX_DERIVED = 256  # casts and views that are marked in one step, since each is kept until its end
+_STEPS_BETWEEN_CHECKS = 16
+_MAX_WATCHED = 16  # of the large tensors, and of the rest: watching thousands would itself be slow
+_MAX_DERIVED = 256  # casts and views that are watched in one step, since each is kept until its end
 _MOVES = ("to", "cuda", "xpu")
 # What people call on the way, as in `x.view(-1, 784).float().to(device)`.
 _ON_THE_WAY = (
@@ -43,43 +43,49 @@ _NAMES = (*_MOVES, *_ON_THE_WAY, *_COPIES)
 
 
 class Uploads:
-    """`around(move, *args, **kwargs)` runs each move, and has to call it."""
+    """Gives a batch's tensors methods of their own for one step, which pass each move to `around`.
+
+    `around(move, *args, **kwargs)` has to call `move`.
+    """
 
     def __init__(self, around: Callable[..., Any], model_is_compiled: bool) -> None:
-        self.stride = 1  # of the batch's small tensors, one in this many is marked
+        self.stride = 1  # of the batch's small tensors, one in this many is watched
         self._around = around
         self._model_is_compiled = model_is_compiled
         self._methods = {name: self._method(name) for name in _NAMES}
-        self._marked: list[Any] = []  # not weakly: `swap_tensors` refuses such a tensor
-        self._forget: Callable[[], object] = lambda: None
+        self._attached: list[Any] = []  # not weakly: `swap_tensors` refuses such a tensor
+        self._patches = Patches()
         self._skip = 0
 
     def watch(self, batch: object, first: bool) -> None:
-        """`first` says that the batch is from another loader than the last."""
+        """Starts on a batch. `first` says that it is from another loader than the last one."""
         self._skip -= 1
         if self._skip > 0 and not first:
             return
         tensors = [part for part in batch_parts(batch) if _is_plain_on_host(part)]
         small = len(tensors) < _MIN_TENSORS and sum(t.nbytes for t in tensors) < _MIN_BYTES
         if small or (private.has_compiled() and not self._model_is_compiled):
-            self._skip = _STEPS_BETWEEN_LOOKS
+            self._skip = _STEPS_BETWEEN_CHECKS
             return
-        large = [tensor for tensor in tensors if tensor.nbytes >= _MIN_BYTES][:_MAX_MARKED]
-        self.stride = len(tensors) // _MAX_MARKED | 1  # odd, so as not to fall in with pairs
-        self._forget = undo_in_child(self.release)
+        large = [tensor for tensor in tensors if tensor.nbytes >= _MIN_BYTES][:_MAX_WATCHED]
+        self.stride = len(tensors) // _MAX_WATCHED | 1  # odd, so as not to fall in with pairs
+        self._patches.on_undo(self._detach_all)
         for tensor in large + tensors[:: self.stride]:
-            self._mark(tensor)
+            self._attach(tensor)
 
     def release(self) -> None:
-        self._forget()
-        for tensor in self._marked:
-            _unmark(tensor)
-        self._marked = []
+        """Takes the attributes off again."""
+        self._patches.undo()
 
-    def _mark(self, tensor: Any) -> None:
+    def _detach_all(self) -> None:
+        for tensor in self._attached:
+            _detach(tensor)
+        self._attached = []
+
+    def _attach(self, tensor: Any) -> None:
         attributes = vars(tensor)
         if attributes.keys().isdisjoint(_NAMES):
-            self._marked.append(tensor)
+            self._attached.append(tensor)
             # Each holds its tensor, and that cycle ends with the step.
             attributes.update({name: MethodType(f, tensor) for name, f in self._methods.items()})
 
@@ -95,13 +101,13 @@ class Uploads:
     def _call(self, name: str, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
         method = getattr(type(tensor), name)
         if name in _COPIES:
-            _unmark(tensor)
+            _detach(tensor)
             return method(tensor, *args, **kwargs)
         if name in _MOVES and not _only_casts(name, args, kwargs):
             return self._around(method, tensor, *args, **kwargs)
         result = method(tensor, *args, **kwargs)
-        if 0 < len(self._marked) < _MAX_DERIVED and _is_plain_on_host(result):
-            self._mark(result)
+        if 0 < len(self._attached) < _MAX_DERIVED and _is_plain_on_host(result):
+            self._attach(result)
         return result
 
 
@@ -114,11 +120,11 @@ def _only_casts(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> boo
 
 
 def _is_plain_on_host(value: Any) -> bool:
-    """A subclass may copy its attributes to the result of each op."""
+    """Whether it is a dense CPU tensor of no subclass, which might copy our attributes."""
     return type(value) is torch.Tensor and value.is_cpu and value.layout == torch.strided
 
 
-def _unmark(tensor: Any) -> None:
+def _detach(tensor: Any) -> None:
     attributes = vars(tensor)
     for name in _NAMES:
         attributes.pop(name, None)

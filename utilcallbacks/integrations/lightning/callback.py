@@ -19,7 +19,7 @@ _IN_EACH_STEP = (
 
 
 def _callback_classes() -> tuple[type, ...]:
-    """Importing the package that the user has not imported would take long, and for nothing."""
+    """The `Callback` of each package in use. Importing the other would take long, for nothing."""
     in_use = tuple(name for name in _PACKAGES if sys.modules.get(name))
     return tuple(p.Callback for p in installed(in_use or _PACKAGES, "lightning", "lightning"))
 
@@ -31,7 +31,10 @@ else:
 
 
 class Callback(_Either):
-    """Takes on the other package's class too, if that has been imported since."""
+    """Derives from the `Callback` of each Lightning package that is in use.
+
+    It takes on the other package's class too, if that has been imported by the time one is made.
+    """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if len(classes := _callback_classes()) > len(_Either.__bases__):
@@ -39,12 +42,13 @@ class Callback(_Either):
         return super().__new__(cls)
 
     def _skip_step_hooks(self, unless_overridden_from: type) -> None:
-        """Lightning passes over a hook that is not callable, which saves most of its cost."""
+        """Hides the hooks of each step. Lightning passes over one that is not callable."""
         for hook in _IN_EACH_STEP:
             if getattr(type(self), hook) is getattr(unless_overridden_from, hook):
                 self.__dict__.setdefault(hook, None)
 
     def _forget_trainer(self) -> None:
+        """Drops the attributes that it has only for a Trainer's run."""
         own = without_trainer(self.__dict__)
         for name in self.__dict__.keys() - own.keys():
             delattr(self, name)

@@ -5,21 +5,21 @@ import statistics
 
 import pytest
 
-from utilcallbacks.collectors.stack_rate import Pace
+from utilcallbacks.collectors.stack_places import Place
+from utilcallbacks.collectors.stack_rate import SampleRate
 from utilcallbacks.records.base import Site
 
-HOST_CODE = ("code", (Site("model.py", 7),), None)
+HOST_CODE = Place("code", (Site("model.py", 7),), None)
 
 
 def sampled(seconds, share, seed=0, thorough=False):
     """The number of samples in a run with this share of host code, and the share that they give."""
-    pace, chance = Pace(), random.Random(seed)
+    rate, chance = SampleRate(), random.Random(seed)
     count = total = found = 0
-    pace.thorough = thorough
     while total < seconds:
-        gap, faulty = pace.gap_s(steps=1000), chance.random() < share(total)
-        launch = ("launch", (Site("model.py", chance.randrange(100)),), "torch")
-        pace.note(gap, "step", HOST_CODE if faulty else launch, True)
+        gap, faulty = rate.gap_s(steps=1000), chance.random() < share(total)
+        launch = Place("launch", (Site("model.py", chance.randrange(100)),), "torch")
+        rate.note(gap, "step", HOST_CODE if faulty else launch, True, thorough)
         count, total, found = count + 1, total + gap, found + gap * faulty
     return count, found / total
 
@@ -48,7 +48,7 @@ def test_a_trifle_is_not_taken_for_a_tenth_of_the_run(seconds):
 
 
 def test_a_run_of_few_steps_is_sampled_closely_even_if_it_looks_healthy():
-    assert Pace().gap_s(steps=50) == pytest.approx(Pace().gap_s(steps=1000) / 5)
+    assert SampleRate().gap_s(steps=50) == pytest.approx(SampleRate().gap_s(steps=1000) / 5)
 
 
 def test_a_fault_that_begins_late_is_sampled_more():

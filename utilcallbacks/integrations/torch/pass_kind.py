@@ -1,4 +1,4 @@
-"""Whether a pass over a loader trains or validates, and whether a step has done any work."""
+"""Guesses whether a pass over a loader trains or validates."""
 
 import weakref
 from collections.abc import Sequence
@@ -9,8 +9,11 @@ import torch
 from . import private
 
 
-class Purpose:
-    """Eval mode alone proves nothing: people train in it, to freeze BatchNorm or by oversight."""
+class PassKind:
+    """Tells validation from training by the grad mode, the eval mode and the loader.
+
+    Eval mode alone proves nothing: people train in it, to freeze BatchNorm or by oversight.
+    """
 
     def __init__(self, models: Sequence[Any], has_optimizer: bool) -> None:
         self._models = models
@@ -18,7 +21,7 @@ class Purpose:
         self._trains_in_eval = False
         self._trained_in_train_mode = False
         self._trained_on: list[weakref.ref[Any]] = []  # the loaders
-        self._witnesses: list[tuple[Any, int]] = []
+        self._watched_weights: list[tuple[Any, int]] = []
 
     @property
     def in_eval(self) -> bool:
@@ -26,31 +29,31 @@ class Purpose:
 
     @property
     def has_turned_to_eval(self) -> bool:
-        """Safe on any thread."""
+        """Whether a model that trains in train mode is in eval mode now. Any thread may ask."""
         return self._trained_in_train_mode and not self._trains_in_eval and self.in_eval
 
     def validates(self, loader: Any) -> bool:
-        """A guess, at the start of a pass. A loop that only ever infers has epochs too."""
-        self._witnesses = []
+        """Guesses, at the start of a pass. A loop that only ever infers has epochs too."""
+        self._watched_weights = []
         if not torch.is_grad_enabled():
             return self._trains
         if not self.has_turned_to_eval or self._has_trained_on(loader):
             return False
         every = (w for model in self._models for w in torch.nn.Module.parameters(model))
         weights = (weight for weight in every if weight.requires_grad)
-        self._witnesses = [(weight, private.writes(weight)) for weight in weights][-8:]
+        self._watched_weights = [(weight, private.writes(weight)) for weight in weights][-8:]
         return True
 
     def guessed_wrong(self) -> bool:
         """Whether the weights have changed in a pass that was taken for validation."""
-        if any(private.writes(weight) != before for weight, before in self._witnesses):
+        if any(private.writes(weight) != before for weight, before in self._watched_weights):
             self._trains_in_eval = True
-            self._witnesses = []
+            self._watched_weights = []
             return True
         return False
 
     def note_training(self, loader: Any) -> None:
-        """Call after the first step of an epoch."""
+        """Learns what training looks like here. Call it after the first step of an epoch."""
         if torch.is_grad_enabled():
             self._trains = True
             self._trained_in_train_mode |= not self.in_eval
@@ -60,6 +63,3 @@ class Purpose:
 
     def _has_trained_on(self, loader: Any) -> bool:
         return any(known() is loader for known in self._trained_on)
-
-
-graph_nodes = private.graph_nodes

@@ -12,11 +12,15 @@ from . import private
 _PARALLEL = (torch.nn.parallel.DistributedDataParallel, torch.nn.DataParallel)
 
 
-class Subjects:
-    """Once `release`d it holds them weakly, so a monitor kept for its report keeps no memory."""
+class Models:
+    """The user's modules, each with a name, and their optimizers.
+
+    Once `release`d it holds them weakly, so a monitor kept for its report keeps no memory.
+    """
 
     def __init__(self, model: Any, optimizer: Any) -> None:
-        named = {id(m): (name, m) for name, m in ((n, _bare(m)) for n, m in _items(model, ""))}
+        unwrapped = [(name, _unwrapped(given)) for name, given in _items(model, "")]
+        named = {id(module): (name, module) for name, module in unwrapped}
         optimizers = [one for _, one in _items(optimizer, "") if one is not None]
         for _, one in named.values() or [("", model)]:
             if not isinstance(one, torch.nn.Module):
@@ -33,18 +37,20 @@ class Subjects:
         tops = [top for _, top in _items(model, "")]
         given = tops + [private.submodule(top, "module") for top in tops]
         self.compiled = any(map(private.is_compiled, given))
-        self._models = {name: weakref.ref(m) for name, m in _distinct(list(named.values()))}
+        self._models = {
+            name: weakref.ref(m) for name, m in _with_distinct_names(list(named.values()))
+        }
         self._optimizers = [weakref.ref(one) for one in optimizers]
         self._kept: object = (named, optimizers)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Subjects, (self._named() or torch.nn.Module(), self.optimizers)
+        return Models, (self._named() or torch.nn.Module(), self.optimizers)
 
     def release(self) -> None:
         self._kept = None
 
     @property
-    def models(self) -> list[Any]:
+    def modules(self) -> list[Any]:
         return list(self._named().values())
 
     @property
@@ -66,6 +72,7 @@ class Subjects:
 
 
 def _items(given: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Each value in nested lists and dicts, with the innermost key above it."""
     if isinstance(given, Mapping):
         for key, value in given.items():
             yield from _items(value, str(key).replace(".", "_"))
@@ -76,14 +83,14 @@ def _items(given: Any, name: str) -> Iterator[tuple[str, Any]]:
         yield name, given
 
 
-def _bare(model: Any) -> Any:
-    """Without wrappers, so that layers have the names that the user gave them."""
+def _unwrapped(model: Any) -> Any:
+    """The model without its wrappers, so that layers have the names that the user gave them."""
     model = private.uncompiled(model)
     return private.uncompiled(model.module) if isinstance(model, _PARALLEL) else model
 
 
-def _distinct(named: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
-    """A model with no key has its class's name, and its position if that is not enough."""
+def _with_distinct_names(named: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """Names a model that has no key after its class, and its position if that is not enough."""
     named = [(name or type(model).__name__, model) for name, model in named]
     counts = Counter(name for name, _ in named)
     return [(f"{n}[{index}]" if counts[n] > 1 else n, m) for index, (n, m) in enumerate(named)]

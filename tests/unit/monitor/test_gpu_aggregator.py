@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from utilcallbacks.collectors.gpu import GpuAggregator
-from utilcallbacks.collectors.steps import Aside
+from utilcallbacks.collectors.step_times import Pause
 from utilcallbacks.hardware.utilization import Utilization
 from utilcallbacks.records.gpus import Gpu
 from utilcallbacks.records.placement import Device
@@ -18,29 +18,29 @@ def steady_share(pct, pause, pct_in_pause=0, steady_from=START):
     """Of two seconds at `pct`, as a driver reports them."""
     series = Utilization()
     for end in (START + PERIOD * number for number in range(1, 11)):
-        paused = max(min(end, pause.last) - max(end - PERIOD, pause.first), 0) / PERIOD
+        paused = max(min(end, pause.end) - max(end - PERIOD, pause.start), 0) / PERIOD
         series.add_history([(end, pct * (1 - paused) + pct_in_pause * paused)])
     reader = SimpleNamespace(
         utilization=series, card=Gpu(Device("cuda:0")), latest=None, readings=deque()
     )
-    meter = GpuAggregator(SimpleNamespace(readers=[reader]), START)
-    meter.steady_from(steady_from)
-    metered = meter.window(START + 2, [pause], None)
-    return metered.busy_s / metered.measured_s
+    gpu = GpuAggregator(SimpleNamespace(readers=[reader]), START)
+    gpu.steady_from(steady_from)
+    window = gpu.window(START + 2, [pause], None)
+    return window.busy_s / window.measured_s
 
 
 @pytest.mark.parametrize("pct", [30, 95])
 @pytest.mark.parametrize(("first", "last"), [(0.65, 0.72), (0.75, 0.86), (0.5, 1.3)])
 def test_a_traced_step_in_the_steady_time(pct, first, last):
-    pause = Aside(START + first, START + last, traced=True)
+    pause = Pause(START + first, START + last, traced=True)
     assert steady_share(pct, pause) == pytest.approx(pct / 100, abs=0.001)
 
 
 def test_a_traced_step_that_ends_the_warm_up():
-    pause = Aside(START + 0.42, START + 0.5, traced=True)
-    assert steady_share(95, pause, steady_from=pause.last) == pytest.approx(0.95, abs=0.001)
+    pause = Pause(START + 0.42, START + 0.5, traced=True)
+    assert steady_share(95, pause, steady_from=pause.end) == pytest.approx(0.95, abs=0.001)
 
 
 def test_the_work_of_tuning_is_not_the_runs():
-    pause = Aside(START + 0.6, START + 1.4)
+    pause = Pause(START + 0.6, START + 1.4)
     assert steady_share(30, pause, pct_in_pause=100) == pytest.approx(0.3, abs=0.001)

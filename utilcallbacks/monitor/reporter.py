@@ -1,0 +1,145 @@
+"""Runs the rules while a fit is under way, and logs what they find."""
+
+import copy
+
+from ..analysis.ignoring import unknown_code_notes
+from ..analysis.run import Run
+from ..distributed.single_process import SingleProcess
+from ..outputs import text
+from ..outputs.console import Console
+from ..outputs.run_log import RunLog
+from ..records.entries import AnyEntry
+from ..records.events import Degraded
+from ..records.findings import CODES, Finding
+from ..reports.conclude import conclude
+from ..reports.report import RunReport
+from ..rules.attempt import ALL_RULES
+from ..rules.diagnose import diagnose
+from ..rules.readings import degraded_findings
+from ..runtime.guard import Guard, Part
+from ..runtime.sites import Sources
+from .options import Options
+from .policy import fails, is_settled
+from .recorder import Recorder
+
+
+class LiveReporter:
+    """Logs each finding once it has settled, the regular lines, and the verdict.
+
+    Any thread may call it: its state goes with the recorder's lock. It is the job's `LocalRank`.
+
+    Attributes:
+        failing: the logged findings that `fail_on` names.
+    """
+
+    def __init__(
+        self,
+        *,
+        recorder: Recorder,
+        sources: Sources,
+        console: Console,
+        options: Options,
+        job: SingleProcess,
+        guard: Guard,
+    ) -> None:
+        self.run = recorder.run
+        self.lock = recorder.lock
+        self.failing: list[Finding] = []
+        self._recorder = recorder
+        self._options = options
+        self._job = job
+        self._guard = guard
+        self._unguarded_log = RunLog(console, options.verbose)  # for the log's own failure
+        self._log = guard.protect(Part.LOG, self._unguarded_log)
+        self._first_line = guard.wrap(Part.FIRST_LINE, text.first_line)
+        self._unknown_codes = guard.wrap(
+            Part.IGNORE_COMMENTS, lambda: unknown_code_notes(sources.ignore_comments(), CODES)
+        )
+
+    @property
+    def has_first_line(self) -> bool:
+        return self._log.has_first_line
+
+    def set_quiet(self, quiet: bool) -> None:
+        """Says whether another rank logs the job's regular lines."""
+        with self.lock:
+            self._log.set_quiet(quiet)
+
+    def record(self, entry: AnyEntry) -> None:
+        self._recorder.add(entry)
+
+    def own_findings(self) -> list[Finding]:
+        """Returns this process's findings as they stand."""
+        with self.lock:
+            return _findings(self.run, self._guard)
+
+    def run_rules(self, now: bool = False) -> None:
+        """Logs the findings that have settled. With `now`, none waits for other ranks' news."""
+        with self.lock:
+            found = self._job.findings_to_log(self.own_findings(), now)
+            traces_ops = self._options.trace_ops
+            self._log_findings([f for f in found if is_settled(f, self.run, traces_ops)])
+
+    def log_epoch(self, line: str) -> None:
+        with self.lock:
+            self._log.log_epoch(line)
+
+    def log_interim(self, line: str) -> None:
+        with self.lock:
+            self._log.log_line(line)
+
+    def log_failure(self, failure: Degraded) -> None:
+        """Records and logs that a part of the monitor has been turned off."""
+        with self.lock:
+            self._recorder.add_failure(failure)
+            if not self._log.quiet:
+                self._unguarded_log.log_findings(failure_findings(self.run))
+
+    def preview(self) -> RunReport:
+        """Returns the report so far, and changes nothing.
+
+        A rule that fails here shows in that report, but is neither logged nor turned off.
+        """
+        with self.lock:
+            run = copy.copy(self.run)
+            run.degraded = list(run.degraded)
+            return self._report(run, self._guard.copy(on_failure=run.add))
+
+    def close(self) -> RunReport:
+        """Logs the remaining findings and the verdict. Call it once the run has its `End`."""
+        with self.lock:
+            self._recorder.close()
+            report = self._report(self.run, self._guard)
+            self._log_findings(self._job.final_findings(self.own_findings, report.findings))
+            self._log.log_verdict(report.verdict, report.findings)
+            return report
+
+    def _report(self, run: Run, guard: Guard) -> RunReport:
+        def make() -> RunReport:
+            others = self._job.other_ranks()
+            return conclude(run, _findings(run, guard), others, guard.run, self._recorder.path)
+
+        failures = len(run.degraded)
+        report = make()
+        # A failure on the way is itself a finding.
+        return report if len(run.degraded) == failures else make()
+
+    def _log_findings(self, findings: list[Finding]) -> None:
+        if not self._log.has_first_line:
+            self._log.log_findings([finding for finding in findings if finding.severity == "info"])
+            self._log.log_first_line(self._first_line(self.run) or "training has started")
+        self._log.log_warnings(self._unknown_codes() or ())
+        self._log.log_findings(findings)
+        if not self.failing:
+            named = self._job.fail_on.union(self._options.fail_on)
+            self.failing = [finding for finding in findings if fails(finding, named)]
+
+
+def _findings(run: Run, guard: Guard) -> list[Finding]:
+    """The rules' findings or, if the rules as a whole have failed, the monitor's failures."""
+    found = guard.run(ALL_RULES, diagnose, run, guard.run)
+    return found or guard.run(Part.FAILURE_REPORTS, failure_findings, run) or []
+
+
+def failure_findings(run: Run) -> list[Finding]:
+    return [finding for finding in degraded_findings(run) if finding.code not in run.start.ignore]
