@@ -76,8 +76,6 @@ class EngineTraits:
     # Python launches each op of a step, so ops are seen and timed only as a step runs. Otherwise
     # the step is one graph.
     is_eager: bool = False
-    # Its host callbacks can be read from the step on a machine with no GPU.
-    traces_without_gpu: bool = False
     # Under Keras, every input that is not a tf.data pipeline already is prefetched.
     prefetches_input: bool = False
     # Its allocator takes memory as tensors need it, and not as a pool up front.

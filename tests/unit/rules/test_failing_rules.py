@@ -13,8 +13,10 @@ from tests.unit.rules.builder import phase, run_of, window
 from utilcallbacks import load
 from utilcallbacks.distributed.single_process import SingleProcess
 from utilcallbacks.distributed.summary import summarize
-from utilcallbacks.monitor.options import Options
+from utilcallbacks.monitor.options import parse
 from utilcallbacks.monitor.recorder import Recorder
+from utilcallbacks.monitor.reporter import LiveReporter
+from utilcallbacks.outputs.console import Console
 from utilcallbacks.records.events import Degraded, End, OutOfMemory, Stall
 from utilcallbacks.records.gpus import Gpu, Gpus, GpuUse
 from utilcallbacks.records.ops import HostWork, Trace
@@ -27,6 +29,7 @@ from utilcallbacks.rules.diagnose import attribution
 from utilcallbacks.rules.diagnose.job import job_findings
 from utilcallbacks.rules.diagnose.verdict import verdict
 from utilcallbacks.runtime.guard import Guard
+from utilcallbacks.runtime.sites import Sources
 
 ON_GPU = Placement(4000, 0, 1000, devices=("cuda:0",))
 CPU_OP = HostWork("cpu-op", "cpu-inputs", "linalg_svd", SVD, from_gpu=True)
@@ -117,11 +120,23 @@ def fail(monkeypatch):
     return fail
 
 
-def recorder_of(*entries, folder=None, ignore=()):
-    recorder = Recorder(start(ignore=ignore), Options(folder, ignore), Guard(), SingleProcess())
+def reporter_of(*entries, folder=None, ignore=()):
+    guard = Guard()
+    recorder = Recorder(start(ignore=ignore), guard)
+    reporter = LiveReporter(
+        recorder=recorder,
+        sources=Sources(),
+        console=Console(),
+        options=parse({"ignore": ignore}),
+        job=SingleProcess(),
+        guard=guard,
+    )
+    guard.on_failure = reporter.log_failure
+    if folder:
+        recorder.open(folder)
     for entry in entries:
-        recorder.add(entry)
-    return recorder
+        reporter.record(entry)
+    return reporter
 
 
 def names(report):
@@ -129,20 +144,20 @@ def names(report):
 
 
 def test_the_faults_are_found_when_no_rule_fails():
-    assert sorted(names(recorder_of(*FAULTS, END).close())) == sorted(EXPECTED)
+    assert sorted(names(reporter_of(*FAULTS, END).close())) == sorted(EXPECTED)
 
 
 @pytest.mark.parametrize("late", [False, True], ids=["from the start", "late"])
 @pytest.mark.parametrize("rule", [*CHECKS, *PASSES, *STEPS])
 def test_each_rule_in_turn(rule, late, fail, tmp_path, caplog):
     caplog.set_level(logging.INFO)
-    recorder = recorder_of(*FAULTS, folder=tmp_path)
+    reporter = reporter_of(*FAULTS, folder=tmp_path)
     if late:
-        recorder.review()
+        reporter.run_rules()
     fail(rule)
-    recorder.review()
-    recorder.add(END)
-    report = recorder.close()
+    reporter.run_rules()
+    reporter.record(END)
+    report = reporter.close()
     assert sorted(names(report)) == sorted(
         EXPECTED - {(FINDS | STEPS).get(rule)} | {"monitor-degraded"}
     )
@@ -153,7 +168,7 @@ def test_each_rule_in_turn(rule, late, fail, tmp_path, caplog):
 
 def test_ops_are_still_found_when_time_cannot_be_shared_out(fail):
     fail("core.context.IdleTimeModel")
-    assert "cpu-op/cpu-inputs" in names(recorder_of(*FAULTS).report())
+    assert "cpu-op/cpu-inputs" in names(reporter_of(*FAULTS).preview())
 
 
 @pytest.mark.parametrize(
@@ -182,10 +197,10 @@ def test_ops_are_still_found_when_time_cannot_be_shared_out(fail):
     ],
 )
 def test_the_verdict_stays_as_it_was(rule, evidence, ignore, ran_on, fail):
-    recorder = recorder_of(ON_GPU, evidence, ignore=ignore)
-    assert recorder.report().verdict.ran_on == ran_on
+    reporter = reporter_of(ON_GPU, evidence, ignore=ignore)
+    assert reporter.preview().verdict.ran_on == ran_on
     fail(rule)
-    assert recorder.report().verdict.ran_on == ran_on
+    assert reporter.preview().verdict.ran_on == ran_on
 
 
 @pytest.mark.parametrize("rule", ["straggler.find_lag", "communication-bound.check"])
@@ -203,7 +218,7 @@ def test_a_job_stays_mixed_when_another_ranks_finding_is_lost(fail):
     unmerged = [rank(0, 0.05), rank(1, 0.05, warning("cpu-op"))]
     assert verdict(run_of_rank_0(2), [], unmerged).ran_on == "mixed"
     fail("cpu-op.check")
-    other = recorder_of(*FAULTS)
+    other = reporter_of(*FAULTS)
     job = [rank(0, 0.05), replace(summarize(other.run, other.own_findings()), rank=1)]
     assert verdict(run_of_rank_0(2), [], job).ran_on == "mixed"
 
