@@ -10,6 +10,7 @@ import pickle
 import random
 import re
 import sys
+import time
 import weakref
 
 import keras
@@ -19,9 +20,21 @@ import pytest
 import utilcallbacks
 from tests.integration.kit import CORE_METRICS, warnings, whole
 from tests.integration.kit_keras import BACKEND, BATCH, Batches, arrays, fit, model
+from tests.marks import needs
 from utilcallbacks.keras import GPUMonitor
 
 RAN_ON = "cpu" if BACKEND == "jax" else "gpu"
+
+
+class Sleeps(keras.callbacks.Callback):
+    """Makes each step last this long, which in virtual time costs nothing."""
+
+    def __init__(self, seconds):
+        super().__init__()
+        self.seconds = seconds
+
+    def on_train_batch_begin(self, batch, logs=None):
+        time.sleep(self.seconds)
 
 
 def numbers(report):
@@ -32,14 +45,22 @@ def nan_as_none(values):
     return [None if math.isnan(float(value)) else float(value) for value in values]
 
 
+@pytest.mark.usefixtures("virtual_time")  # so that the driver has readings for each epoch
 @pytest.mark.parametrize("position", [0, 2], ids=["first", "last"])
 def test_metrics_reach_history_and_loggers(tmp_path, position):
-    monitor, callbacks = GPUMonitor(), [keras.callbacks.CSVLogger(tmp_path / "log.csv")]
+    monitor = GPUMonitor()
+    callbacks = [keras.callbacks.CSVLogger(tmp_path / "log.csv")]
     if BACKEND == "tensorflow":
         callbacks.append(keras.callbacks.TensorBoard(tmp_path, write_graph=False))
     callbacks.insert(position, monitor)
-    history = model(0.01).fit(
-        *arrays(10), BATCH, 3, 0, callbacks, validation_data=arrays(2), validation_freq=2
+    history = model(0.1).fit(
+        *arrays(5),
+        batch_size=BATCH,
+        epochs=3,
+        verbose=0,
+        callbacks=callbacks,
+        validation_data=arrays(2),
+        validation_freq=2,
     )
     with open(tmp_path / "log.csv") as file:
         rows = list(csv.DictReader(file))
@@ -52,19 +73,22 @@ def test_metrics_reach_history_and_loggers(tmp_path, position):
     assert history.history["gpu/weights_on_gpu_pct"] == [100 * (RAN_ON == "gpu")] * 3
 
 
+@pytest.mark.usefixtures("virtual_time")
 def test_lines_stand_apart_from_the_progress_bar(monkeypatch):
     screen = io.StringIO()
     for stream in ("sys.stdout", "sys.stderr"):
         monkeypatch.setattr(stream, screen)
     monkeypatch.setattr(logging.getLogger("utilcallbacks"), "propagate", False)
-    fit(train=Batches(25, 0.02), monitor=GPUMonitor(report_interval=0.2), epochs=2, verbose=1)
+    monitor = GPUMonitor(report_interval=0.2)
+    fit(train=6, monitor=monitor, callbacks=[Sleeps(0.1)], epochs=2, verbose=1)
     assert "epoch 0, step" in screen.getvalue()
     assert set(re.findall(r"(.*)utilcallbacks: ", screen.getvalue())) == {""}
     assert "gpu/" not in screen.getvalue()
 
 
 def test_second_resumed_and_stopped_fits(tmp_path):
-    net, monitor = model(0), GPUMonitor(output_dir=tmp_path)
+    net = model()
+    monitor = GPUMonitor(output_dir=tmp_path)
     assert numbers(fit(net, monitor=monitor, epochs=2)) == [0, 1]
     assert numbers(fit(net, monitor=monitor, initial_epoch=2, epochs=4)) == [2, 3]
     stop = keras.callbacks.EarlyStopping("gpu/weights_on_gpu_pct", patience=1, mode="max")
@@ -75,11 +99,12 @@ def test_second_resumed_and_stopped_fits(tmp_path):
     assert len(list(tmp_path.iterdir())) == 3
 
 
+@needs("keras", "3.16" if BACKEND == "torch" else "3", "has one step at a time")
 def test_data_of_unknown_length_and_several_steps_at_once():
     def batches():
         yield from [arrays(1)] * 7
 
-    report = fit(model(0, steps_per_execution=3), batches(), shuffle=False)
+    report = fit(model(steps_per_execution=3), batches(), shuffle=False)
     assert (numbers(report), report.outcome) == ([0], "finished")
 
 
@@ -88,7 +113,8 @@ def test_data_of_unknown_length_and_several_steps_at_once():
 )
 @pytest.mark.parametrize("hook", ["on_epoch_begin", "on_train_batch_end"])
 def test_a_failed_fit_leaves_a_report_and_no_patch(hook, error, outcome):
-    net, monitor = model(0), GPUMonitor()
+    net = model()
+    monitor = GPUMonitor()
 
     def fail(self, *args, **kwargs):
         if monitor.report.epochs:
@@ -103,25 +129,28 @@ def test_a_failed_fit_leaves_a_report_and_no_patch(hook, error, outcome):
 
 
 def test_a_dataset_that_raises():
-    calls, monitor = iter(range(14, -99, -1)), GPUMonitor()
+    calls = iter(range(14, -99, -1))
+    monitor = GPUMonitor()
     with pytest.raises(Exception, match="division"):
-        fit(model(0), Batches(6, work=lambda _: 1 / next(calls)), monitor, epochs=9)
+        fit(model(), Batches(6, work=lambda _: 1 / next(calls)), monitor, epochs=9)
     assert whole(monitor.report).outcome == "failed"
 
 
 def test_an_error_that_passes_no_wrapper_still_ends_the_fit(monkeypatch):
-    net, monitor = model(0), GPUMonitor()
+    net = model()
+    monitor = GPUMonitor()
     monkeypatch.setattr(type(net), "_get_metrics_result_or_logs", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         fit(net, monitor=monitor)
     assert whole(monitor.report).outcome == "failed"
 
 
+@pytest.mark.usefixtures("virtual_time")
 def test_fail_on():
-    code = "input-bound" if RAN_ON == "gpu" else "gpu-not-used"
+    code = "loop-overhead" if RAN_ON == "gpu" else "gpu-not-used"
     monitor = GPUMonitor(fail_on=code)
     with pytest.raises(utilcallbacks.FindingError, match=code):
-        fit(model(0.005), Batches(100, 0.05), monitor)
+        fit(model(0.05), 40, monitor, callbacks=[Sleeps(0.5)])
     assert warnings(monitor.report)[0].startswith(code)
 
 
@@ -132,7 +161,9 @@ def test_an_unbuilt_model():
 
 
 def test_a_loop_of_the_users_that_calls_the_hooks():
-    net, monitor, logs = model(0), GPUMonitor(), {}
+    net = model()
+    monitor = GPUMonitor()
+    logs = {}
     callbacks = keras.callbacks.CallbackList([monitor], model=net)
     callbacks.on_train_begin()
     callbacks.on_epoch_begin(0)
@@ -148,8 +179,15 @@ def test_a_loop_of_the_users_that_calls_the_hooks():
 def test_training_is_the_same_with_and_without_the_monitor():
     def outcome(callbacks):
         keras.utils.set_random_seed(0)
-        net = model(0, [keras.layers.Dropout(0.3), keras.layers.BatchNormalization()])
-        net.fit(*arrays(8), BATCH, 3, 0, callbacks, validation_data=arrays(2))
+        net = model(between=[keras.layers.Dropout(0.3), keras.layers.BatchNormalization()])
+        net.fit(
+            *arrays(4),
+            batch_size=BATCH,
+            epochs=3,
+            verbose=0,
+            callbacks=callbacks,
+            validation_data=arrays(2),
+        )
         weights = [keras.ops.convert_to_numpy(variable).tolist() for variable in net.variables]
         states = [random.random(), np.random.rand()]
         return weights, states, BACKEND == "torch" and sys.modules["torch"].rand(1).item()
@@ -159,7 +197,7 @@ def test_training_is_the_same_with_and_without_the_monitor():
 
 
 def test_async_dispatch_stays_as_it_was():
-    net = model(0)
+    net = model()
     options = {"add_progbar": True, "add_history": True, "model": net, "verbose": 0, "epochs": 1}
     lists = [keras.callbacks.CallbackList(own, steps=4, **options) for own in ([], [GPUMonitor()])]
     for callbacks in lists:
@@ -169,7 +207,9 @@ def test_async_dispatch_stays_as_it_was():
 
 
 def test_saving_and_copying_mid_fit_take_nothing_of_ours(tmp_path):
-    net, monitor, copies = model(0), GPUMonitor(), []
+    net = model()
+    monitor = GPUMonitor()
+    copies = []
 
     def save(epoch, logs):
         copies.extend([pickle.loads(pickle.dumps(monitor)), copy.deepcopy(monitor)])
@@ -185,7 +225,7 @@ def test_saving_and_copying_mid_fit_take_nothing_of_ours(tmp_path):
 
 def test_two_monitors_at_once():
     other = GPUMonitor(metrics="all")
-    net = model(0)
+    net = model()
     report = fit(net, callbacks=[other], epochs=2, validation_data=arrays(2))
     assert numbers(report) == numbers(whole(other.report)) == [0, 1]
     assert not type(net.train_function).__module__.startswith("utilcallbacks")
@@ -193,7 +233,7 @@ def test_two_monitors_at_once():
 
 def test_the_model_can_be_collected():
     def survives(callbacks):
-        net = model(0)
+        net = model()
         net.fit(*arrays(5), BATCH, verbose=0, callbacks=callbacks)
         alive = weakref.ref(net)
         del net

@@ -14,7 +14,8 @@ import utilcallbacks
 from tests.integration.kit import in_a_fork, ours_on, spy, whole
 from utilcallbacks.keras import GPUMonitor
 
-X, Y = np.ones((8, 4), "float32"), np.ones((8, 1), "float32")
+X = np.ones((8, 4), "float32")
+Y = np.ones((8, 1), "float32")
 QUIET = {"batch_size": 4, "verbose": 0}
 
 
@@ -31,8 +32,10 @@ def nets(keras):
 
 
 def counts(report):
+    """The epochs' numbers, how many steps and validations there were, and the outcome."""
     totals = report.run.warm_up, report.run.steady
-    steps, validations = sum(t.steps for t in totals), sum(t.validations for t in totals)
+    steps = sum(total.steps for total in totals)
+    validations = sum(total.validations for total in totals)
     return [epoch.epoch for epoch in report.epochs], steps, validations, report.outcome
 
 
@@ -144,7 +147,8 @@ def test_a_wrapped_hook_keeps_its_keywords_and_its_result(keras, nets):
             logs["added"] = 1.0
             return note
 
-    seen, bar = [], Bar()
+    seen = []
+    bar = Bar()
     starter = at(keras, "on_train_end", lambda: seen.append(bar.on_epoch_end(0, logs={}, note=7)))
     own = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: logs.update({"gpu/own": 1}))
     history = nets[0].fit(X, Y, callbacks=[own, bar, starter, GPUMonitor(trace_ops=False)], **QUIET)
@@ -156,7 +160,8 @@ def test_a_forked_worker_has_no_wrapper(keras, nets):
     def left():
         return ours_on(nets[0], starter), monitor.report is None
 
-    seen, monitor = [], GPUMonitor(trace_ops=False)
+    seen = []
+    monitor = GPUMonitor(trace_ops=False)
     starter = at(keras, "on_epoch_end", lambda: seen.extend([left(), in_a_fork(left)]))
     nets[0].fit(X, Y, callbacks=[starter, monitor], **QUIET)
     assert {"train_function", "on_epoch_end"} < set(seen[0][0]) and seen[1] == ([], True)
@@ -196,7 +201,8 @@ def test_a_metric_that_a_resumed_file_has_no_column_for_is_named(keras, nets, tm
 
 
 def test_a_csv_file_that_began_empty_is_resumed_with_other_metrics(keras, nets, tmp_path):
-    file, losses = tmp_path / "log.csv", []
+    file = tmp_path / "log.csv"
+    losses = []
     file.touch()
     for metrics in ("core", "all", "none"):
         logger = keras.callbacks.CSVLogger(file, append=True)

@@ -33,7 +33,7 @@ class Busy(keras.layers.Layer):
         return {"seconds": self.seconds}
 
 
-def model(gpu_s=0.02, between=(), **options):
+def model(gpu_s=0, between=(), **options):
     """A compiled model whose training step takes `gpu_s` on the GPU. JAX has none."""
     layers = [keras.layers.Dense(16, name="body"), *between, keras.layers.Dense(4, name="head")]
     if BACKEND == "torch":
@@ -49,16 +49,20 @@ def model(gpu_s=0.02, between=(), **options):
 
 
 def arrays(steps):
+    """Inputs and targets for this many steps."""
     random = np.random.default_rng(0)
     return tuple(random.random((steps * BATCH, width), "float32") for width in (16, 4))
 
 
 class Batches(keras.utils.PyDataset):
-    """Each batch takes `seconds` to make."""
+    """`count` batches. Making one calls `work(seconds)`, or sleeps for that long."""
 
     def __init__(self, count, seconds=0.0, work=None, **options):
         super().__init__(**options)
-        self.count, self.seconds, self.work, self.batch = count, seconds, work, arrays(1)
+        self.count = count
+        self.seconds = seconds
+        self.work = work
+        self.batch = arrays(1)
 
     def __len__(self):
         return self.count
@@ -68,7 +72,7 @@ class Batches(keras.utils.PyDataset):
         return self.batch
 
 
-def fit(net=None, train=10, monitor=None, callbacks=(), **options):
+def fit(net=None, train=4, monitor=None, callbacks=(), **options):
     """Train and return the report. `train` is a dataset, or a number of steps over arrays."""
     monitor = monitor or GPUMonitor()
     data = (*arrays(train), BATCH) if isinstance(train, int) else (train,)

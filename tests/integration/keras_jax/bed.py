@@ -1,9 +1,14 @@
-"""Keras on JAX. It has no simulated device, so these train on the CPU."""
+"""Keras on JAX. It has no simulated GPU, so these train on the CPU."""
 
 import os
 
-os.environ["KERAS_BACKEND"] = "jax"
-
 from tools.simgpu import nvml
 
+os.environ["KERAS_BACKEND"] = "jax"
+os.environ["XLA_FLAGS"] = " ".join(
+    [
+        "--xla_force_host_platform_device_count=4",  # JAX makes its devices only at start-up
+        "--xla_backend_optimization_level=0",  # compiling takes most of a small fit's time
+    ]
+)
 nvml.install()

@@ -9,14 +9,17 @@ from jax.experimental import io_callback
 
 from tests.integration.kit import find, name, warnings, whole
 from tests.integration.machines import NO_LIBRARY, stage
+from tests.marks import needs
 from utilcallbacks.keras import GPUMonitor
 
-BATCH, WIDTH = 16, 32
+BATCH = 16
+WIDTH = 32
 WAYS = [{}, {"steps_per_execution": 3}, {"run_eagerly": True}, {"jit_compile": False}]
+names_layers = needs("keras", "3.12", "may not name layers to JAX")
 
 
 @pytest.fixture(autouse=True)
-def no_card(nvml, monkeypatch, tmp_path):
+def no_gpu(nvml, monkeypatch, tmp_path):
     stage(monkeypatch, tmp_path)
     nvml.put("fail.nvmlInitWithFlags", NO_LIBRARY)
 
@@ -33,11 +36,11 @@ class Custom(keras.layers.Layer):
         return shape
 
 
-def around(*layers, loss="mse", **options):
+def around(*layers, optimizer="sgd", loss="mse", **options):
     layers = [layer if isinstance(layer, keras.Layer) else Custom(layer) for layer in layers]
     block = keras.Sequential([keras.layers.Dense(WIDTH), *layers], name="block")
     model = keras.Sequential([keras.Input((WIDTH,)), block, keras.layers.Dense(4)])
-    model.compile("adam", loss, **options)
+    model.compile(optimizer, loss, **options)
     return model
 
 
@@ -124,7 +127,12 @@ in_the_gradient.defvjp(lambda h: (h, None), _backward)
     [
         (pure, "pure_callback", "np.sort"),
         (logged, "io_callback", "io_callback("),
-        (printed, "debug_print", "jax.debug.print"),
+        pytest.param(
+            printed,
+            "debug_print",
+            "jax.debug.print",
+            marks=needs("jax", "0.10", "may have no such primitive"),
+        ),
         (watched, "debug_callback", "jax.debug.callback"),
         (in_a_branch, "debug_callback", "jax.lax.cond"),
         (in_a_scan, "pure_callback", "np.sort"),
@@ -135,6 +143,7 @@ in_the_gradient.defvjp(lambda h: (h, None), _backward)
         (in_the_gradient, "pure_callback", "self.function(h)"),  # JAX gives it the call's line
     ],
 )
+@names_layers
 def test_a_callback(function, op, text):
     report = fit(around(function))
     assert check(report, text).op == op
@@ -142,6 +151,7 @@ def test_a_callback(function, op, text):
 
 
 @pytest.mark.parametrize("options", WAYS, ids=str)
+@names_layers
 def test_a_first_fit_and_a_second(options):
     model = around(pure, **options)
     check(fit(model), "np.sort")
@@ -149,6 +159,7 @@ def test_a_first_fit_and_a_second(options):
 
 
 @pytest.mark.parametrize("options", WAYS[:2], ids=str)
+@names_layers
 def test_a_model_that_was_first_trained_without_the_monitor(options):
     model = around(pure, **options)
     model.fit(*arrays(), BATCH, verbose=0)
@@ -161,6 +172,7 @@ class InValidation(Custom):
 
 
 @pytest.mark.parametrize("options", WAYS[:3], ids=str)
+@names_layers
 def test_in_the_validation_step_only(options):
     report = fit(around(InValidation(pure), **options), validation_split=0.25)
     assert "validation step" in check(report, "np.sort").message
@@ -180,7 +192,8 @@ def test_in_a_metric():
 class Unbuilt(keras.Model):
     def __init__(self, function):
         super().__init__()
-        self.custom, self.head = Custom(function), keras.layers.Dense(4)
+        self.custom = Custom(function)
+        self.head = keras.layers.Dense(4)
 
     def call(self, x):
         return self.head(self.custom(x))
@@ -197,12 +210,14 @@ class OwnStep(Unbuilt):
     ("make", "text", "layer"),
     [(lambda: Unbuilt(pure), "np.sort", "custom"), (lambda: OwnStep(jnp.tanh), "logs[", None)],
 )
+@names_layers
 def test_a_subclassed_model(make, text, layer):
     model = make()
     model.compile("sgd", "mse")
     check(fit(model), text, layer)
 
 
+@names_layers
 def test_two_callbacks_are_two_findings():
     report = fit(around(Custom(pure, "first"), Custom(watched, "second")))
     assert {f.layer for f in callbacks_in(report)} == {"block/first", "block/second"}
@@ -225,10 +240,12 @@ def test_no_finding(function):
 
 
 def test_ordinary_layers():
-    layers, ids = keras.layers, keras.Input((6,), dtype="int32")
+    layers = keras.layers
+    ids = keras.Input((6,), dtype="int32")
     h = layers.Embedding(50, 8, mask_zero=True)(ids)
     h = layers.LSTM(8)(layers.MultiHeadAttention(2, 4, dropout=0.1)(h, h))
-    model, monitor = keras.Model(ids, layers.Dense(4)(h)), GPUMonitor()
+    model = keras.Model(ids, layers.Dense(4)(h))
+    monitor = GPUMonitor()
     model.compile(keras.optimizers.Adam(global_clipnorm=1.0), "mse", metrics=["accuracy"])
     model.fit(np.ones((4 * BATCH, 6), "int32"), arrays()[1], callbacks=[monitor], verbose=0)
     assert not callbacks_in(whole(monitor.report))
@@ -255,7 +272,7 @@ def test_no_retrace_and_the_same_weights(options):
     def train(callbacks):
         keras.utils.set_random_seed(1)
         Counted.traces = 0
-        model = around(Counted(), keras.layers.Dropout(0.5), **options)
+        model = around(Counted(), keras.layers.Dropout(0.5), optimizer="adam", **options)
         model.fit(*arrays(), BATCH, 2, validation_split=0.25, callbacks=callbacks, verbose=0)
         state = [*model.variables, *model.optimizer.variables]
         return Counted.traces, [variable.numpy().tobytes() for variable in state]

@@ -1,11 +1,17 @@
 """JAX has no simulated GPU, so the first of its CPU devices stands in for one."""
 
+import jax
 import jax.numpy as jnp
+import keras
 import pytest
 
 from tests.integration.keras_jax.test_ops import around, fit, pure
-from tests.integration.kit import find, run_script
+from tests.integration.kit import find
+from tests.integration.machines import assert_not_used
+from tests.marks import needs
 from utilcallbacks.engines.jax import devices
+
+pytestmark = needs("jax", "0.10", "may say that a stand-in's memory is host's")
 
 
 @pytest.fixture
@@ -30,27 +36,17 @@ def test_a_callback_warns_beside_a_gpu(stand_in):
     assert 90 < report.epochs[0].metrics["gpu/ops_on_gpu_pct"] < 100
 
 
-def test_one_weight_committed_to_the_cpu_takes_the_model_there(tmp_path):
-    source = """
-        import jax, keras
-        from tests.integration.keras_jax.test_ops import around, fit
-        from tests.integration.machines import assert_not_used
-        from utilcallbacks.engines.jax import devices
+def test_one_weight_committed_to_the_cpu_takes_the_model_there(stand_in):
+    cpu = jax.devices("cpu")[1]
+    model = around(keras.layers.Dense(32, name="stray"))
+    kernel = model.layers[0].layers[1].kernel
+    kernel.assign(jax.device_put(kernel.value, cpu))
+    assert_not_used(fit(model).to_dict(), "not-selected", ["block/stray"])
+    assert {weight.value.device for weight in model.weights} == {cpu}
 
-        devices.is_accelerator = lambda device: device.id == 0
-        gpu, cpu = jax.devices()
 
-        model = around(keras.layers.Dense(32, name="stray"))
-        kernel = model.layers[0].layers[1].kernel
-        kernel.assign(jax.device_put(kernel.value, cpu))
-        assert_not_used(fit(model).to_dict(), "not-selected", ["block/stray"])
-        assert {weight.value.device for weight in model.weights} == {cpu}
-
-        with jax.default_device(cpu):  # these are not committed, so they move by themselves
-            model = around()
-        assert fit(model).verdict.ran_on == "gpu"
-        assert {weight.value.device for weight in model.weights} == {gpu}
-        """
-    two = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2", "JAX_PLATFORMS": "cpu"}
-    done = run_script(tmp_path, source, **two)
-    assert done.returncode == 0, done.stderr[-3000:]
+def test_weights_that_are_not_committed_move_to_the_gpu(stand_in):
+    with jax.default_device(jax.devices("cpu")[1]):
+        model = around()
+    assert fit(model).verdict.ran_on == "gpu"
+    assert {weight.value.device for weight in model.weights} == {jax.devices()[0]}

@@ -1,16 +1,24 @@
-"""A small Keras fit on TensorFlow, with the user's code planted where a test wants it."""
+"""A small Keras fit on TensorFlow, with the user's code planted where a test wants it.
+
+Its four steps are too few for the monitor to judge their time, so load changes no finding.
+"""
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tests.integration.kit import name, whole
 from utilcallbacks.keras import GPUMonitor
 
-BATCH, WIDTH, CLASSES = 32, 64, 4
+BATCH = 32
+WIDTH = 64
+CLASSES = 4
 PLACEMENT = ("cpu-op", "cpu-tensor", "host-transfer")
 
 
 class Custom(keras.layers.Layer):
+    """A layer that calls `function`."""
+
     def __init__(self, function, name="custom"):
         super().__init__(name=name)
         self.function = function
@@ -40,13 +48,33 @@ def arrays(steps=4, shape=(WIDTH,), batch=BATCH):
     return tuple(random.random((steps * batch, *s), "float32") for s in (shape, (CLASSES,)))
 
 
-def fit(model, data=None, callbacks=(), monitor=None, **options):
-    """Train on arrays or a dataset, and return the report."""
-    monitor, data = monitor or GPUMonitor(), arrays() if data is None else data
+def dataset(data=None, batch=BATCH):
+    """Batches of the arrays `data`, by default four.
+
+    Keras would build a parallel pipeline around arrays, which takes as long as the rest of the fit.
+    """
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    options.experimental_optimization.apply_default_optimizations = False
+    samples = tf.data.Dataset.from_tensor_slices(arrays() if data is None else data)
+    return samples.batch(batch, drop_remainder=True).with_options(options)
+
+
+def train(model, data=None, *, validate=False, **options):
+    """Call `model.fit` on a dataset, a generator or a tuple of arrays."""
+    data = dataset() if data is None else data
+    if validate:
+        options["validation_data"] = dataset(arrays(1))
     if isinstance(data, tuple):
-        options.setdefault("batch_size", BATCH)
-    data = data if isinstance(data, tuple) else (data,)
-    model.fit(*data, callbacks=[*callbacks, monitor], verbose=0, **options)
+        model.fit(*data, batch_size=BATCH, verbose=0, **options)
+    else:
+        model.fit(data, shuffle=False, verbose=0, **options)
+
+
+def fit(model, data=None, callbacks=(), monitor=None, **options):
+    """`train` with a monitor, and return the report."""
+    monitor = monitor or GPUMonitor()
+    train(model, data, callbacks=[*callbacks, monitor], **options)
     return whole(monitor.report)
 
 

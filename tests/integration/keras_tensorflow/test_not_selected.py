@@ -4,30 +4,33 @@ import keras
 import pytest
 import tensorflow as tf
 
+from tests.integration.keras_tensorflow.ops_kit import around, fit
 from tests.integration.kit import run_script
-from tests.integration.kit_keras import fit, model
 from tests.integration.machines import assert_not_used
 
 
+@pytest.mark.usefixtures("virtual_time")  # the first line waits for the driver to answer
 def test_a_model_built_and_trained_in_a_cpu_scope(caplog):
-    said = []
-    hook = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_, **__: said.append(caplog.text))
+    logged = []
+    hook = keras.callbacks.LambdaCallback(
+        on_epoch_begin=lambda *_, **__: logged.append(caplog.text)
+    )
     with tf.device("CPU"):
-        report = fit(model(0), callbacks=[hook])
+        report = fit(around(), callbacks=[hook])
     assert_not_used(report.to_dict(), "not-selected", ["tf.device"], ["install", "driver"])
-    assert "WARNING [gpu-not-used]" in said[0]
+    assert "WARNING [gpu-not-used]" in logged[0]
     assert report.epochs[0].metrics["gpu/weights_on_gpu_pct"] == 0
 
 
 def test_a_model_only_built_there():
     with tf.device("CPU"):
-        net = model(0)
+        net = around()
     assert_not_used(fit(net).to_dict(), "not-selected", ["Build"])
 
 
 def test_a_cpu_strategy():
     with tf.distribute.OneDeviceStrategy("CPU").scope():
-        net = model(0)
+        net = around()
     assert_not_used(fit(net).to_dict(), "not-selected", ["strategy"])
 
 

@@ -6,7 +6,6 @@ import pytest
 import tensorflow as tf
 
 from tests.integration.keras_tensorflow.ops_kit import (
-    BATCH,
     CLASSES,
     WIDTH,
     Custom,
@@ -14,11 +13,13 @@ from tests.integration.keras_tensorflow.ops_kit import (
     arrays,
     assert_clean,
     compiled,
+    dataset,
     fit,
     only,
     ops_share,
     placed,
 )
+from tests.marks import needs
 from utilcallbacks import FindingError
 from utilcallbacks.keras import GPUMonitor
 
@@ -155,10 +156,11 @@ def test_a_block_pinned_to_the_cpu(function, text):
 
 
 def test_the_bytes_that_a_pinned_op_moves():
-    finding = only(fit(around(pinned_by_keras), validation_data=arrays(1)), "cpu-op/pinned")
+    finding = only(fit(around(pinned_by_keras), validate=True), "cpu-op/pinned")
     assert "copied down" in finding.message and "KiB" in finding.message
 
 
+@needs("keras", "3.16", "hides the batch's size")
 def test_bytes_are_given_though_the_last_batch_is_short():
     x, y = arrays()
     finding = only(fit(around(pinned_by_keras), (x[:-5], y[:-5])), "cpu-op/pinned")
@@ -210,7 +212,8 @@ def test_a_lambda_layer():
 
 
 def test_a_layer_that_is_called_twice_is_one_finding():
-    layer, inputs = Custom(pinned), keras.Input((WIDTH,))
+    layer = Custom(pinned)
+    inputs = keras.Input((WIDTH,))
     outputs = keras.layers.Dense(CLASSES)(layer(keras.layers.Dense(WIDTH)(layer(inputs))))
     assert only(fit(compiled(keras.Model(inputs, outputs))), "cpu-op/pinned").layer == "custom"
 
@@ -299,10 +302,11 @@ def test_an_ignore_comment_for_another_code():
     only(fit(around(another_code_ignored)), "cpu-op/pinned")
 
 
+@pytest.mark.usefixtures("virtual_time")  # no finding is raised before the driver has answered
 def test_fail_on_stops_the_fit_at_once():
     model = around(pinned)
     with pytest.raises(FindingError, match="cpu-op"):
-        fit(model, arrays(20), monitor=GPUMonitor(fail_on="cpu-op"))
+        fit(model, dataset(arrays(20)), monitor=GPUMonitor(fail_on="cpu-op"))
     assert int(model.optimizer.iterations) < 5
 
 
@@ -312,6 +316,6 @@ def test_trace_ops_off():
 
 
 def test_the_healthy_twin():
-    report = fit(around(tf.tanh), validation_data=arrays(1), epochs=2, batch_size=BATCH)
+    report = fit(around(tf.tanh), arrays(), validation_split=0.25, epochs=2)
     assert_clean(report)
     assert [epoch.metrics["gpu/ops_on_gpu_pct"] for epoch in report.epochs] == [100, 100]

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tests.integration.keras_tensorflow.ops_kit import around, assert_clean, fit, placed
 from tests.integration.kit import name
+from tests.marks import needs
 
 
 def sorted_in_numpy(h):
@@ -33,7 +34,12 @@ def collected(h, kept=[]):  # noqa: B006
     ("function", "cause", "text"),
     [
         (sorted_in_numpy, "round-trip", "np.sort"),
-        (through_scipy, "round-trip", "expit"),
+        pytest.param(
+            through_scipy,
+            "round-trip",
+            "expit",
+            marks=needs("tensorflow", "2.22", "may hide the copy back"),
+        ),
         (scaled, "round-trip", "np.abs"),
         (collected, "download", "kept[:]"),
     ],

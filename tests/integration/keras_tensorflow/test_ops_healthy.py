@@ -14,10 +14,10 @@ from tests.integration.keras_tensorflow.ops_kit import (
     arrays,
     assert_clean,
     compiled,
+    dataset,
     fit,
 )
-
-slow = pytest.mark.slow
+from tests.marks import needs
 
 
 @pytest.fixture
@@ -27,30 +27,30 @@ def mixed_precision():
     keras.mixed_precision.set_global_policy("float32")
 
 
-def classify(model, x, batch=BATCH, **options):
-    y = np.arange(len(x)) % CLASSES
+def classify(model, x, batch=BATCH, validate=True, **options):
+    """Train `model` on the samples `x`, and return the report."""
+    data = dataset((x, np.arange(len(x)) % CLASSES), batch)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    options.setdefault("optimizer", keras.optimizers.Adam(global_clipnorm=1.0))
     compiled(model, loss=loss, metrics=["accuracy"], **options)
-    return fit(model, (x, y), batch_size=batch, validation_split=0.25)
+    return fit(model, data, validation_data=data if validate else None)
+
+
+def clipped_adam():
+    return keras.optimizers.Adam(global_clipnorm=1.0)
 
 
 def stack(shape, *inside, dtype=None):
     return keras.Sequential([keras.Input(shape, dtype=dtype), *inside, layers.Dense(CLASSES)])
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=slow)
-        for name in ("MobileNetV3Small", "ResNet50", "EfficientNetB0", "ConvNeXtTiny")
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["MobileNetV3Small", "ResNet50", "EfficientNetB0", "ConvNeXtTiny"])
 def test_keras_applications(name, mixed_precision):
     body = getattr(keras.applications, name)(
         weights=None, include_top=False, input_shape=(32, 32, 3), pooling="avg"
     )
-    assert_clean(classify(stack((32, 32, 3), body), arrays(2, (32, 32, 3), 2)[0], batch=3))
+    images = arrays(2, (32, 32, 3), batch=2)[0]
+    assert_clean(classify(stack((32, 32, 3), body), images, batch=2, optimizer=clipped_adam()))
 
 
 @pytest.mark.parametrize("eager", [False, True])
@@ -80,15 +80,20 @@ def tokens():
 @pytest.mark.parametrize(
     ("make", "eager"),
     [
-        (lambda: layers.Bidirectional(layers.LSTM(8, use_cudnn=False)), False),
+        pytest.param(
+            lambda: layers.Bidirectional(layers.LSTM(8, use_cudnn=False)),
+            False,
+            marks=needs("keras", "3.12", "may need cuDNN for it"),
+        ),
         (lambda: layers.GRU(8, dropout=0.1, use_cudnn=False), False),
         (lambda: layers.GRU(8, use_cudnn=False), True),
         (lambda: layers.SimpleRNN(8), False),
     ],
+    ids=["lstm", "gru", "eager gru", "simple"],
 )
 def test_recurrent_layers(make, eager):
     model = stack((6,), layers.Embedding(50, 8, mask_zero=True), make(), dtype="int32")
-    assert_clean(classify(model, tokens(), run_eagerly=eager))
+    assert_clean(classify(model, tokens(), validate=False, run_eagerly=eager))
 
 
 @pytest.mark.parametrize("eager", [False, True])
@@ -114,7 +119,11 @@ WORDS = ["red", "green", "blue", "dark red"]
         (lambda: layers.Hashing(8, output_mode="one_hot"), WORDS),
         (lambda: layers.IntegerLookup(vocabulary=[5, 9], output_mode="multi_hot"), [5, 9, 7, 5]),
         (lambda: layers.CategoryEncoding(10, "count"), [5, 9, 7, 5]),
-        (lambda: layers.Discretization([6.0, 8.0], output_mode="one_hot"), [5.0, 9.0, 7.0, 5.0]),
+        pytest.param(
+            lambda: layers.Discretization([6.0, 8.0], output_mode="one_hot"),
+            [5.0, 9.0, 7.0, 5.0],
+            marks=needs("keras", "3.12", "may not run it at all"),
+        ),
     ],
     ids=["strings", "text", "hashing", "integers", "categories", "buckets"],
 )
@@ -123,6 +132,17 @@ def test_lookup_layers(make, values, eager):
     model = stack((1,), make(), layers.Flatten(), dtype=x.dtype.name)
     data = tf.data.Dataset.from_tensor_slices((x, arrays()[1])).batch(BATCH)
     assert_clean(fit(compiled(model, run_eagerly=eager), data))
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_gradient_clipping_and_loss_scaling(eager, mixed_precision):
+    model = stack((WIDTH,))
+    assert_clean(classify(model, arrays(2)[0], optimizer=clipped_adam(), run_eagerly=eager))
+
+
+def test_an_embeddings_sparse_gradients_are_clipped():
+    model = stack((6,), layers.Embedding(50, 8), layers.Flatten(), dtype="int32")
+    assert_clean(classify(model, tokens(), validate=False, optimizer=clipped_adam()))
 
 
 def test_augmentation_layers():
@@ -155,7 +175,8 @@ def test_built_in_metrics_schedules_and_accumulation():
     )
     model.layers[-1].activation = keras.activations.sigmoid
     x, y = arrays()
-    assert_clean(fit(model, (x, y.round()), sample_weight=y[:, 0]))
+    sample_weights = y[:, 0]
+    assert_clean(fit(model, dataset((x, y.round(), sample_weights))))
 
 
 @pytest.mark.parametrize(

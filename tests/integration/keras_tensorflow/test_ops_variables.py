@@ -13,6 +13,7 @@ from tests.integration.keras_tensorflow.ops_kit import (
     arrays,
     assert_clean,
     compiled,
+    dataset,
     fit,
     only,
     placed,
@@ -23,7 +24,8 @@ WORDS = 5000
 
 
 def tokens():
-    return np.random.default_rng(0).integers(WORDS, size=(4 * BATCH, 6)), arrays()[1]
+    ids = np.random.default_rng(0).integers(WORDS, size=(4 * BATCH, 6))
+    return dataset((ids, arrays()[1]))
 
 
 def embedded(device, **options):
@@ -45,7 +47,7 @@ def embedded(device, **options):
     ids=str,
 )
 def test_an_embedding_built_on_the_cpu(options):
-    report = fit(embedded("CPU", **options), tokens(), validation_split=0.25)
+    report = fit(embedded("CPU", **options), tokens(), validation_data=tokens())
     finding = only(report, "cpu-tensor/weight")
     assert finding.layer == "table"
     assert report.epochs[0].metrics["gpu/weights_on_gpu_pct"] < 1
@@ -156,5 +158,5 @@ def test_metric_state_made_on_the_cpu():
     x, y = arrays()
     model = around(metrics=[metric])
     model.layers[-1].activation = keras.activations.sigmoid
-    finding = only(fit(model, (x, y.round())), "cpu-tensor/metric-state")
+    finding = only(fit(model, dataset((x, y.round()))), "cpu-tensor/metric-state")
     assert finding.layer == "auc" and "scope" in finding.advice

@@ -6,7 +6,6 @@ import pytest
 import tensorflow as tf
 
 from tests.integration.keras_tensorflow.ops_kit import (
-    BATCH,
     CLASSES,
     WIDTH,
     Custom,
@@ -14,12 +13,14 @@ from tests.integration.keras_tensorflow.ops_kit import (
     arrays,
     assert_clean,
     compiled,
+    dataset,
     fit,
     only,
     ops_share,
     placed,
+    train,
 )
-from tests.integration.kit import find, run_script
+from tests.integration.kit import find
 from utilcallbacks.keras import GPUMonitor
 
 WAYS = [{}, {"steps_per_execution": 3}, {"run_eagerly": True}]
@@ -45,6 +46,11 @@ FAULTS = {
 }
 
 
+class InValidation(Custom):
+    def call(self, h, training=False):
+        return h if training else self.function(h)
+
+
 def check(report, cause="pinned", layer="block/custom"):
     finding = only(report, f"cpu-op/{cause}")
     assert (finding.layer, finding.file) == (layer, __file__)
@@ -56,7 +62,8 @@ def check(report, cause="pinned", layer="block/custom"):
 @pytest.mark.parametrize("cause", FAULTS)
 @pytest.mark.parametrize("options", WAYS, ids=str)
 def test_a_first_fit_and_a_second(options, cause):
-    model, monitor = around(FAULTS[cause][0], **options), GPUMonitor()
+    model = around(FAULTS[cause][0], **options)
+    monitor = GPUMonitor()
     check(fit(model, monitor=monitor), cause)
     check(fit(model, monitor=monitor), cause)
 
@@ -65,15 +72,22 @@ def test_a_first_fit_and_a_second(options, cause):
 @pytest.mark.parametrize("options", WAYS[:2], ids=str)
 def test_a_model_that_was_first_trained_without_the_monitor(options, cause):
     model = around(FAULTS[cause][0], **options)
-    model.fit(*arrays(), validation_split=0.25, verbose=0)
-    check(fit(model, validation_split=0.25), cause)
+    train(model)
+    check(fit(model), cause)
+
+
+@pytest.mark.parametrize("options", WAYS[:2], ids=str)
+def test_a_validation_step_that_first_ran_without_the_monitor(options):
+    model = around(InValidation(pinned), **options)
+    train(model, validate=True)
+    assert "validation step" in check(fit(model, validate=True)).message
 
 
 @pytest.mark.parametrize("options", WAYS, ids=str)
 def test_the_healthy_twin(options):
     model = around(tf.tanh, optimizer="adam", metrics=["accuracy"], **options)
-    model.fit(*arrays(), verbose=0)
-    report = fit(model, validation_split=0.25)
+    train(model)
+    report = fit(model, validate=True)
     assert_clean(report)
     assert ops_share(report) == 100
 
@@ -99,7 +113,7 @@ def test_functions_made_eager_everywhere():
 @pytest.mark.parametrize("batches", [1, (2, 3)])
 def test_beside_tensorboards_profiler(batches, tmp_path):
     board = keras.callbacks.TensorBoard(tmp_path, profile_batch=batches)
-    check(fit(around(pinned), arrays(6), [board]))
+    check(fit(around(pinned), dataset(arrays(6)), [board]))
     assert list(tmp_path.rglob("*.xplane.pb"))
 
 
@@ -115,21 +129,17 @@ def test_a_users_own_graph_trace_is_left_whole(tmp_path):
     assert b"Tanh" in next(tmp_path.iterdir()).read_bytes()
 
 
-class InValidation(Custom):
-    def call(self, h, training=False):
-        return h if training else self.function(h)
-
-
 @pytest.mark.parametrize("options", WAYS, ids=str)
 def test_a_fault_in_the_validation_step_only(options):
-    report = fit(around(InValidation(pinned), **options), validation_data=arrays(1))
+    report = fit(around(InValidation(pinned), **options), validate=True)
     assert "validation step" in check(report).message
 
 
 class Unbuilt(keras.Model):
     def __init__(self, function):
         super().__init__()
-        self.body, self.custom = keras.layers.Dense(WIDTH), Custom(function)
+        self.body = keras.layers.Dense(WIDTH)
+        self.custom = Custom(function)
         self.head = keras.layers.Dense(CLASSES)
 
     def call(self, x):
@@ -171,7 +181,8 @@ class TwoNetworks(keras.Model):
         super().__init__()
         self.maker = keras.Sequential([keras.layers.Dense(WIDTH), Custom(function)], name="maker")
         self.critic = keras.Sequential([keras.layers.Dense(1)], name="critic")
-        self.first, self.second = keras.optimizers.Adam(), keras.optimizers.Adam()
+        self.first = keras.optimizers.Adam()
+        self.second = keras.optimizers.Adam()
 
     def train_step(self, data):
         with tf.GradientTape(persistent=True) as tape:
@@ -206,44 +217,23 @@ class Counted(keras.layers.Layer):
         return pinned(h) + tf.random.normal(tf.shape(h))
 
 
-@pytest.mark.parametrize("warm", [False, True])
 @pytest.mark.parametrize("options", WAYS, ids=str)
-def test_no_retrace_and_the_same_weights(options, warm):
-    def train(callbacks):
+def test_no_retrace_and_the_same_weights(options):
+    """A first fit is watched as it runs. In a later one, the step that was traced is probed."""
+
+    def two_fits(first=(), second=()):
         keras.utils.set_random_seed(1)
         Counted.traces = 0
-        model = around(Counted(), keras.layers.Dropout(0.5), optimizer="adam", **options)
-        data = tf.data.Dataset.from_tensor_slices(arrays()).shuffle(100, seed=1).batch(BATCH)
-        for used in [[]] * warm + [callbacks]:
-            model.fit(data, validation_data=data, epochs=2, callbacks=used, verbose=0)
-        state = [*model.variables, *model.optimizer.variables]
+        optimizer = keras.optimizers.SGD(momentum=0.9)
+        model = around(Counted(), keras.layers.Dropout(0.5), optimizer=optimizer, **options)
+        data = dataset().shuffle(4, seed=1)
+        for callbacks in (first, second):
+            train(model, data, validate=True, epochs=2, callbacks=list(callbacks))
+        state = [*model.variables, *optimizer.variables]
         return Counted.traces, [v.numpy().tobytes() for v in state], float(tf.random.normal(()))
 
-    monitor = GPUMonitor()
-    assert train([]) == train([monitor])
-    assert placed(monitor.report)
-
-
-@pytest.mark.slow
-def test_two_replicas_are_one_finding(tmp_path):
-    source = """
-        import tensorflow as tf
-        from tools.simgpu import tf_device
-
-        tf_device.install()
-        from tests.integration.keras_tensorflow.ops_kit import around, assert_clean, fit, only
-
-        def pinned(h):
-            with tf.device("CPU"):
-                return tf.tanh(h)
-
-        strategy = tf.distribute.MirroredStrategy(None, tf.distribute.ReductionToOneDevice())
-        assert strategy.num_replicas_in_sync == 2
-        with strategy.scope():
-            models = [around(function, optimizer="adam") for function in (pinned, tf.tanh)]
-        finding = only(fit(models[0], validation_split=0.25), "cpu-op/pinned")
-        assert (finding.layer, finding.source) == ("block/custom", "return tf.tanh(h)"), finding
-        assert_clean(fit(models[1], validation_split=0.25))
-        """
-    done = run_script(tmp_path, source, SIMGPU_COUNT="2")
-    assert done.returncode == 0, done.stderr[-3000:]
+    expected = two_fits()
+    for which in ("first", "second"):
+        monitor = GPUMonitor()
+        assert two_fits(**{which: [monitor]}) == expected
+        assert placed(monitor.report)

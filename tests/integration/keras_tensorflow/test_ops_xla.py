@@ -1,5 +1,7 @@
 """XLA, the default on a GPU: a step is one program, which runs where its weights are."""
 
+import random
+
 import keras
 import pytest
 import tensorflow as tf
@@ -7,11 +9,11 @@ import tensorflow as tf
 from tests.integration.keras_tensorflow.ops_kit import (
     WIDTH,
     around,
-    arrays,
     assert_clean,
     fit,
     only,
     ops_share,
+    train,
 )
 from tests.integration.kit import find
 from tests.integration.machines import assert_not_used
@@ -28,7 +30,7 @@ def test_the_default_on_a_gpu(steps):
     model = around(tf.tanh, jit_compile="auto", steps_per_execution=steps)
     assert model.jit_compile
     for _ in range(2):
-        report = fit(model, validation_data=arrays(2))
+        report = fit(model, validate=True)
         assert_clean(report)
         assert "100% of weights and 100% of ops" in report.verdict.summary
 
@@ -88,12 +90,12 @@ def test_a_model_on_the_cpu_is_one_finding():
 
 
 def test_no_retrace_and_the_same_weights():
-    def train(callbacks):
-        keras.utils.set_random_seed(1)
+    def outcome(callbacks):
+        random.seed(1)  # Keras takes its layers' seeds from here
         calls = []
         layers = (lambda h: calls.append(1) or h, keras.layers.Dropout(0.5))
-        model = around(*layers, optimizer="adam", jit_compile=True)
-        model.fit(*arrays(), epochs=2, validation_split=0.25, callbacks=callbacks, verbose=0)
+        model = around(*layers, optimizer=keras.optimizers.SGD(momentum=0.9), jit_compile=True)
+        train(model, epochs=2, validate=True, callbacks=callbacks)
         return calls, [variable.numpy().tobytes() for variable in model.variables]
 
-    assert train([]) == train([GPUMonitor()])
+    assert outcome([]) == outcome([GPUMonitor()])

@@ -6,10 +6,12 @@ import pytest
 import torch
 from keras import layers, ops
 
-from tools.device import gpu
+from tests.marks import needs, not_on_simcuda
 from utilcallbacks.keras import GPUMonitor
 
-BATCH, WIDTH, STEPS = 32, 64, 8
+BATCH = 32
+WIDTH = 64
+STEPS = 8  # six of them train, which is too few for the monitor to judge their time
 
 
 class Custom(layers.Layer):
@@ -25,20 +27,14 @@ class Custom(layers.Layer):
         return shape
 
 
-class Busy(keras.callbacks.Callback):
-    """Keeps the GPU the limit, so that no finding is about time."""
-
-    def on_train_batch_begin(self, batch, logs=None):
-        gpu.launch(0.02)
-
-
 def fit(model, shape=(WIDTH,), batch=BATCH, steps=STEPS):
+    """Train and validate. Returns the findings about ops, and the percentage of ops on the GPU."""
     x = np.random.rand(steps * batch, *shape).astype("float32")
     y = np.random.randint(4, size=len(x))
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.Adam(clipnorm=1.0), loss, metrics=["accuracy"])
     monitor = GPUMonitor()
-    model.fit(x, y, batch, validation_split=0.25, callbacks=[Busy(), monitor], verbose=0)
+    model.fit(x, y, batch, validation_split=0.25, callbacks=[monitor], verbose=0)
     codes = ("cpu-op", "cpu-tensor", "host-transfer", "host-sync", "monitor-degraded")
     share = monitor.report.epochs[-1].metrics["gpu/ops_on_gpu_pct"]
     return [finding for finding in monitor.report.findings if finding.code in codes], share
@@ -90,6 +86,7 @@ def test_a_fault_is_one_finding_with_its_layer_and_line(function, kind, source):
     assert (share < 100) == (found.code == "cpu-op")
 
 
+@needs("keras", "3.12", "may not run it at all")
 def test_a_layer_built_on_the_cpu_is_one_finding():
     with keras.device("cpu"):
         dense = layers.Dense(WIDTH, name="left", trainable=False)  # Keras cannot update it there
@@ -112,6 +109,7 @@ def test_a_wrapped_torch_module_is_part_of_the_model():
     assert found.message.startswith("block/wrapped.eye (16.0 KiB)")
 
 
+@not_on_simcuda("has no cuSOLVER, for a GRU's first QR")
 def test_built_in_layers_called_from_the_users_code_are_silent():
     class Model(keras.Model):
         def __init__(self):
