@@ -11,10 +11,8 @@ from typing import NamedTuple
 from ..records.base import Site
 from ..records.masking import mask_code
 from .ignore_comments import find_comments, ignored_by_line
-from .offsets import Position, line_at, position
+from .offsets import line_at
 from .patches import function_behind
-
-__all__ = ["FRAMEWORKS", "GENERATED", "STDLIB", "Position", "Sources", "line_at", "position"]
 
 # Packages whose code is the machinery of training, never the user's, wherever it is installed.
 FRAMEWORKS = frozenset(

@@ -9,11 +9,14 @@ import pytest
 
 from tests.integration.kit import ROOT
 from tests.interrupts import HANDLERS, Arrives, collect_as_it_arrives, handled_by, send
+from utilcallbacks.collectors.garbage import CollectionTimer
+from utilcallbacks.collectors.gpu_waits import GpuWaitTimer
 from utilcallbacks.collectors.phases import PhaseTimer
 from utilcallbacks.engines.base import DeviceStream
 from utilcallbacks.integrations.lightning import spawn as lightning_spawn
 from utilcallbacks.runtime.finalizers import when_dropped
-from utilcallbacks.runtime.guard import Guard
+from utilcallbacks.runtime.garbage import FullCollections
+from utilcallbacks.runtime.guard import Guard, Part
 from utilcallbacks.runtime.sites import Sources
 from utilcallbacks.runtime.weak import WeakKeys
 
@@ -29,51 +32,60 @@ def go_on():
 
 
 @pytest.fixture
-def clock():
-    clock = PhaseTimer(Sources(), Guard())
-    clock.watch_collections()
-    yield clock
-    clock.close()
+def gpu_waits():
+    return GpuWaitTimer()
 
 
-def collections(clock):
-    return [(p.site.text, p.waits) for p in clock.take() if p.kind == "garbage-collection"]
+@pytest.fixture
+def timer(gpu_waits):
+    """A phase timer that hears of full collections, through a guard as in a run."""
+    timer = PhaseTimer(gpu_waits)
+    listener = Guard().protect(Part.STEP_TIMING, CollectionTimer(timer, gpu_waits, Sources()))
+    hook = FullCollections(listener.on_start, listener.on_stop)
+    hook.attach()
+    yield timer
+    hook.close()
+
+
+def collections(timer):
+    return [(p.site.text, p.waits) for p in timer.take() if p.kind == "garbage-collection"]
 
 
 @each_handler
-def test_during_a_collection_and_the_next_ones_are_still_timed(clock, handler, error):
+def test_during_a_collection_and_the_next_ones_are_still_timed(timer, handler, error):
     for _ in range(3):
         with handled_by(handler), pytest.raises(error):
             collect_as_it_arrives()
-    clock.take()
+    timer.take()
     gc.collect()
-    assert collections(clock) == [("gc.collect()", 1)]
+    assert collections(timer) == [("gc.collect()", 1)]
 
 
 @each_handler
 @pytest.mark.parametrize("at", [1, 2], ids=["its start", "its end"])
-def test_within_our_own_work_on_a_collection(clock, handler, error, at):
+@pytest.mark.usefixtures("timer")
+def test_within_our_own_work_on_a_collection(gpu_waits, handler, error, at):
     class Signalling(DeviceStream):
-        marks = 0
+        events = 0
 
         def mark(self):
-            self.marks += 1
-            if self.marks == at:
+            self.events += 1
+            if self.events == at:
                 send()
-            return self.marks
+            return self.events
 
     gc.collect()
-    clock.queue = Signalling()
+    gpu_waits.use_stream(Signalling())
     with handled_by(handler), pytest.raises(error):
         gc.collect()
 
 
-def test_young_collections_and_those_of_other_threads_are_not_counted(clock):
+def test_young_collections_and_those_of_other_threads_are_not_counted(timer):
     gc.collect(1)
     thread = threading.Thread(target=gc.collect)
     thread.start()
     thread.join()
-    assert collections(clock) == []
+    assert collections(timer) == []
 
 
 @each_handler
@@ -86,19 +98,19 @@ def test_within_a_finalizer(handler, error):
 
 
 @each_handler
-def test_just_before_the_handover_of_a_spawned_fit_is_freed(handler, error):
-    freed_from_the_end = [lightning_spawn.Handover(), Arrives()]
+def test_just_before_the_report_file_of_a_spawned_fit_is_freed(handler, error):
+    freed_from_the_end = [lightning_spawn.ReportFile(), Arrives()]
     with handled_by(handler), pytest.raises(error):
         del freed_from_the_end
         go_on()
 
 
-def test_a_handover_takes_its_file_with_it(tmp_path, monkeypatch):
+def test_a_report_file_is_deleted_when_it_is_freed(tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    handover = lightning_spawn.Handover()
-    handover.send("a report")
+    report_file = lightning_spawn.ReportFile()
+    report_file.write("a report")
     assert list(tmp_path.iterdir())
-    del handover
+    del report_file
     assert not list(tmp_path.iterdir())
 
 

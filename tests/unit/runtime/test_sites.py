@@ -4,7 +4,7 @@ import linecache
 import sys
 import threading
 
-from utilcallbacks.collectors.stack_places import Stacks
+from utilcallbacks.collectors.stack_places import StackReader
 from utilcallbacks.engines.base import Tracer
 from utilcallbacks.runtime import ignore_comments
 from utilcallbacks.runtime.offsets import line_at, position
@@ -29,7 +29,7 @@ def test_an_offset_gives_the_frames_line():
 
 def test_a_sample_in_a_comprehension_names_the_function_around_it():
     sources = Sources()
-    stacks = Stacks(threading.get_ident(), sources, Tracer())
+    stacks = StackReader(threading.get_ident(), sources, Tracer())
 
     def look():
         frames = sys._getframe(1), sys._getframe(2)
@@ -38,8 +38,8 @@ def test_a_sample_in_a_comprehension_names_the_function_around_it():
     def step():
         return next(look() for _ in "a"), sources.site_of(sys._getframe())
 
-    (_, sampled, _), traced = step()
-    assert [site.function for site in (*sampled, traced)] == ["step", "step"]
+    sampled, traced = step()
+    assert [site.function for site in (*sampled.sites, traced)] == ["step", "step"]
 
 
 class Counting:
