@@ -22,7 +22,7 @@ from utilcallbacks.distributed.store_client import StoreClient
 from utilcallbacks.distributed.store_keys import StoreKeys
 from utilcallbacks.distributed.torch.store import TorchStore
 from utilcallbacks.reports.conclude import conclude
-from utilcallbacks.rules.attempt import directly
+from utilcallbacks.rules.core.parts import directly
 
 from .synthetic import SLOW_RANK, messages, run_of_rank_0
 

@@ -94,7 +94,7 @@ class GpuAggregator:
                 metrics.seconds_at.clear()
                 tail = None
             if tail:
-                metrics.guessed = (tail.end - tail.start, tail.pct)
+                metrics.estimated = (tail.end - tail.start, tail.pct)
             if not metrics.readings and reader.latest and now - reader.latest.at < _FRESH_S:
                 _add_reading(metrics, reader.latest)  # an epoch shorter than a tick
         self._epoch_from = now

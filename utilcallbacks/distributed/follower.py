@@ -4,7 +4,8 @@ import math
 
 from msgspec.structs import replace
 
-from ..records.findings import Finding, subject
+from ..records.findings import Finding
+from ..rules.core.policy import subject
 from ..runtime import clock
 from .epoch_exchange import TIMEOUT_S
 from .store_client import StoreClient

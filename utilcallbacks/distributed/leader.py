@@ -3,20 +3,20 @@
 from collections.abc import Callable
 
 from ..analysis.run import Run
-from ..records.findings import Finding, subject
+from ..records.findings import Finding
 from ..records.job import Hang, Orders, Summary, Whereabouts
 from ..records.thresholds import LIMITS
-from ..rules.attempt import Attempt, directly
-from ..rules.job.waiting import BY_COST
+from ..rules.core.parts import Attempt, directly
+from ..rules.core.policy import subject
+from ..rules.core.registry import rule_for
+from ..rules.diagnose.job import job_findings
 from ..runtime import clock
 from .epoch_exchange import TIMEOUT_S
 from .hang import blame
-from .merge import job_findings
 from .store_client import StoreClient
 from .store_keys import Peer
 from .summary import summarize
 
-_COMPARED = (*BY_COST, "straggler", "communication-bound")
 _MAX_FAILING = 3
 
 
@@ -55,13 +55,14 @@ class Leader:
         ended = len(running) < len(self._client.peers)
         self.holds_findings = False
         for finding in found:
-            if finding.code == "stalled" and not self._run.hangs:
+            rule = rule_for(finding.code)
+            if rule.needs_roll_call and not self._run.hangs:
                 continue  # `find_hang` will say whose it is
-            if finding.code in _COMPARED and early:
+            if rule.only_for_cost and early:
                 continue
             waited = at - self._first_seen.setdefault(subject(finding), at) >= grace_s
             everyone = len(finding.ranks or ()) == self._run.start.world_size
-            if now or ended or waited or everyone or finding.code == "stalled":
+            if now or ended or waited or everyone or rule.needs_roll_call:
                 ready.append(finding)
             else:
                 self.holds_findings = True

@@ -7,9 +7,10 @@ import msgspec
 from msgspec.structs import replace
 
 from ..records.encoding import encodable
-from ..records.findings import Finding, subject
+from ..records.findings import Finding
 from ..records.job import Figures, Notes, Standing, Status
 from ..records.thresholds import LIMITS
+from ..rules.core.policy import subject
 
 _Message = TypeVar("_Message")
 

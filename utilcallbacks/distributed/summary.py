@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from ..analysis.job import held_share
 from ..analysis.run import Run
 from ..analysis.totals import Totals
 from ..records.findings import Finding
@@ -12,8 +13,7 @@ from ..records.job import Notes, Standing, Summary, Waits
 from ..records.thresholds import LIMITS
 from ..records.timing import PhaseKind
 from ..records.units import MIB
-from ..rules.job.waiting import held_share
-from ..rules.unjudged import has_unjudged_cpu_work
+from ..rules.diagnose.verdict import has_unjudged_cpu_work
 
 
 def summarize(run: Run, findings: Sequence[Finding]) -> Summary:
@@ -35,6 +35,8 @@ def summarize(run: Run, findings: Sequence[Finding]) -> Summary:
 def _standing(run: Run) -> Standing:
     trace = run.traces.get("train")
     step_s = run.steady.step_s or run.warm_up.step_s
+    # A rank that has only now become slow would be lost in the whole run's shares.
+    has_slowed = bool(run.waits) and run.has_slowed
     return replace(
         _time_shares(run, run.steady, run.waits),
         weights_on_gpu_pct=run.placement.on_gpu_pct if run.placement else None,
@@ -44,17 +46,8 @@ def _standing(run: Run) -> Standing:
         mem_peak_mib=None if run.peak_bytes is None else run.peak_bytes / MIB,
         outcome=run.end.outcome if run.end else None,
         error=run.end.error if run.end else None,
-        lately=_time_shares(run, run.latest.totals, run.latest_waits) if _has_slowed(run) else None,
+        lately=_time_shares(run, run.latest.totals, run.latest_waits) if has_slowed else None,
     )
-
-
-def _has_slowed(run: Run) -> bool:
-    """Then a rank that has only now become slow would be lost in the whole run's shares."""
-    latest = run.latest.totals
-    before_s = run.latest.step_s_before
-    lasting_s = min(LIMITS.warn_cost * run.steady.seconds, LIMITS.new_fault_s)
-    slower = before_s and (latest.step_s or 0) > (1 + LIMITS.step_change) * before_s
-    return bool(run.waits and slower and latest.seconds >= max(lasting_s, LIMITS.certain_after_s))
 
 
 def _time_shares(run: Run, steady: Totals, waits: Waits | None) -> Standing:

@@ -120,6 +120,6 @@ def _log_failure(failure: Degraded) -> None:
     """Logs a failure that came before the fit had a log of its own."""
     from ..outputs import text
     from ..outputs.console import Console
-    from ..rules.readings import degraded_finding
+    from ..rules.monitor_degraded import degraded_finding
 
     Console().say(text.clause(degraded_finding(failure)))

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, ParamSpec
 
-from ..records.findings import CODES
 from ..records.masking import mask_text
+from ..rules import codes
 
 _Arguments = ParamSpec("_Arguments")
 
@@ -73,18 +73,18 @@ def _folder(name: str, value: Any) -> Path | None:
 
 
 def _codes(name: str, value: Any) -> tuple[str, ...]:
-    valid = (*CODES, "warning") if name == "fail_on" else CODES
+    valid = (*codes(), "warning") if name == "fail_on" else codes()
     if value is None:
         return ()
     if not isinstance(value, Iterable):
         raise TypeError(
             f"{name} must be a code or a list of codes, not {value!r}.{_choices('', valid)}"
         )
-    codes = (value,) if isinstance(value, str) else tuple(value)
-    for code in codes:
+    given = (value,) if isinstance(value, str) else tuple(value)
+    for code in given:
         if code not in valid:
             raise ValueError(f"{name} has the unknown code {code!r}.{_choices(code, valid)}")
-    return codes
+    return given
 
 
 def _metric_set(name: str, value: Any) -> Any:

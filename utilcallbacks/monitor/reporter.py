@@ -10,16 +10,16 @@ from ..outputs.console import Console
 from ..outputs.run_log import RunLog
 from ..records.entries import AnyEntry
 from ..records.events import Degraded
-from ..records.findings import CODES, Finding
+from ..records.findings import Finding
 from ..reports.conclude import conclude
 from ..reports.report import RunReport
-from ..rules.attempt import ALL_RULES
-from ..rules.diagnose import diagnose
-from ..rules.readings import degraded_findings
+from ..rules import codes
+from ..rules.core.parts import ALL_RULES
+from ..rules.core.policy import fails, is_settled
+from ..rules.diagnose import diagnose, failure_findings
 from ..runtime.guard import Guard, Part
 from ..runtime.sites import Sources
 from .options import Options
-from .policy import fails, is_settled
 from .recorder import Recorder
 
 
@@ -53,7 +53,7 @@ class LiveReporter:
         self._log = guard.protect(Part.LOG, self._unguarded_log)
         self._first_line = guard.wrap(Part.FIRST_LINE, text.first_line)
         self._unknown_codes = guard.wrap(
-            Part.IGNORE_COMMENTS, lambda: unknown_code_notes(sources.ignore_comments(), CODES)
+            Part.IGNORE_COMMENTS, lambda: unknown_code_notes(sources.ignore_comments(), codes())
         )
 
     @property
@@ -139,7 +139,3 @@ def _findings(run: Run, guard: Guard) -> list[Finding]:
     """The rules' findings or, if the rules as a whole have failed, the monitor's failures."""
     found = guard.run(ALL_RULES, diagnose, run, guard.run)
     return found or guard.run(Part.FAILURE_REPORTS, failure_findings, run) or []
-
-
-def failure_findings(run: Run) -> list[Finding]:
-    return [finding for finding in degraded_findings(run) if finding.code not in run.start.ignore]

@@ -4,6 +4,7 @@ from ..collectors.steps import Step
 from ..distributed.single_process import SingleProcess
 from ..outputs.metrics import Metrics
 from ..records.thresholds import LIMITS
+from ..rules.core.registry import rule_for
 from ..runtime import clock
 from ..runtime.backoff import share_of
 from ..runtime.guard import Guard, Part
@@ -216,7 +217,7 @@ class Scheduler:
         self._has_news = False
         # The rules then take the idle share from the samples, or may put a cost on any line.
         blind = any(gpu.index is None or gpu.unreadable for gpu in run.cards)
-        on_cpu = any(seen.work.code in ("cpu-op", "cpu-tensor") for seen in run.work())
+        on_cpu = any(rule_for(seen.work.code).makes_mixed for seen in run.work())
         self._collectors.stacks.set_thorough(blind or on_cpu)
         self._reporter.run_rules(now)
 

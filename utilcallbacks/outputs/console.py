@@ -18,7 +18,7 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-class _UnlessHandled(logging.Handler):
+class _FallbackHandler(logging.Handler):
     """Writes to stderr while the user has set up no handler of their own."""
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -34,13 +34,17 @@ class _UnlessHandled(logging.Handler):
             sys.stderr.flush()
 
 
-LOGGER.addHandler(_UnlessHandled())
+LOGGER.addHandler(_FallbackHandler())
 if LOGGER.level == logging.NOTSET:
     LOGGER.setLevel(logging.INFO)
 
 
 class Console:
-    """`make_room` ends a line that a progress bar has left open."""
+    """Writes lines to the `utilcallbacks` logger.
+
+    Attributes:
+        make_room: gives a context around each line, which may end a progress bar's open one.
+    """
 
     def __init__(self) -> None:
         self.make_room: Callable[[], contextlib.AbstractContextManager[None]] = (
@@ -55,6 +59,7 @@ class Console:
 
 @contextlib.contextmanager
 def _bars_cleared() -> Iterator[None]:
+    """Takes tqdm's bars off the screen meanwhile."""
     tqdm = getattr(sys.modules.get("tqdm"), "tqdm", None)
     if tqdm is None or not getattr(tqdm, "_instances", None):
         yield

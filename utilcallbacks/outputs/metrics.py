@@ -17,35 +17,36 @@ IDLE_BELOW_PCT = 5
 
 @dataclass
 class GpuMetrics:
-    """One card over an epoch."""
+    """One GPU's readings over an epoch."""
 
     seconds_at: dict[float, float] = field(default_factory=lambda: defaultdict(float))  # by percent
-    guessed: tuple[float, float] | None = None  # seconds and percent that are not yet reported
+    estimated: tuple[float, float] | None = None  # seconds and percent that are not yet reported
     readings: int = 0
     used_bytes: int | None = None
     temperature_c: int | None = None
     sums: dict[str, tuple[float, float]] = field(default_factory=dict)  # value x seconds, seconds
 
     def mean(self, name: str) -> float | None:
+        """The mean over time of a field of the readings."""
         total, seconds = self.sums.get(name, (0, 0))
         return total / seconds if seconds else None
 
     @property
     def distribution(self) -> Mapping[float, float]:
-        """Seconds at each utilization. The guess stands in only where nothing was measured."""
-        return self.seconds_at or ({self.guessed[1]: self.guessed[0]} if self.guessed else {})
+        """Seconds at each utilization. The estimate stands in only where nothing was measured."""
+        return self.seconds_at or ({self.estimated[1]: self.estimated[0]} if self.estimated else {})
 
     @property
     def util_pct(self) -> float | None:
         pairs = [(seconds, pct) for pct, seconds in self.seconds_at.items()]
-        pairs += [self.guessed] if self.guessed else []
+        pairs += [self.estimated] if self.estimated else []
         total = sum(seconds for seconds, _ in pairs)
         return sum(seconds * pct for seconds, pct in pairs) / total if total else None
 
 
 @dataclass
 class Stretch:
-    """The windows of an epoch, or of the time between two interim lines."""
+    """The sum of the windows of an epoch, or of the time between two interim lines."""
 
     warm_up: Totals = field(default_factory=Totals)
     steady: Totals = field(default_factory=Totals)
@@ -60,6 +61,7 @@ class Stretch:
 
     @property
     def timed(self) -> Totals:
+        """The steady windows, or the warm-up's if they have no step."""
         return self.steady if self.steady.steps else self.warm_up
 
     @property
@@ -71,9 +73,9 @@ class Stretch:
         return sum(p.waits for p in inputs) > self.timed.steps / 2 and waited < host / 4
 
 
-def core_metrics(run: Run, stretch: Stretch, cards: Mapping[str, GpuMetrics]) -> Metrics:
-    """The figures that every epoch has."""
-    seconds_at = _pooled(cards.values())
+def core_metrics(run: Run, stretch: Stretch, gpus: Mapping[str, GpuMetrics]) -> Metrics:
+    """The metrics that every epoch has."""
+    seconds_at = _pooled(gpus.values())
     timed = stretch.timed
     trace = run.traces.get("train")
     idle = sum(seconds for pct, seconds in seconds_at.items() if pct < IDLE_BELOW_PCT)
@@ -87,11 +89,11 @@ def core_metrics(run: Run, stretch: Stretch, cards: Mapping[str, GpuMetrics]) ->
     input_known = timed.input_seen and timed.steps and timed.seconds > 0
     return _rounded(
         {
-            "gpu/util_pct": _mean(card.util_pct for card in cards.values()),
+            "gpu/util_pct": _mean(gpu.util_pct for gpu in gpus.values()),
             "gpu/idle_pct": 100 * idle / sum(seconds_at.values()) if seconds_at else None,
             "gpu/mem_peak_mib": _mib(stretch.peak_bytes),
             "gpu/mem_reserved_mib": _mib(stretch.reserved_bytes),
-            "gpu/mem_device_mib": _mib(_sum(card.used_bytes for card in cards.values())),
+            "gpu/mem_device_mib": _mib(_sum(gpu.used_bytes for gpu in gpus.values())),
             "gpu/weights_on_gpu_pct": run.placement.on_gpu_pct if run.placement else None,
             "gpu/ops_on_gpu_pct": trace.on_gpu_pct if trace else None,
             "gpu/step_ms": None if step_s is None else 1e3 * step_s,
@@ -103,49 +105,50 @@ def core_metrics(run: Run, stretch: Stretch, cards: Mapping[str, GpuMetrics]) ->
 def extra_metrics(
     run: Run,
     stretch: Stretch,
-    cards: Mapping[str, GpuMetrics],
+    gpus: Mapping[str, GpuMetrics],
     seconds: float,
     host: tuple[float, int] | None,
 ) -> Metrics:
     """What `metrics="all"` adds. `host` is this process's CPU percent and resident bytes."""
-    seconds_at = _pooled(cards.values())
+    seconds_at = _pooled(gpus.values())
     timed = stretch.timed
-    each = cards.values()
-    power = _sum(card.mean("power_w") for card in each)
+    each = gpus.values()
+    power = _sum(gpu.mean("power_w") for gpu in each)
     pipeline = run.pipelines.get("train")
     samples = timed.steps * (pipeline.batch_size or 0) if pipeline else 0
     metrics: Metrics = {f"gpu/util_p{n}_pct": _percentile(seconds_at, n) for n in (10, 50, 90)}
     metrics |= {
         "gpu/power_w": power,
         "gpu/energy_j": None if power is None else power * seconds,
-        "gpu/temperature_c": highest(*(card.temperature_c for card in each)),
-        "gpu/sm_clock_mhz": _mean(card.mean("clock_mhz") for card in each),
-        "gpu/sm_active_pct": _mean(card.mean("sm_active_pct") for card in each),
-        "gpu/tensor_active_pct": _mean(card.mean("tensor_active_pct") for card in each),
+        "gpu/temperature_c": highest(*(gpu.temperature_c for gpu in each)),
+        "gpu/sm_clock_mhz": _mean(gpu.mean("clock_mhz") for gpu in each),
+        "gpu/sm_active_pct": _mean(gpu.mean("sm_active_pct") for gpu in each),
+        "gpu/tensor_active_pct": _mean(gpu.mean("tensor_active_pct") for gpu in each),
         "gpu/samples_per_s": samples / timed.seconds if samples and timed.seconds > 0 else None,
         "host/cpu_pct": host[0] if host else None,
         "host/ram_mib": _mib(host[1]) if host else None,
     }
     labels = run.placement.devices if run.placement else ()
     for label in labels if len(labels) > 1 else ():
-        metrics |= card_metrics(re.sub(r".*\D", "", label) or "0", cards.get(label, GpuMetrics()))
+        metrics |= card_metrics(re.sub(r".*\D", "", label) or "0", gpus.get(label, GpuMetrics()))
     return _rounded(metrics)
 
 
-def card_metrics(number: str, card: GpuMetrics) -> Metrics:
-    """One of several cards, under the framework's number for it."""
+def card_metrics(number: str, gpu: GpuMetrics) -> Metrics:
+    """The metrics of one of several GPUs, under the framework's number for it."""
     return {
-        f"gpu/{number}/util_pct": card.util_pct,
-        f"gpu/{number}/mem_device_mib": _mib(card.used_bytes),
-        f"gpu/{number}/power_w": card.mean("power_w"),
-        f"gpu/{number}/temperature_c": card.temperature_c,
+        f"gpu/{number}/util_pct": gpu.util_pct,
+        f"gpu/{number}/mem_device_mib": _mib(gpu.used_bytes),
+        f"gpu/{number}/power_w": gpu.mean("power_w"),
+        f"gpu/{number}/temperature_c": gpu.temperature_c,
     }
 
 
-def _pooled(cards: Iterable[GpuMetrics]) -> Mapping[float, float]:
+def _pooled(gpus: Iterable[GpuMetrics]) -> Mapping[float, float]:
+    """The seconds at each utilization, over all the GPUs."""
     pooled: Counter[float] = Counter()
-    for card in cards:
-        pooled.update(card.distribution)
+    for gpu in gpus:
+        pooled.update(gpu.distribution)
     return +pooled
 
 

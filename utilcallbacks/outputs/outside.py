@@ -15,7 +15,7 @@ NOT_SEEN = "Placement was not seen: that takes a Lightning or Keras fit, or a GP
 
 @dataclass
 class Gaps:
-    """The stretches in which a card was idle."""
+    """The stretches in which a GPU was idle."""
 
     count: int = 0
     seconds: float = 0
@@ -23,7 +23,7 @@ class Gaps:
     _open_s: float = 0
 
     def add(self, readings: Iterable[tuple[float, float, float]]) -> None:
-        """Each is a start, an end and a percentage, and follows the one before."""
+        """Adds readings in order, each a start, an end and a percentage."""
         for start, end, pct in readings:
             before = self._open_s
             self._open_s = before + end - start if pct < IDLE_BELOW_PCT else 0
@@ -34,31 +34,31 @@ class Gaps:
                 self.longest_s = max(self.longest_s, self._open_s)
 
 
-def card_line(card: Gpu, use: GpuUse, gaps: Gaps) -> str:
-    """Busy time, idle gaps and memory."""
-    parts = [card.device.label + (f" ({card.name})" if card.name else "")]
+def card_line(gpu: Gpu, use: GpuUse, gaps: Gaps) -> str:
+    """One GPU's line: its busy time, idle gaps and memory."""
+    parts = [gpu.device.label + (f" ({gpu.name})" if gpu.name else "")]
     if use.measured_s:
         parts.append(f"busy {use.busy_s / use.measured_s:.0%} of {duration(use.measured_s)}")
         idle = f", {duration(gaps.seconds)} in all, the longest {duration(gaps.longest_s)}"
         parts.append(plural(gaps.count, "idle gap") + idle if gaps.count else "no idle gaps")
     else:
-        unread = card.mig or "utilization" in card.unreadable
+        unread = gpu.mig or "utilization" in gpu.unreadable
         parts.append("busy n/a" + (", as the driver gives no utilization" if unread else ""))
     memory = [f"{size(use.own_bytes)} held by the command"] if use.own_bytes else []
     if use.used_bytes is not None:
-        of = f" of {size(card.capacity)}" if card.capacity else ""
+        of = f" of {size(gpu.capacity)}" if gpu.capacity else ""
         memory.append(f"card {size(use.used_bytes)}{of}")
     parts.append(f"peak memory {', '.join(memory) or 'n/a'}")
-    if use.strangers and not card.wddm:  # Windows lists the whole desktop
+    if use.strangers and not gpu.wddm:  # Windows lists the whole desktop
         others = "another process" if use.strangers == 1 else f"{use.strangers} other processes"
         parts.append(f"shared with {others}, whose work is in these figures")
-    if not card.listed:
+    if not gpu.listed:
         parts.append("the driver does not name the command's processes, so this card is a guess")
     return plain(" | ".join(parts))
 
 
 def no_card_line(machine: Machine | None) -> str:
-    """Why there are no figures."""
+    """The line that says why no GPU was read."""
     if machine is None:
         return "the NVIDIA driver did not answer, so no GPU was read."
     if not machine.cards:

@@ -3,14 +3,15 @@
 import logging
 from collections.abc import Sequence
 
-from ..records.findings import Finding, Verdict, subject
+from ..records.findings import Finding, Verdict
+from ..rules.core.policy import identity
+from ..rules.core.registry import rule_for
 from ..runtime import clock
 from . import text
 from .console import Console
 
 _EVERY_EPOCH_UNTIL = 10
 _THINNED_GAP_S = 30.0
-_OF_ONE_RANK = ("straggler", "stalled")
 
 
 class RunLog:
@@ -44,13 +45,13 @@ class RunLog:
     def log_findings(self, findings: Sequence[Finding]) -> None:
         """Logs those that are new."""
         for finding in findings:
-            if (key := _identity(finding)) in self._logged:
+            if (key := identity(finding)) in self._logged:
                 continue
             self._logged.add(key)
             if finding.severity == "warning":
                 self._warned[finding.code] = None
                 self._console.say(text.warning(finding), logging.WARNING)
-            elif finding.code == "monitor-degraded":
+            elif rule_for(finding.code).reports_failure:
                 self._console.say(text.clause(finding))
             else:
                 self._clauses.append(text.clause(finding))
@@ -87,16 +88,10 @@ class RunLog:
         clauses, self._clauses = self._clauses, []
         standing = {finding.code for finding in findings if finding.severity == "warning"}
         # A warning is also missing if its rule has failed since.
-        degraded = any(finding.code == "monitor-degraded" for finding in findings)
+        degraded = any(rule_for(finding.code).reports_failure for finding in findings)
         gone = (code for code in self._warned if code not in standing and not degraded)
         clauses += [f"the {code} warning above did not hold over the whole run" for code in gone]
         if self._skipped_epoch:
             self.log_line(self._skipped_epoch)
         if self._verbose and not self.quiet:
             self._console.say(text.verdict_lines(verdict, findings, clauses))
-
-
-def _identity(finding: Finding) -> object:
-    """A finding about one rank is news again when it is about another."""
-    culprit = finding.ranks[0] if finding.ranks and finding.code in _OF_ONE_RANK else None
-    return subject(finding), finding.severity, culprit

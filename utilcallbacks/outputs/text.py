@@ -13,31 +13,31 @@ _MAX_SPEED_UP = 20
 
 
 def plain(text: str) -> str:
-    """Users' names and source stay text: control characters and undecodable bytes are escaped."""
+    """Escapes control characters and undecodable bytes, so users' names and source stay text."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def first_line(run: Run) -> str:
-    """Where training is about to run."""
+    """The line that says where training is about to run."""
     start = run.start
-    line = _placed(run)
+    line = _where_it_trains(run)
     return f"rank {start.rank} of {start.world_size:,}: {line}" if start.world_size > 1 else line
 
 
-def _placed(run: Run) -> str:
+def _where_it_trains(run: Run) -> str:
     placement = run.placement
     if placement is None:
         return "the model's weights could not be read"
     weights = f"{amount(placement.weights)} weights"
     if not run.on_gpu:
         return f"training on the CPU, with {weights}"
-    cards = [
-        (card.device.label, card.name or card.device.name, card.capacity) for card in run.cards
-    ] or [(label, None, None) for label in placement.devices]
-    labels = ", ".join(label for label, _, _ in cards) or "the GPU"
+    gpus = [(gpu.device.label, gpu.name or gpu.device.name, gpu.capacity) for gpu in run.cards] or [
+        (label, None, None) for label in placement.devices
+    ]
+    labels = ", ".join(label for label, _, _ in gpus) or "the GPU"
     kinds = dict.fromkeys(
         ", ".join(filter(None, (name, size(capacity) if capacity else "")))
-        for _, name, capacity in cards
+        for _, name, capacity in gpus
     )
     about = "; ".join(filter(None, kinds))
     share = percent(placement.on_gpu_pct or 0)
@@ -54,9 +54,9 @@ def figures_line(
     util_note: str = "",
 ) -> str:
     """An epoch's line, or an interim one. A missing figure reads n/a, never 0."""
-    util, step_ms, waiting = (
-        metrics.get(f"gpu/{k}") for k in ("util_pct", "step_ms", "input_wait_pct")
-    )
+    util = metrics.get("gpu/util_pct")
+    step_ms = metrics.get("gpu/step_ms")
+    waiting = metrics.get("gpu/input_wait_pct")
     parts = [title]
     if run.on_gpu:
         idle = metrics.get("gpu/idle_pct") or 0
@@ -76,18 +76,18 @@ def figures_line(
 
 
 def _memory(metrics: Mapping[str, float | None], capacity: int | None) -> str:
-    peak, reserved, device = (
-        metrics.get(f"gpu/mem_{k}_mib") for k in ("peak", "reserved", "device")
-    )
-    figures = [
+    peak = metrics.get("gpu/mem_peak_mib")
+    reserved = metrics.get("gpu/mem_reserved_mib")
+    device = metrics.get("gpu/mem_device_mib")
+    amounts = [
         f"{size(v * MIB)} {name}"
         for v, name in ((peak, "in use"), (reserved, "reserved"))
         if v is not None
     ]
     if device is not None:
         of = f" of {capacity / GIB:.1f} GiB" if capacity else ""
-        figures.append(f"card {size(device * MIB)}{of}")
-    return f"memory {', '.join(figures) or 'n/a'}"
+        amounts.append(f"card {size(device * MIB)}{of}")
+    return f"memory {', '.join(amounts) or 'n/a'}"
 
 
 def where(finding: Finding) -> str:
@@ -99,7 +99,7 @@ def where(finding: Finding) -> str:
 
 
 def warning(finding: Finding) -> str:
-    """What happens and what it costs, the line of source, and the fix."""
+    """A warning's lines: what happens and what it costs, the line of source, and the fix."""
     place = where(finding)
     cost = finding.cost or 0
     costs = f" Costs about {cost:.0%} of the run." if cost >= 0.005 else ""
@@ -120,7 +120,7 @@ def clause(finding: Finding) -> str:
 
 
 def speed_up(cost: float) -> str:
-    """What removing a cost gives."""
+    """How many times faster a run is without this cost."""
     factor = 1 / max(1 - cost, 1 / _MAX_SPEED_UP)
     return f"{factor:.1f}x" if factor < _MAX_SPEED_UP else f"{_MAX_SPEED_UP}x or more"
 

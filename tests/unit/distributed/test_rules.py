@@ -6,13 +6,13 @@ from msgspec.structs import replace
 from benchmarks.ranks.synthetic import run_of_rank_0
 from tests.integration.kit import name
 from utilcallbacks.distributed.hang import blame
-from utilcallbacks.distributed.merge import job_findings
 from utilcallbacks.distributed.metrics import job_metrics, shared
 from utilcallbacks.records.events import Stall
 from utilcallbacks.records.findings import Finding
 from utilcallbacks.records.job import Notes, Standing, Summary, Whereabouts
 from utilcallbacks.records.units import ranks
-from utilcallbacks.rules.verdict import verdict
+from utilcallbacks.rules.diagnose.job import job_findings
+from utilcallbacks.rules.diagnose.verdict import verdict
 
 
 def rank(number, held, *findings, notes=None, **standing):
