@@ -1,19 +1,16 @@
 """Watches the GPUs of a program that has no monitor inside it, for `utilcallbacks run`."""
 
 import logging
-import os
 import secrets
 import signal
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path
 
 from msgspec.structs import replace
 
 from .._version import __version__
-from ..analysis.run import Run
 from ..analysis.totals import highest
 from ..collectors.gpu import GpuAggregator
 from ..hardware import vendors
@@ -22,17 +19,15 @@ from ..hardware.sampler import GpuSampler
 from ..hardware.tenants import Tenancy, Tenants
 from ..integrations.command.framework import FRAMEWORK
 from ..monitor.options import Options
+from ..monitor.recorder import Recorder
 from ..outputs import outside, text
 from ..outputs.console import Console
 from ..outputs.metrics import Stretch, card_metrics, core_metrics
-from ..records.encoding import encodable
-from ..records.entries import AnyEntry
 from ..records.environment import Machine
 from ..records.events import FORMAT, FORMAT_VERSION, Degraded, End, Epoch, Start
 from ..records.gpus import Gpus, GpuUse
 from ..records.masking import mask_text
 from ..records.timing import Window
-from ..records.writer import RecordWriter
 from ..rules.diagnose import diagnose
 from ..runtime import clock
 from ..runtime.backoff import share_of
@@ -73,7 +68,7 @@ class OutsideWatcher:
             detailed=False,
             on_error=lambda error: self._guard.fail(Part.GPU_READINGS, error),
         )
-        self._record = _Record(self._guard)
+        self._recorder = Recorder(_start_entry(), self._guard)
         self._machine: Machine | None = None
         self._aggregator: GpuAggregator | None = None  # None until the command is seen on a GPU
         # These four are by the GPU's label.
@@ -98,7 +93,9 @@ class OutsideWatcher:
         """Stop, and leave no record."""
         with self._lock:
             self._stopped.set()
-            self._record.discard()
+            self._recorder.close()
+            if path := self._recorder.path:
+                self._guard.always(Part.RECORD, lambda: path.unlink(missing_ok=True))
         self._sampler.stop()
 
     def finish(self, code: int, attach_error: str | None) -> None:
@@ -166,8 +163,14 @@ class OutsideWatcher:
         aggregator = GpuAggregator(self._sampler, now)
         aggregator.steady_from(now)
         self._sampler.start()
-        self._record.open(self._options.output_dir, self._machine)
+        self._open_record()
         return aggregator
+
+    def _open_record(self) -> None:
+        if folder := self._options.output_dir:
+            self._recorder.open(folder)
+        if self._machine:
+            self._recorder.add(self._machine)
 
     def _close_window(self, aggregator: GpuAggregator, now: float) -> None:
         readers = self._sampler.readers
@@ -175,8 +178,8 @@ class OutsideWatcher:
             replace(reader.card, listed=self._tenancies[reader.card.device.label].listed)
             for reader in readers
         )
-        if gpus != self._record.run.cards:
-            self._record.add(Gpus(gpus))
+        if gpus != self._recorder.run.cards:
+            self._recorder.add(Gpus(gpus))
         measured = aggregator.window(now, [], None)
         window = Window(
             end_s=round(now - self._started_at, 4),
@@ -188,7 +191,7 @@ class OutsideWatcher:
             moments=measured.moments,
         )
         self._window_started_at = now
-        self._record.add(window)
+        self._recorder.add(window)
         for reader in readers:
             label = reader.card.device.label
             since = self._gaps_counted_to.get(label, self._started_at)
@@ -212,28 +215,28 @@ class OutsideWatcher:
         now = clock.now()
         end_s = round(now - self._started_at, 4)
         if self._aggregator is None:
-            self._record.open(self._options.output_dir, self._machine)
+            self._open_record()
         else:
             self._close_window(self._aggregator, now)
             by_gpu = self._aggregator.epoch(now)
-            metrics = core_metrics(self._record.run, Stretch(), by_gpu)
+            metrics = core_metrics(self._recorder.run, Stretch(), by_gpu)
             if len(by_gpu) > 1:
                 for label, of_gpu in by_gpu.items():
                     number = label.removeprefix("GPU ").replace(" slice ", ".")
                     metrics |= card_metrics(number, of_gpu)
-            self._record.add(Epoch(0, end_s, metrics))
-        self._record.add(_end_entry(end_s, code))
-        self._record.close()
+            self._recorder.add(Epoch(0, end_s, metrics))
+        self._recorder.add(_end_entry(end_s, code))
+        self._recorder.close()
 
     def _log_gpus(self, prefix: str = "") -> None:
-        run = self._record.run
+        run = self._recorder.run
         for gpu in run.cards:
             label = gpu.device.label
             use = run.uses.get(label, GpuUse(label))
             self._console.say(prefix + outside.card_line(gpu, use, self._gaps[label]))
 
     def _log_summary(self, attach_error: str | None) -> None:
-        run = self._record.run
+        run = self._recorder.run
         self._log_gpus()
         for finding in diagnose(run, self._guard.run):
             if finding.severity == "warning":
@@ -252,50 +255,16 @@ class OutsideWatcher:
         self._console.say(text.plain(f"[monitor-degraded] {message}: {failure.error}"))
 
 
-class _Record:
-    """The watched run's entries: folded into `run`, and written to a file once one is open."""
-
-    def __init__(self, guard: Guard) -> None:
-        start = Start(
-            format=FORMAT,
-            version=FORMAT_VERSION,
-            package_version=__version__,
-            run_id=secrets.token_hex(4),
-            started_at=time.time(),
-            adapter=FRAMEWORK.name,
-            engine="unknown",
-        )
-        self.run = Run(start)
-        self._guard = guard
-        self._writer: RecordWriter | None = None
-
-    def open(self, folder: Path | None, machine: Machine | None) -> None:
-        """Add the first entries, and create the file if there is a folder for it."""
-        if folder:
-            self._writer = self._guard.run(Part.RECORD, RecordWriter, folder, self.run.start)
-        self._write(self.run.start)
-        if machine:
-            self.add(machine)
-
-    def add(self, entry: AnyEntry) -> None:
-        entry = encodable(entry)
-        self.run.add(entry)
-        self._write(entry)
-
-    def close(self) -> None:
-        if self._writer:
-            self._writer.close()
-
-    def discard(self) -> None:
-        """Close the file and delete it."""
-        if self._writer:
-            self._guard.always(Part.RECORD, self._writer.close)
-            self._guard.always(Part.RECORD, os.remove, self._writer.path)
-            self._writer = None
-
-    def _write(self, entry: AnyEntry) -> None:
-        if self._writer:
-            self._guard.run(Part.RECORD, self._writer.write, entry)
+def _start_entry() -> Start:
+    return Start(
+        format=FORMAT,
+        version=FORMAT_VERSION,
+        package_version=__version__,
+        run_id=secrets.token_hex(4),
+        started_at=time.time(),
+        adapter=FRAMEWORK.name,
+        engine="unknown",
+    )
 
 
 def _end_entry(end_s: float, code: int) -> End:

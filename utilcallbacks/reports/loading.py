@@ -23,8 +23,6 @@ from .conclude import JOB_RULES, conclude
 from .folders import newest_job
 from .report import RunReport
 
-__all__ = ["RecordError", "load"]
-
 # What analysis and rules raise for values that are well typed, but that no run could produce.
 _BAD_VALUE_ERRORS = (ArithmeticError, LookupError, TypeError, ValueError)
 

@@ -11,6 +11,8 @@ from utilcallbacks.distributed.messages import pack, unpack
 from utilcallbacks.distributed.single_process import SingleProcess
 from utilcallbacks.monitor.options import Options
 from utilcallbacks.monitor.recorder import Recorder
+from utilcallbacks.monitor.reporter import LiveReporter
+from utilcallbacks.outputs.console import Console
 from utilcallbacks.outputs.text import plain
 from utilcallbacks.records.events import Stall
 from utilcallbacks.records.findings import Finding
@@ -18,6 +20,7 @@ from utilcallbacks.records.job import Notes
 from utilcallbacks.reports.html import page
 from utilcallbacks.reports.notebook import fragment
 from utilcallbacks.runtime.guard import Guard
+from utilcallbacks.runtime.sites import Sources
 
 ODD = os.fsdecode(b"caf\xe9")
 SHOWN = "caf\ufffd"
@@ -28,11 +31,21 @@ def test_the_record_the_log_and_the_page_go_on(tmp_path, caplog):
     site = replace(SVD, file=f"/{ODD}/{ODD}.py", function=ODD)
     start, *entries, end = fit(cpu_op=site, layer=ODD, card=ODD, host=ODD)
     guard = Guard()
-    recorder = Recorder(start, Options(output_dir=tmp_path / ODD), guard, SingleProcess())
+    recorder = Recorder(start, guard)
+    reporter = LiveReporter(
+        recorder=recorder,
+        sources=Sources(),
+        console=Console(),
+        options=Options(),
+        job=SingleProcess(),
+        guard=guard,
+    )
+    guard.on_failure = reporter.log_failure
+    recorder.open(tmp_path / ODD)
     guard.fail("a part", OSError(ODD))
     for entry in (*entries, end):
         recorder.add(entry)
-    report = recorder.close()
+    report = reporter.close()
     assert guard.off == {"a part"}
     assert load(tmp_path / ODD) == report
     assert (report.outcome, len(report.epochs)) == ("finished", 3)
