@@ -1,6 +1,6 @@
 """The conclusions: findings, the verdict and each epoch's metrics."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgspec
@@ -10,43 +10,6 @@ from .units import ranks
 
 Severity = Literal["info", "warning"]
 RanOn = Literal["gpu", "mixed", "cpu", "unknown"]
-
-CODES = (
-    "gpu-not-used",
-    "cpu-tensor",
-    "cpu-op",
-    "host-transfer",
-    "host-sync",
-    "host-code",
-    "input-bound",
-    "epoch-start-stall",
-    "loop-overhead",
-    "small-steps",
-    "recompiling",
-    "slow-path",
-    "memory-growth",
-    "out-of-memory",
-    "memory-pressure",
-    "memory-preallocated",
-    "throttled",
-    "gpu-shared",
-    "stalled",
-    "straggler",
-    "communication-bound",
-    "gpus-unused",
-    "stray-context",
-    "readings-limited",
-    "monitor-degraded",
-)
-# One of these is one finding, though its cause or its hottest line may shift as evidence grows.
-_ONE_PER_RUN = (
-    "host-code",
-    "input-bound",
-    "epoch-start-stall",
-    "memory-pressure",
-    "gpu-not-used",
-    "straggler",
-)
 
 
 class Finding(msgspec.Struct, frozen=True, kw_only=True):
@@ -69,27 +32,6 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
 def at(site: Site | None) -> dict[str, Any]:
     """The fields of a finding that name `site`."""
     return {"file": site.file, "line": site.line, "source": site.text or None} if site else {}
-
-
-def subject(finding: Finding) -> tuple[object, ...]:
-    """What makes it the same finding later in the fit, or on another rank."""
-    if finding.code in _ONE_PER_RUN:
-        return (finding.code, finding.cause == "batch-transfer")
-    if finding.code in ("monitor-degraded", "readings-limited"):
-        return (finding.code, finding.cause or finding.message)
-    if finding.code == "loop-overhead":
-        owner = "" if finding.cause == "checkpoint" else (finding.op or "").partition(".")[0]
-        return (finding.code, finding.cause, owner)
-    if finding.code == "cpu-tensor":  # a layer on the CPU gains its line later, from a traced step
-        return (finding.code, finding.cause, finding.layer)
-    return (finding.code, finding.cause, finding.file, finding.line, finding.layer)
-
-
-def ranked(findings: Iterable[Finding]) -> list[Finding]:
-    """What ended the run comes first; a warning with no measured cost follows those with one."""
-    return sorted(
-        findings, key=lambda f: (f.severity != "warning", f.code != "out-of-memory", -(f.cost or 0))
-    )
 
 
 class Verdict(msgspec.Struct, frozen=True):
@@ -137,3 +79,32 @@ def _in_one_line(finding: Finding) -> str:
     place = f"{finding.file}:{finding.line}: " if finding.file else ""
     who = f"{ranks(finding.ranks)}: " if finding.ranks else ""
     return f"[{finding.code}] {who}{place}{finding.message} {finding.advice or ''}".strip()
+
+
+CODES = (
+    "gpu-not-used",
+    "cpu-tensor",
+    "cpu-op",
+    "host-transfer",
+    "host-sync",
+    "host-code",
+    "input-bound",
+    "epoch-start-stall",
+    "loop-overhead",
+    "small-steps",
+    "recompiling",
+    "slow-path",
+    "memory-growth",
+    "out-of-memory",
+    "memory-pressure",
+    "memory-preallocated",
+    "throttled",
+    "gpu-shared",
+    "stalled",
+    "straggler",
+    "communication-bound",
+    "gpus-unused",
+    "stray-context",
+    "readings-limited",
+    "monitor-degraded",
+)

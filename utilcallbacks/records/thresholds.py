@@ -28,7 +28,6 @@ class Thresholds:
     # Noise cannot take a cost back under `warn_cost` when it is this high after this long.
     certain_cost: float = 0.20
     certain_after_s: float = 1.5
-    settled_after_s: float = 30.0
     # A worker's queue or a framework's own bookkeeping costs this much, so no fix removes less.
     least_wait_s: float = 0.002
     # Without a GPU, overheads are small beside this or do not matter.

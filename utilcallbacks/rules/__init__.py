@@ -11,12 +11,9 @@ and its docstring is its section of the docs. Everything else is in a subfolder:
 import functools
 import pkgutil
 
-_MOVED = ("attempt", "not_used", "obstacles", "readings", "stall", "unjudged", "verdict")
-
 
 @functools.cache
 def codes() -> tuple[str, ...]:
     """Every finding code, in alphabetical order. No rule is imported to list them."""
     modules = (module.name for module in pkgutil.iter_modules(__path__) if not module.ispkg)
-    modules = (name for name in modules if name not in _MOVED)
     return tuple(sorted(name.replace("_", "-") for name in modules))

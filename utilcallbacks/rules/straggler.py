@@ -57,10 +57,6 @@ class Lag(NamedTuple):
     because: Finding | None  # the slowest rank's own finding that explains it
     waiting: dict[int, float]  # for each rank that waits, the share of its time that it waits
 
-    @property
-    def leads(self) -> dict[int, float]:
-        return self.waiting
-
 
 def find_lag(summaries: Sequence[Summary]) -> Lag | None:
     """Find the slow ranks of the whole run, or else those since its steps became slower.

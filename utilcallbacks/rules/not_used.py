@@ -1,5 +1,0 @@
-"""Moved."""
-
-from .gpu_not_used import explain
-
-__all__ = ["explain"]

@@ -1,3 +1,0 @@
-"""Moved."""
-
-LIBRARY_NOT_FOUND = 12

@@ -1,5 +1,0 @@
-"""Moved."""
-
-from .diagnose.verdict import verdict
-
-__all__ = ["verdict"]
