@@ -45,13 +45,6 @@ class _LimitError(Exception):
     """A line is nested too deeply, or holds too large a number. The message says which."""
 
 
-def _check_magnitude(number: str) -> None:
-    if abs(float(number)) >= 10**MAX_DIGITS:
-        raise _LimitError(f"a number is past the limit of {MAX_DIGITS} digits")
-
-
-# msgspec takes integers of any size and has no hook for them, so `json` checks the numbers.
-_NUMBER_CHECKER = json.JSONDecoder(parse_int=_check_magnitude, parse_float=_check_magnitude)
 _HEADER_DECODER = msgspec.json.Decoder(_Header)
 _ENTRY_DECODER: msgspec.json.Decoder[AnyEntry] = msgspec.json.Decoder(AnyEntry)
 
@@ -197,11 +190,22 @@ def _decode_entry(file: Path, number: int, line: str, written_by: str) -> AnyEnt
 def _decode(decoder: msgspec.json.Decoder[_Decoded], line: str) -> _Decoded:
     """Decode a line of JSON. One that is past a limit raises `_LimitError`."""
     try:
-        with suppress(json.JSONDecodeError):  # `decoder` reports these, in clearer words
-            _NUMBER_CHECKER.decode(line)
+        _check_numbers(line)
         return decoder.decode(line)
     except RecursionError:
         raise _LimitError("nested deeper than the JSON decoder can follow") from None
+
+
+def _check_numbers(line: str) -> None:
+    """Refuse a number that is too large.
+
+    msgspec takes integers of any size and has no hook for them, so `json` lists the numbers.
+    """
+    numbers: list[str] = []
+    with suppress(json.JSONDecodeError):  # msgspec reports these next, in clearer words
+        json.loads(line, parse_int=numbers.append, parse_float=numbers.append)
+    if max(map(abs, map(float, numbers)), default=0) >= 10**MAX_DIGITS:
+        raise _LimitError(f"a number is past the limit of {MAX_DIGITS} digits")
 
 
 def _is_cut_short(line: str) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..analysis.run import Run
 from ..analysis.time_split import time_split
-from ..distributed.merge import rank_rows
+from ..distributed.ranks import rank_rows
 from ..distributed.summary import summarize
 from ..records.findings import Finding, Verdict
 from ..records.job import Summary
