@@ -1,5 +1,0 @@
-"""Moved."""
-
-from .ranks import rank_rows
-
-__all__ = ["rank_rows"]
