@@ -23,7 +23,8 @@ QUIET = {
 
 
 @pytest.fixture(autouse=True)
-def a_host_with_a_card(nvml, monkeypatch, tmp_path):
+def a_host_with_a_gpu(nvml, virtual_time, monkeypatch, tmp_path):
+    """In virtual time the driver answers at once, however busy the machine is."""
     stage(monkeypatch, tmp_path)
 
 

@@ -21,6 +21,7 @@ SCRIPT = """
 
     import keras, numpy as np, pytest, tensorflow as tf
     from tests.integration.machines import NO_LIBRARY, stage
+    from tests.virtual.clock import VirtualClock
     from tools.simgpu import nvml
     from utilcallbacks.keras import GPUMonitor
 
@@ -35,6 +36,7 @@ SCRIPT = """
 
     def fit(name, keys={}, system="Linux", mask=None, cuda=True, **machine):
         with pytest.MonkeyPatch.context() as patch:
+            VirtualClock().install(patch)  # the driver answers at once, on any machine
             stage(patch, Path(name), **machine)
             patch.setattr(platform, "system", lambda: system)
             if mask is not None:

@@ -35,7 +35,7 @@ def _sharded(**options):
     return net
 
 
-def _train(seen, net, steps=8, gpu_s=0.01):
+def _train(seen, net, steps=8, gpu_s=0.002):
     optimizer = torch.optim.Adam(net.parameters())
     with GPUMonitor(net, optimizer) as seen.monitor:
         for batch in seen.monitor.epoch(loader(steps)):

@@ -8,6 +8,8 @@ import signal
 import threading
 import time
 import warnings
+from pathlib import Path
+from unittest import mock
 
 import lightning.pytorch as pl
 import torch
@@ -16,10 +18,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import utilcallbacks.torch
+from tests.integration.kit import wait_until
 from tests.integration.kit_job import RANK
 from tests.integration.kit_lightning import QUIET, Net, loader
 from tools.device import DEVICE, gpu
 from tools.simgpu import nvml
+from utilcallbacks.distributed.store_client import StoreClient
 from utilcallbacks.lightning import GPUMonitor
 
 warnings.simplefilter("ignore")
@@ -27,7 +31,10 @@ METHODS = {cls: dict(vars(cls)) for cls in (dist.ProcessGroup, dist.Work)}
 
 
 class Rows(pl.loggers.Logger):
-    name, version = "rows", 0
+    """A logger that keeps its rows in a list."""
+
+    name = "rows"
+    version = 0
 
     def __init__(self, rows):
         self.rows = rows
@@ -40,9 +47,12 @@ class Rows(pl.loggers.Logger):
 
 
 class Watch(pl.Callback):
+    """Counts steps, and notes each epoch's metrics and the monitor's keys in the store."""
+
     def __init__(self, seen):
         self.seen = seen
-        seen.shown, seen.keys, seen.steps, seen.epoch_ends = [], [], 0, []
+        seen.shown = []
+        seen.keys = []
 
     def on_train_batch_start(self, trainer, *_):
         self.seen.steps += 1
@@ -50,7 +60,6 @@ class Watch(pl.Callback):
     def on_train_epoch_end(self, trainer, module):
         self.seen.shown.append({k: v.item() for k, v in trainer.callback_metrics.items()})
         self.seen.keys.append(_our_keys())
-        self.seen.epoch_ends.append(time.perf_counter())
 
 
 def _our_keys():
@@ -60,7 +69,23 @@ def _our_keys():
     return sum("utilcallbacks/" in key for key in store.list_keys())
 
 
+def _noting_time_outs(seen):
+    """Fill `seen.waited_in_vain` with the step count at each wait for a rank that ran out."""
+    wait = StoreClient.wait
+
+    def noting(*args, **kwargs):
+        in_time = wait(*args, **kwargs)
+        if not in_time:
+            seen.waited_in_vain.append(seen.steps)
+        return in_time
+
+    seen.steps = 0
+    seen.waited_in_vain = []
+    return mock.patch.object(StoreClient, "wait", noting)
+
+
 def fit(seen, net, data, epochs=1, busy=True, on=(0, 1), callbacks=(), **options):
+    """A Lightning fit with a monitor on the ranks `on`. With `busy`, a waiting GPU reads busy."""
     seen.monitor = GPUMonitor(**options) if RANK in on else None
     seen.rows = []
     arguments = QUIET | gpu.trainer_kwargs(devices=2) | {"logger": Rows(seen.rows)}
@@ -73,7 +98,8 @@ def fit(seen, net, data, epochs=1, busy=True, on=(0, 1), callbacks=(), **options
         callbacks=[Watch(seen), *callbacks, *filter(None, [seen.monitor])],
         **arguments,
     )
-    trainer.fit(net, data)
+    with _noting_time_outs(seen):
+        trainer.fit(net, data)
     dist.barrier()
     seen.keys_left = _our_keys()
     seen.restored = all(dict(vars(cls)) == methods for cls, methods in METHODS.items())
@@ -81,6 +107,7 @@ def fit(seen, net, data, epochs=1, busy=True, on=(0, 1), callbacks=(), **options
 
 
 def healthy(seen):
+    """Each epoch outlasts a few of the driver's readings, so that it has every metric."""
     fit(seen, Net(0.05), loader(15), epochs=3, metrics="all", output_dir=seen.folder)
 
 
@@ -92,11 +119,33 @@ def slow_input_idle(seen):
     fit(seen, Net(0.02, after=_read), loader(35, 0.06 * RANK), busy=False)
 
 
-def slow_card(seen):
-    """The gradients fill several buckets, and the wait is at the first."""
-    net = Net(0.09 if RANK == 0 else 0.03)
+def _wide(gpu_s):
+    """Its gradients fill several buckets, and the wait is at the first."""
+    net = Net(gpu_s)
     net.body = torch.nn.Sequential(torch.nn.Linear(16, 20_000), torch.nn.Linear(20_000, 16))
-    fit(seen, net, loader(22))
+    return net
+
+
+def several_buckets(seen):
+    fit(seen, _wide(0.002), loader(8))
+
+
+def reads_the_loss(seen):
+    fit(seen, Net(0.002, after=_read), loader(8), busy=False)
+
+
+def own_collectives(seen):
+    """With no DDP, the loop's own call is the only collective."""
+    net = torch.nn.Linear(16, 1).to(f"{DEVICE}:{RANK}")
+    with utilcallbacks.torch.GPUMonitor(net) as seen.monitor:
+        for batch in seen.monitor.epoch(loader(8)):
+            net(batch.to(net.weight.device)).sum().backward()
+            dist.all_reduce(net.weight.grad)
+    dist.barrier()
+
+
+def slow_gpu(seen):
+    fit(seen, _wide(0.09 if RANK == 0 else 0.03), loader(22))
 
 
 def slow_host_code(seen):
@@ -139,11 +188,11 @@ def cpu_ops(seen):
         torch.linalg.inv(net.body.weight.detach().cpu())
         _on_rank_1(net, loss)
 
-    fit(seen, Net(0.01, after=step), loader(12), epochs=2)
+    fit(seen, Net(0, after=step), loader(12), epochs=2, output_dir=seen.folder)
 
 
 def long_epoch(seen):
-    fit(seen, Net(0.03), loader(50), report_interval=0.5)
+    fit(seen, Net(0.03), loader(30), report_interval=0.3)
 
 
 def callbacks_on_our_key(seen):
@@ -176,17 +225,33 @@ def only_rank_1(seen):
 
 
 def hangs(seen):
+    """Rank 1 hangs until rank 0 has logged it."""
+    signal_file = Path("the stall is reported")
+    reported = threading.Event()
+
+    def relay():
+        try:
+            if RANK == 0:
+                wait_until(lambda: any("[stalled]" in line for line in seen.log))
+                signal_file.touch()
+            wait_until(signal_file.exists)
+        finally:
+            reported.set()
+
     def hang(net, loss):
         if RANK == 1 and net.global_step == 8:
-            threading.Event().wait(3.5)
+            reported.wait()
 
-    fit(seen, Net(0.01, after=hang), loader(12), stall_timeout=1, output_dir=seen.folder)
+    threading.Thread(target=relay).start()
+    fit(seen, Net(0, after=hang), loader(12), stall_timeout=1, output_dir=seen.folder)
 
 
 def saves_for_long(seen):
+    """Rank 0 saves until it has worked out why rank 1 stands still."""
+
     class Slow:
         def __reduce__(self):
-            time.sleep(3)
+            wait_until(lambda: seen.monitor.report.run.hangs)
             return int, ()
 
     def save(net, loss):
@@ -204,16 +269,18 @@ def stray_context(seen):
     nvml.reset()
 
 
-def _hand_written(seen, steps, epochs, **options):
+def _hand_written(seen, steps, epochs, gpu_s):
+    """`steps` and `gpu_s` have a value for each rank."""
     net = torch.nn.Linear(16, 1).to(f"{DEVICE}:{RANK}")
-    ddp, optimizer = DistributedDataParallel(net), torch.optim.SGD(net.parameters(), lr=0.01)
-    seen.monitor = utilcallbacks.torch.GPUMonitor(ddp, optimizer, **options)
-    with seen.monitor as monitor:
+    ddp = DistributedDataParallel(net)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+    seen.monitor = utilcallbacks.torch.GPUMonitor(ddp, optimizer)
+    with _noting_time_outs(seen), seen.monitor as monitor:
         for _ in range(epochs):
             with ddp.join() if steps[0] != steps[1] else contextlib.nullcontext():
                 for batch in monitor.epoch(loader(steps[RANK])):
                     loss = ddp(batch.to(net.weight.device)).square().mean()
-                    gpu.launch(0.03 if RANK else 0.01)
+                    gpu.launch(gpu_s[RANK])
                     optimizer.zero_grad()
                     loss.backward()
                     optimizer.step()
@@ -221,11 +288,15 @@ def _hand_written(seen, steps, epochs, **options):
 
 
 def hand_written(seen):
-    _hand_written(seen, (30, 30), 2)
+    _hand_written(seen, steps=(8, 8), epochs=1, gpu_s=(0.002, 0.002))
+
+
+def slow_hand_written(seen):
+    _hand_written(seen, steps=(30, 30), epochs=2, gpu_s=(0.01, 0.03))
 
 
 def uneven_inputs(seen):
-    _hand_written(seen, (12, 16), 4)
+    _hand_written(seen, steps=(12, 16), epochs=4, gpu_s=(0.01, 0.03))
 
 
 class Branches(torch.nn.Module):

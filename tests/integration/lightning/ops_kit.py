@@ -7,10 +7,11 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.integration import kit_lightning
-from tests.integration.kit import whole
-from tools.device import gpu
+from tests.integration.kit import untimed, whole
 
-BATCH, WIDTH, CLASSES = 32, 64, 4
+BATCH = 32
+WIDTH = 64
+CLASSES = 4
 OP_CODES = ("cpu-op", "cpu-tensor", "host-transfer", "host-sync")
 
 
@@ -56,22 +57,15 @@ def loader(steps):
     return DataLoader(TensorDataset(x, y), batch_size=BATCH)
 
 
-class Busy(pl.Callback):
-    """Keeps the GPU the limit, so that no finding is about time."""
-
-    def on_train_batch_start(self, *_):
-        gpu.launch(0.01)
-
-
 def fit(model, steps=10, validation=0, callbacks=(), **options):
     """Train, and return the monitor's report."""
     loaders = loader(steps), loader(validation) if validation else None
-    return kit_lightning.fit(model, *loaders, callbacks=[Busy(), *callbacks], **options)
+    return kit_lightning.fit(model, *loaders, callbacks=callbacks, **options)
 
 
 def fit_unwatched(model, steps=10, validation=0, callbacks=(), **options):
     """The same fit with no monitor."""
-    trainer = kit_lightning.trainer([Busy(), *callbacks], limit_val_batches=validation, **options)
+    trainer = kit_lightning.trainer(callbacks, limit_val_batches=validation, **options)
     trainer.fit(model, loader(steps), loader(validation) if validation else None)
 
 
@@ -81,10 +75,12 @@ def is_traced():
 
 
 def op_findings(report):
-    return [finding for finding in whole(report).findings if finding.code in OP_CODES]
+    """The findings that a traced step gives."""
+    return [finding for finding in untimed(whole(report)) if finding.code in OP_CODES]
 
 
 def only(report):
+    """The one op finding."""
     (finding,) = op_findings(report)
     return finding
 

@@ -21,7 +21,7 @@ from utilcallbacks.records.findings import CODES
 from utilcallbacks.records.writer import RecordWriter
 
 LAYERS = tuple(
-    f"utilcallbacks.{layer}."
+    f"utilcallbacks.{layer}"
     for layer in ("engines", "rules", "outputs", "hardware", "records.writer")
 )
 ENTRIES = (
@@ -35,7 +35,7 @@ ENTRIES = (
     "TorchEngine.compiled",
     "TorchTracer.begin",
     "TorchTracer.end",
-    "Recorder._record",
+    "EventBuilder._record",
     "Calls.enter",
     "OpReader.read",
     "_Stream.mark",

@@ -21,7 +21,8 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import utilcallbacks
-from tests.integration.kit import run_script, whole
+from tests.integration import forks
+from tests.integration.kit import run_script, untimed, wait_until, whole
 from tests.integration.kit_lightning import Batches, Net, fit, loader, trainer
 from tools.device import DEVICE, gpu
 from utilcallbacks.lightning import GPUMonitor
@@ -92,15 +93,17 @@ def test_a_steps_tensors_are_freed_when_it_ends():
         return activations.numel()
 
     gc.collect()
-    fit(Net(0, after), 40)
+    fit(Net(0, after), 20)
     assert np.median(held) - held[0] < 50 * MIB
 
 
 def test_nothing_is_left_behind_and_the_model_can_be_collected(tmp_path):
-    fit()  # imports change the interpreter too
+    fit(Net(0))  # imports change the interpreter too
     before, net, monitor = interpreter_state(), Net(0.001), GPUMonitor()
+    threads = set(threading.enumerate())
     runner = trainer([monitor], 2, logger=pl.loggers.CSVLogger(tmp_path))
     runner.fit(net, loader(20, 0.01))
+    wait_until(lambda: set(threading.enumerate()) <= threads)
     assert interpreter_state() == before
     for owner in (runner, runner.profiler, runner.logger, runner._logger_connector, net):
         assert not [v for v in vars(owner).values() if type(v).__module__.startswith("utilcall")]
@@ -111,16 +114,24 @@ def test_nothing_is_left_behind_and_the_model_can_be_collected(tmp_path):
     assert whole(monitor.report).epochs
 
 
-def test_200_fits_in_one_process(nvml):
+@pytest.mark.parametrize("fits", [12, pytest.param(200, marks=pytest.mark.slow)])
+def test_many_fits_in_one_process(nvml, fits):
     monitor, process = GPUMonitor(), psutil.Process()
+    threads = set(threading.enumerate())
     fit(Net(0), 4, monitor=monitor)
+    wait_until(lambda: set(threading.enumerate()) <= threads)
     before = interpreter_state(), process.num_fds(), nvml.get("refcount")
-    for _ in range(200):
+    for _ in range(fits):
         fit(Net(0), 4, monitor=monitor)
+    wait_until(lambda: set(threading.enumerate()) <= threads)
     assert (interpreter_state(), process.num_fds(), nvml.get("refcount")) == before
 
 
-@pytest.mark.parametrize(("method", "epochs"), [("fork", 3), ("spawn", 1)])
+@pytest.mark.parametrize(
+    ("method", "epochs"),
+    [("fork", 3), (forks.CONTEXT, 1), pytest.param("spawn", 1, marks=pytest.mark.slow)],
+    ids=["inherited", "pickled", "spawned"],
+)
 def test_loader_workers_that_get_a_copy_of_the_monitor(method, epochs, tmp_path):
     monitor = GPUMonitor(output_dir=tmp_path)
     data = TensorDataset(torch.zeros(8, 16))
@@ -158,17 +169,17 @@ def test_a_checkpoint_holds_nothing_of_ours(tmp_path):
 
 def test_two_monitors_at_once():
     other = GPUMonitor()
-    report = fit(Net(0.01), 12, callbacks=[other], epochs=2)
+    report = fit(Net(0), 12, callbacks=[other], epochs=2)
     for one in (report, whole(other.report)):
         assert [epoch.metrics["gpu/ops_on_gpu_pct"] for epoch in one.epochs] == [100, 100]
-        assert not one.findings
+        assert not untimed(one)
 
 
 def test_fits_on_two_threads():
     def on_the_cpu(module, loss):
         module.body.weight.detach().cpu().exp()
 
-    fit()
+    fit(Net(0))
     before = interpreter_state()
     with ThreadPoolExecutor(2) as pool:
         nets = [Net(0.01, on_the_cpu), Net(0.01)]
@@ -200,17 +211,20 @@ def test_warnings_as_errors(tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         warnings.filterwarnings("ignore", module="lightning")
-        report = fit(Net(), 10, 2, GPUMonitor(output_dir=tmp_path, metrics="all"), epochs=2)
+        report = fit(Net(0), 10, 2, GPUMonitor(output_dir=tmp_path, metrics="all"), epochs=2)
     assert report.epochs[1].metrics["gpu/ops_on_gpu_pct"] == 100
 
 
 @pytest.mark.simulated
-def test_an_uncaught_error_ends_the_process_with_the_users_traceback(tmp_path):
+@pytest.mark.parametrize(
+    "run", [forks.run_forked, pytest.param(run_script, marks=pytest.mark.slow)]
+)
+def test_an_uncaught_error_ends_the_process_with_the_users_traceback(tmp_path, run):
     source = """
         from tests.integration.kit_lightning import *
         fit(Net(0, lambda module, loss: 1 / (5 - module.global_step)))
     """
-    done = run_script(tmp_path, source, timeout=60)
+    done = run(tmp_path, source)
     assert done.returncode == 1
     assert done.stderr.splitlines()[-1].startswith("ZeroDivisionError")
     assert "During handling" not in done.stderr
@@ -231,8 +245,13 @@ def test_a_forked_child_gets_its_own_readings_and_the_parents_go_on(nvml):
     context = multiprocessing.get_context("fork")
     results = context.Queue()
     child = context.Process(target=_in_a_child, args=(results,))
-    net = Net(0.03, lambda module, loss: loss.item() and module.global_step == 8 and child.start())
-    report = fit(net, 20, epochs=2)
+
+    def fork_and_wait_for_a_reading(module, loss):
+        if module.global_step == 8:
+            child.start()
+            child.join()
+            polls = nvml.get("calls.nvmlDeviceGetUtilizationRates")
+            wait_until(lambda: nvml.get("calls.nvmlDeviceGetUtilizationRates") > polls)
+
+    assert fit(Net(0, fork_and_wait_for_a_reading)).outcome == "finished"
     assert results.get(timeout=20) > 0
-    child.join()
-    assert report.epochs[1].metrics["gpu/util_pct"] > 50

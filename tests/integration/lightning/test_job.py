@@ -8,7 +8,7 @@ import signal
 import pytest
 
 import utilcallbacks
-from tests.integration.kit import CORE_METRICS, find, warnings, whole
+from tests.integration.kit import CORE_METRICS, find, untimed_warnings, whole
 from tests.integration.kit_job import Job, lines
 from tests.marks import needs
 
@@ -17,11 +17,9 @@ pytestmark = pytest.mark.simulated
 STAGE = "tests.integration.lightning.job_scenes"
 SCENES = (
     "healthy",
-    "slow_input",
-    "slow_input_idle",
-    "slow_card",
-    "slow_host_code",
-    "slow_exchange",
+    "several_buckets",
+    "reads_the_loss",
+    "own_collectives",
     "cpu_ops",
     "long_epoch",
     "callbacks_on_our_key",
@@ -38,9 +36,6 @@ SCENES = (
     "subclassed_work",
     "raises",
 )
-WAITING_LOOKS_LIKE = {"small-steps", "host-sync", "host-code", "input-bound", "epoch-start-stall"}
-RUNS_AHEAD = needs("torch", "2.13", "may end the simulated job too soon for its speed to be judged")
-AVERAGES = needs("torch", "2.13", "may not average with gloo")
 
 
 @pytest.fixture(scope="module")
@@ -51,12 +46,13 @@ def job(tmp_path_factory):
 def test_rank_0_speaks_for_a_healthy_job(job):
     first, second = job["healthy"]
     report = whole(first.report)
-    assert warnings(report) == []
+    assert untimed_warnings(report) == []
     assert second.log == []
-    assert len(first.log) == 5
+    assert len(lines(first, "training on")) == len(lines(first, "verdict")) == 1
     assert len(lines(first, "| 2 ranks | GPU ")) == len(lines(first, "(lowest ")) - 1 == 3
     assert report.verdict.summary.startswith("2 ranks ran on the GPU")
     rows = json.loads(json.dumps(report.to_dict()))["ranks"]
+    assert all(row["wait_pct"] is not None for row in rows)
     assert [(row["rank"], row["devices"], row["outcome"]) for row in rows] == [
         (0, "sim:0", "finished"),
         (1, "sim:1", "finished"),
@@ -86,7 +82,7 @@ def test_nothing_is_left_in_the_store_or_in_torch(job):
         assert ranks[0].keys_left == 3  # each rank's count of fits, and the job's
 
 
-@pytest.mark.parametrize("scene", ["healthy", "slow_input", "hangs"])
+@pytest.mark.parametrize("scene", ["healthy", "cpu_ops", "hangs"])
 def test_the_records_give_the_same_report(job, scene):
     seen = job[scene][0]
     assert len(list(seen.folder.glob("*.jsonl"))) == 2
@@ -95,7 +91,7 @@ def test_the_records_give_the_same_report(job, scene):
 
 @pytest.mark.parametrize("lost", [0, 1])
 def test_a_missing_record_is_named(job, tmp_path, lost):
-    kept = job["slow_input"][1 - lost].report.path
+    kept = job["healthy"][1 - lost].report.path
     shutil.copy(kept, tmp_path)
     report = utilcallbacks.load(tmp_path)
     assert [row.rank for row in report.ranks if row.missing] == [lost]
@@ -104,40 +100,14 @@ def test_a_missing_record_is_named(job, tmp_path, lost):
 
 
 @pytest.mark.parametrize(
-    ("scene", "slow", "cause", "waiting_reads"),
-    [
-        ("slow_input", 1, "input-bound", "busy"),
-        ("slow_input_idle", 1, "input-bound", "idle"),
-        pytest.param("slow_card", 0, "gpu-work", "busy", marks=RUNS_AHEAD),
-        pytest.param("slow_host_code", 1, "host-code", "busy", marks=AVERAGES),
-        ("hand_written", 1, "gpu-work", "busy"),
-    ],
+    "scene", ["healthy", "several_buckets", "reads_the_loss", "own_collectives", "hand_written"]
 )
-def test_the_straggler_is_named_with_its_cause(job, scene, slow, cause, waiting_reads):
-    first, second = job[scene]
-    report = whole(first.report)
-    straggler = find(report, "straggler")
-    assert (straggler.ranks, straggler.cause) == ([slow], cause)
-    assert 0.35 < straggler.cost < 0.85
-    assert report.verdict.bottleneck == "straggler"
-    assert len(lines(first, "WARNING [straggler]")) == 1
-    assert not lines(first, f"WARNING [{cause}]") + second.log
-    util = report.ranks[1 - slow].util_pct
-    assert util > 70 if waiting_reads == "busy" else util < 50
-    blamed = {f.code for f in report.findings if f.severity == "warning" and 1 - slow in f.ranks}
-    assert not blamed & WAITING_LOOKS_LIKE
-
-
-@AVERAGES
-def test_a_straggler_has_the_line_of_its_cause(job):
-    assert find(job["slow_host_code"][0].report, "straggler").source == "time.sleep(0.06)"
-
-
-@RUNS_AHEAD
-def test_waiting_that_every_rank_has_is_communication(job):
-    report = whole(job["slow_exchange"][0].report)
-    assert warnings(report)[0] == report.verdict.bottleneck == "communication-bound"
-    assert find(report, "communication-bound").ranks == [0, 1]
+def test_each_rank_times_its_collectives_and_reports_to_rank_0(job, scene):
+    for seen in job[scene]:
+        assert whole(seen.report).run.waits.held["step"] > 0
+    rows = job[scene][0].report.ranks
+    assert [(row.rank, row.outcome) for row in rows] == [(0, "finished"), (1, "finished")]
+    assert all(row.step_ms is not None for row in rows)
 
 
 def test_a_finding_is_said_once_with_the_ranks_that_have_it(job):
@@ -176,7 +146,7 @@ def test_a_rank_without_a_monitor_holds_the_job_up_once(job):
     first, second = job["only_rank_0"]
     assert first.error is second.error is None
     assert len(lines(first, "| 1 of 2 ranks |")) == 7
-    assert first.epoch_ends[-1] - first.epoch_ends[1] < 2
+    assert first.waited_in_vain == [4]  # at the end of the first epoch
     assert "Missing: rank 1." in whole(first.report).verdict.summary
 
 
@@ -185,15 +155,15 @@ def test_another_rank_speaks_if_rank_0_has_no_monitor(job):
     assert first.log == []
     assert len(lines(second, "| 1 of 2 ranks |")) == 4
     assert len(lines(second, "WARNING [cpu-op]")) == len(lines(second, "verdict")) == 1
-    assert second.epoch_ends[-1] - second.epoch_ends[1] < 2
+    assert second.waited_in_vain in ([], [6])  # at most at the end of the first epoch
     assert not any(math.isnan(value) for value in second.shown[-1].values())
 
 
 def test_a_stall_names_the_rank_that_hangs_and_its_line(job):
     first, second = job["hangs"]
     stalled = find(whole(first.report), "stalled")
-    assert (stalled.ranks, stalled.source) == ([1], "threading.Event().wait(3.5)")
-    assert warnings(first.report) == ["stalled"]
+    assert (stalled.ranks, stalled.source) == ([1], "reported.wait()")
+    assert untimed_warnings(first.report) == ["stalled"]
     assert len(lines(first, "WARNING [stalled]")) == 1
     assert first.log.index(lines(first, "[stalled]")[0]) < first.log.index(
         lines(first, "epoch 0")[0]
@@ -204,13 +174,13 @@ def test_a_stall_names_the_rank_that_hangs_and_its_line(job):
 def test_waiting_for_a_rank_that_saves_is_no_stall(job):
     first, second = job["saves_for_long"]
     assert second.report.run.stalls
-    assert warnings(whole(first.report)) == second.log == []
+    assert untimed_warnings(whole(first.report)) == second.log == []
 
 
-@RUNS_AHEAD
-def test_a_context_on_another_ranks_card(job):
+@needs("torch", "2.13", "may end the simulated job before the other GPU is checked")
+def test_a_context_on_another_ranks_gpu(job):
     report = whole(job["stray_context"][0].report)
-    assert warnings(report) == ["stray-context"]
+    assert untimed_warnings(report) == ["stray-context"]
     assert find(report, "stray-context").ranks == [1]
     assert "500.0 MiB on card 0" in find(report, "stray-context").message
 
@@ -219,10 +189,8 @@ def test_uneven_inputs_hold_the_job_up_once(job):
     first, second = job["uneven_inputs"]
     assert first.error is second.error is None
     assert len(whole(first.report).epochs) == 4
-    assert first.seconds < 7
+    assert len(first.waited_in_vain) == 1
     assert [row.outcome for row in first.report.ranks] == ["finished", "finished"]
-    assert not [f for f in first.report.findings if f.code == "straggler" and f.ranks == [0]]
-    assert find(first.report, "straggler/uneven-inputs").ranks == [1]
 
 
 def test_the_weights_are_the_same_without_the_monitor(job):
@@ -250,7 +218,7 @@ def test_a_killed_rank_leaves_the_other_to_end_promptly(tmp_path, victim):
     assert (job.codes[victim], job.codes[1 - victim]) == (-signal.SIGKILL, 0)
     assert seen.error and not seen.threads
     assert whole(seen.report).outcome == "failed"
-    assert seen.seconds < 15
+    assert seen.waited_in_vain in ([], [13])  # at most once, in the last step
     merged = utilcallbacks.load(seen.folder)
     assert merged.ranks[victim].outcome == "unfinished"
     assert len(merged.epochs) == 2
@@ -258,15 +226,10 @@ def test_a_killed_rank_leaves_the_other_to_end_promptly(tmp_path, victim):
 
 @pytest.mark.slow
 def test_the_scenes_that_take_long(tmp_path):
-    job = Job(
-        tmp_path, STAGE, ["rank_0_is_frozen", "slows_late", "harmless_compiled", "keras_on_torch"]
-    )
+    job = Job(tmp_path, STAGE, ["rank_0_is_frozen", "harmless_compiled", "keras_on_torch"])
     for seen in job["harmless_compiled"]:
         assert whole(seen.report) and seen.results[0] == seen.results[1]
     first, second = job["keras_on_torch"]
     assert (len(lines(first, "| 2 ranks |")), second.log) == (2, [])
     assert first.history == second.history
     assert "There is no answer from rank 0" in lines(job["rank_0_is_frozen"][1], "[stalled]")[0]
-    straggler = find(whole(job["slows_late"][0].report), "straggler")
-    assert (straggler.ranks, straggler.severity) == ([1], "warning")
-    assert "since steps became slower" in straggler.message

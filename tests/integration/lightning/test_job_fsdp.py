@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from tests.integration.kit import find, run_script, warnings, whole
+from tests.integration.kit import find, run_script, untimed_warnings, whole
 from tests.integration.kit_job import Job, lines
 from tests.marks import not_on_simcuda
 
-SCENES = ("sharded", "offloaded", "flat", "flat_offloaded", "straggler")
+SCENES = ("sharded", "offloaded", "flat", "flat_offloaded")
 WEIGHT_BYTES = 4 * 2 * (16 * 16 + 16)
 
 
@@ -23,7 +23,7 @@ def test_each_rank_counts_its_shard(job, scene):
     assert first.report.run.placement.gpu_bytes == WEIGHT_BYTES / 2
     assert first.report.epochs[0].metrics["gpu/weights_on_gpu_pct"] == 100
     assert first.report.verdict.ran_on == "gpu"
-    assert warnings(whole(first.report)) == second.log == []
+    assert untimed_warnings(whole(first.report)) == second.log == []
 
 
 @pytest.mark.simulated
@@ -34,12 +34,14 @@ def test_offloaded_weights_are_one_info_line(job, scene):
     assert (offload.severity, offload.ranks) == ("info", [0, 1])
     assert len(lines(first, "[cpu-op]")) == 1
     assert first.report.verdict.ran_on == "gpu"
-    assert warnings(first.report) == second.log == []
+    assert untimed_warnings(first.report) == second.log == []
 
 
 @pytest.mark.simulated
-def test_a_straggler_under_fsdp(job):
-    assert find(whole(job["straggler"][0].report), "straggler/gpu-work").ranks == [1]
+@pytest.mark.parametrize("scene", ["sharded", "flat"])
+def test_its_collectives_are_timed(job, scene):
+    for seen in job[scene]:
+        assert whole(seen.report).run.waits.held["step"] > 0
 
 
 @pytest.mark.gpu

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import utilcallbacks
-from tests.integration.kit import run_script, warnings, whole
+from tests.integration.forks import run_forked
+from tests.integration.kit import untimed_warnings, whole
 from tests.integration.kit_lightning import Net, fit, loader, trainer
 from tests.marks import needs
 from utilcallbacks.lightning import GPUMonitor
@@ -33,8 +34,8 @@ def on_the_cpu(module, loss):
 def test_each_fit_has_its_own_report_and_record(tmp_path):
     monitor = GPUMonitor(output_dir=tmp_path / "new folder")
     assert monitor.report is None
-    first = fit(Net(0.01, on_the_cpu), monitor=monitor, epochs=2)
-    second = fit(monitor=monitor)
+    first = fit(Net(0, on_the_cpu), monitor=monitor, epochs=2)
+    second = fit(Net(0), monitor=monitor)
     assert (numbers(first), first.verdict.ran_on) == ([0, 1], "mixed")
     assert (numbers(second), second.verdict.ran_on) == ([0], "gpu")
     assert utilcallbacks.load(first.path).to_dict() == first.to_dict()
@@ -52,7 +53,7 @@ def test_a_report_taken_mid_fit_stays_as_it_was():
 
 def test_no_file_is_written_by_default(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert fit().path is None
+    assert fit(Net(0)).path is None
     assert not list(tmp_path.iterdir())
 
 
@@ -89,7 +90,7 @@ def test_a_failed_fit_leaves_a_report(tmp_path, error, seen, outcome, step):
 
 
 def test_a_failed_sanity_check_leaves_a_report():
-    net, monitor = Net(), GPUMonitor()
+    net, monitor = Net(0), GPUMonitor()
     net.validation_step = lambda *_: 1 / 0
     with pytest.raises(ZeroDivisionError):
         fit(net, 5, 5, monitor, num_sanity_val_steps=1)
@@ -101,8 +102,8 @@ def test_a_fit_that_fails_in_its_set_up_does_not_keep_the_last_report():
     def too_big():
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 9.00 GiB.")
 
-    net, monitor = Net(), GPUMonitor()
-    fit(monitor=monitor)
+    net, monitor = Net(0), GPUMonitor()
+    fit(Net(0), monitor=monitor)
     net.configure_optimizers = too_big
     with pytest.raises(torch.OutOfMemoryError):
         fit(net, monitor=monitor)
@@ -129,7 +130,7 @@ def test_validating_and_testing_leave_the_fits_report():
 
 @pytest.mark.parametrize("fail_on", ["cpu-op", "warning"])
 def test_fail_on_stops_the_fit_at_once(fail_on):
-    net, monitor = Net(0.01, on_the_cpu), GPUMonitor(fail_on=[fail_on])
+    net, monitor = Net(0, on_the_cpu), GPUMonitor(fail_on=[fail_on])
     with pytest.raises(
         utilcallbacks.FindingError, match=r"\[cpu-op\].*test_life_cycle.py"
     ) as caught:
@@ -139,16 +140,17 @@ def test_fail_on_stops_the_fit_at_once(fail_on):
 
 
 def test_fail_on_lets_other_findings_and_ignored_ones_pass():
-    assert warnings(fit(Net(0.01, on_the_cpu), monitor=GPUMonitor(fail_on="throttled")))
-    report = fit(Net(0.01, on_the_cpu), monitor=GPUMonitor(fail_on="warning", ignore=["cpu-op"]))
-    assert (warnings(report), report.verdict.ran_on) == ([], "gpu")
+    assert untimed_warnings(fit(Net(0, on_the_cpu), monitor=GPUMonitor(fail_on="throttled")))
+    report = fit(Net(0, on_the_cpu), monitor=GPUMonitor(fail_on="warning", ignore=["cpu-op"]))
+    assert (untimed_warnings(report), report.verdict.ran_on) == ([], "gpu")
 
 
 def test_not_verbose_keeps_warnings_only(caplog):
-    fit(Net(0.01, on_the_cpu), monitor=GPUMonitor(verbose=False), epochs=2)
+    fit(Net(0, on_the_cpu), monitor=GPUMonitor(verbose=False), epochs=2)
     assert [r.levelname for r in caplog.records if r.name == "utilcallbacks"] == ["WARNING"]
 
 
+@pytest.mark.simulated
 def test_after_kill_9_the_record_holds_every_finished_epoch(tmp_path):
     source = """
         import os
@@ -156,6 +158,6 @@ def test_after_kill_9_the_record_holds_every_finished_epoch(tmp_path):
         net = Net(0, lambda module, loss: module.global_step == 30 and os.kill(os.getpid(), 9))
         fit(net, monitor=GPUMonitor(output_dir="records"), epochs=9)
     """
-    assert run_script(tmp_path, source).returncode == -9
+    assert run_forked(tmp_path, source).returncode == -9
     report = utilcallbacks.load(tmp_path / "records")
     assert (numbers(report), report.outcome) == ([0, 1, 2], "unfinished")

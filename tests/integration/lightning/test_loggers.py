@@ -4,6 +4,8 @@ import csv
 import io
 import logging
 import re
+import sys
+from types import ModuleType
 
 import lightning.pytorch as pl
 import pytest
@@ -13,7 +15,8 @@ from lightning.pytorch.callbacks import EarlyStopping, RichProgressBar, TQDMProg
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.integration.kit import CORE_METRICS, run_script, whole
+from tests.integration.forks import run_forked
+from tests.integration.kit import CORE_METRICS, TIMED_CODES, whole
 from tests.integration.kit_lightning import QUIET, Net, fit, loader
 from tools.device import gpu
 from utilcallbacks.lightning import GPUMonitor
@@ -34,7 +37,10 @@ class Reader(pl.Callback):
         self.seen.append({k: float(v) for k, v in trainer.callback_metrics.items() if "/" in k})
 
 
-def test_loggers_callbacks_and_the_report_agree(tmp_path):
+@pytest.mark.usefixtures("virtual_time")
+def test_loggers_callbacks_and_the_report_agree(tmp_path, monkeypatch):
+    # TensorBoard's own switch for working without TensorFlow, which it would otherwise import.
+    monkeypatch.setitem(sys.modules, "tensorboard.compat.notf", ModuleType("notf"))
     table, board, earlier = CSVLogger(tmp_path, "csv"), TensorBoardLogger(tmp_path, "tb"), Reader()
     report = fit(Logging(), loader(25, 0.02), callbacks=[earlier], epochs=2, logger=[table, board])
     expected = [epoch.metrics for epoch in report.epochs]
@@ -52,7 +58,7 @@ def test_loggers_callbacks_and_the_report_agree(tmp_path):
 
 def test_metrics_none_keeps_them_in_the_report_alone():
     reader = Reader()
-    report = fit(monitor=GPUMonitor(metrics="none"), callbacks=[reader])
+    report = fit(Net(0), monitor=GPUMonitor(metrics="none"), callbacks=[reader])
     assert reader.seen == [{}]
     assert set(report.epochs[0].metrics) == CORE_METRICS
 
@@ -93,7 +99,7 @@ def test_the_other_import_name_may_come_second(tmp_path):
             package.Trainer(callbacks=[GPUMonitor()], logger=False)
             assert isinstance(GPUMonitor(), package.Callback)
     """
-    done = run_script(tmp_path, source)
+    done = run_forked(tmp_path, source)
     assert done.returncode == 0, done.stderr
 
 
@@ -109,6 +115,7 @@ def test_a_subclass_keeps_its_step_hooks():
     assert monitor.steps == 7
 
 
+@pytest.mark.usefixtures("virtual_time")
 def test_a_profiler_of_the_users_still_gets_every_action(tmp_path):
     profiler = pl.profilers.SimpleProfiler(tmp_path, "profile")
     report = fit(Net(0.005), loader(30, 0.04), profiler=profiler)
@@ -130,7 +137,8 @@ def test_each_line_starts_on_a_clear_line(bar, monkeypatch):
         monkeypatch.setattr(stream, screen)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(logging.getLogger("utilcallbacks"), "propagate", False)
-    fit(callbacks=[bar()], epochs=2, enable_progress_bar=True)
+    monitor = GPUMonitor(ignore=[*TIMED_CODES, "host-sync"])
+    fit(Net(0), monitor=monitor, callbacks=[bar()], epochs=2, enable_progress_bar=True)
     before = re.findall(r"([^\r\n]*)utilcallbacks: ", screen.getvalue())
     assert len(before) == 4
     assert not any(re.sub(r"\x1b\[[\d;?]*\w", "", text).strip() for text in before)

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 import utilcallbacks
-from tests.integration.kit import CORE_METRICS, find, warnings, whole
+from tests.integration.kit import CORE_METRICS, find, untimed_warnings, whole
 from tests.integration.lightning.loop_kit import Job, counts, loader, nothing_compiled  # noqa: F401
 from tools.device import DEVICE, gpu
 from utilcallbacks.torch import GPUMonitor
@@ -35,7 +35,7 @@ def test_each_epoch_is_logged_as_it_ends(tmp_path, caplog):
             job.train(monitor.epoch(loader(6)))
             assert f"epoch {epoch} | GPU" in caplog.text
     report = whole(monitor.report)
-    assert counts(report) == (3, 18, 0) and warnings(report) == []
+    assert counts(report) == (3, 18, 0) and untimed_warnings(report) == []
     assert (report.verdict.ran_on, report.outcome) == ("gpu", "finished")
     metrics = report.epochs[-1].metrics
     assert set(metrics) == CORE_METRICS
@@ -91,7 +91,7 @@ def test_running_out_of_memory_before_the_first_epoch():
     gpu.set_memory_limit(1 << 30)
     with pytest.raises(torch.OutOfMemoryError), GPUMonitor(*Job().parts) as monitor:
         torch.empty(2 << 30, dtype=torch.uint8, device=DEVICE)
-    assert warnings(whole(monitor.report)) == ["out-of-memory"]
+    assert untimed_warnings(whole(monitor.report)) == ["out-of-memory"]
 
 
 @pytest.mark.parametrize("leave", [False, True], ids=["to the end", "break"])
@@ -213,7 +213,9 @@ def test_the_model_may_move_until_the_first_epoch(moved):
         job.model.to(DEVICE if moved else "cpu")
         for batch in monitor.epoch(loader(5)):
             job.model(batch.to(job.model[0].weight.device)).sum().backward()
-    assert warnings(whole(monitor.report)) == ([] if moved else ["gpu-not-used/not-selected"])
+    assert untimed_warnings(whole(monitor.report)) == (
+        [] if moved else ["gpu-not-used/not-selected"]
+    )
 
 
 def test_an_instance_can_be_reused_and_then_keeps_no_model():

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.integration.kit import find, warnings, whole
+from tests.integration.kit import find, untimed_warnings, whole
 from tests.integration.kit_lightning import Net, fit, loader
 from tools.device import DEVICE, gpu
 from utilcallbacks.lightning import GPUMonitor
@@ -33,7 +33,7 @@ def keeping(mib, keep=lambda kept, module: None):
         keep(kept, module)
         kept.append(block(mib))
 
-    return Net(0.02, after)
+    return Net(0, after)
 
 
 def failing(net, **options):
@@ -46,7 +46,7 @@ def failing(net, **options):
 def test_growth_says_how_many_steps_are_left():
     gpu.set_memory_limit(1024 * MIB)
     report = fit(keeping(4), 40)
-    assert warnings(report) == ["memory-growth"]
+    assert untimed_warnings(report) == ["memory-growth"]
     left = re.search(r"about ([\d,]+) steps", find(report, "memory-growth").message)
     assert int(left[1]) == pytest.approx(1024 / 4 - 40, rel=0.15)
 
@@ -58,7 +58,7 @@ def test_growth_that_is_freed_each_epoch_warns_too():
 
 def test_growth_by_the_epoch():
     net = keeping(4, lambda kept, module: module.global_step % 5 and kept.pop())
-    assert warnings(fit(net, 5, epochs=8)) == ["memory-growth"]
+    assert untimed_warnings(fit(net, 5, epochs=8)) == ["memory-growth"]
 
 
 @pytest.mark.parametrize(
@@ -71,37 +71,38 @@ def test_growth_by_the_epoch():
     ids=["nothing", "a-short-queue", "a-cache-of-one-epoch"],
 )
 def test_memory_that_levels_off_is_not_growth(keep):
-    assert not warnings(fit(keeping(4, keep), 20, epochs=3))
+    assert not untimed_warnings(fit(keeping(4, keep), 20, epochs=3))
 
 
+@pytest.mark.usefixtures("virtual_time")
 def test_a_warning_that_does_not_hold_is_taken_back(caplog):
     net = keeping(4, lambda kept, module: len(kept) > 19 and kept.pop(0))
-    assert "memory-growth" not in warnings(fit(net, loader(20, 0.018), epochs=4))
+    assert "memory-growth" not in untimed_warnings(fit(net, loader(20, 0.025), epochs=4))
     assert "WARNING [memory-growth]" in caplog.text
     assert "the memory-growth warning above did not hold" in caplog.messages[-1]
 
 
 def test_growth_over_a_few_short_epochs():
-    assert warnings(fit(keeping(8), 5, epochs=3)) == ["memory-growth"]
+    assert untimed_warnings(fit(keeping(8), 5, epochs=3)) == ["memory-growth"]
 
 
 @pytest.mark.parametrize(("mib", "expected"), [(0.2, []), (8, ["memory-growth"])])
 def test_growth_in_validation(mib, expected):
     gpu.set_memory_limit(2048 * MIB)
-    net, kept = Net(0.02), []
+    net, kept = Net(0), []
     net.on_validation_batch_end = lambda *_: kept.append(block(mib))
     net.on_validation_end = kept.clear
-    assert warnings(fit(net, 40, 20)) == expected
+    assert untimed_warnings(fit(net, 40, 20)) == expected
 
 
 def test_a_list_of_losses_is_not_growth():
-    assert not warnings(fit(keeping(1e-5), 40))
+    assert not untimed_warnings(fit(keeping(1e-5), 40))
 
 
 @pytest.mark.parametrize(("mib", "expected"), [(500, []), (1000, ["memory-pressure/nearly-full"])])
-def test_a_nearly_full_card(mib, expected):
+def test_a_nearly_full_gpu(mib, expected):
     gpu.set_memory_limit(1024 * MIB)
-    assert warnings(fit(Net(0.02, lambda module, loss: block(mib)), 20)) == expected
+    assert untimed_warnings(fit(Net(0, lambda module, loss: block(mib)), 20)) == expected
 
 
 def test_running_out_says_what_held_the_memory():
@@ -110,7 +111,7 @@ def test_running_out_says_what_held_the_memory():
     net.register_buffer("table", block(600))
     report = failing(net)
     finding = find(report, "out-of-memory")
-    assert warnings(report) == ["out-of-memory"]
+    assert untimed_warnings(report) == ["out-of-memory"]
     assert "500.0 MiB more" in finding.message
     assert "weights 600.0 MiB" in finding.message
     assert finding.file == __file__
@@ -118,7 +119,7 @@ def test_running_out_says_what_held_the_memory():
 
 def test_running_out_points_to_growth():
     gpu.set_memory_limit(1024 * MIB)
-    assert warnings(failing(keeping(30), train=60)) == ["out-of-memory", "memory-growth"]
+    assert untimed_warnings(failing(keeping(30), train=60)) == ["out-of-memory", "memory-growth"]
 
 
 def test_running_out_points_to_fragmentation():
@@ -131,25 +132,26 @@ def test_running_out_points_to_fragmentation():
         kept.append(block(12))
 
     report = failing(Net(0, after))
-    assert warnings(report) == ["out-of-memory", "memory-pressure/fragmentation"]
+    assert untimed_warnings(report) == ["out-of-memory", "memory-pressure/fragmentation"]
     assert "expandable_segments" in find(report, "out-of-memory").advice
     assert re.search("in use of .* reserved", find(report, "memory-pressure").message)
 
 
-def test_a_request_beyond_the_card_is_not_blamed_on_fragmentation():
+def test_a_request_beyond_the_gpu_is_not_blamed_on_fragmentation():
     gpu.set_memory_limit(1024 * MIB)
     gpu.set_caching(True)
     block(800)
     _splits_the_segment = block(12)
-    assert warnings(failing(Net(0, lambda module, loss: block(2048)))) == ["out-of-memory"]
+    assert untimed_warnings(failing(Net(0, lambda module, loss: block(2048)))) == ["out-of-memory"]
 
 
+@pytest.mark.usefixtures("virtual_time")
 def test_a_spill_into_system_memory(nvml):
     nvml.put("wddm", 1)
     nvml.put("total", 1024 * MIB)
     kept = block(1100)
     report = fit(Net(0.02, lambda module, loss: kept), 20)
-    assert warnings(report) == ["memory-pressure/spill"]
+    assert untimed_warnings(report) == ["memory-pressure/spill"]
     assert "1 warning" in report.verdict.summary
 
 
@@ -157,12 +159,13 @@ def test_a_spill_into_system_memory(nvml):
     ("backend", "held_mib", "warns"),
     [("cuda", 6000, True), ("cuda", 700, False), ("cpu", 6000, False)],
 )
-def test_a_second_framework_that_holds_the_card(nvml, monkeypatch, backend, held_mib, warns):
+@pytest.mark.usefixtures("virtual_time")
+def test_a_second_framework_that_holds_the_gpu(nvml, monkeypatch, backend, held_mib, warns):
     """JAX has no simulated device, so its table of started backends is a stand-in."""
     bridge = SimpleNamespace(_backends={backend: None})
     monkeypatch.setitem(sys.modules, "jax._src.xla_bridge", bridge)
     nvml.put("procmem", held_mib * MIB)
     report = fit(Net(0.02), 20)
-    assert warnings(report) == ["memory-pressure/second-framework"] * warns
+    assert untimed_warnings(report) == ["memory-pressure/second-framework"] * warns
     if warns:
         assert "XLA_PYTHON_CLIENT_PREALLOCATE" in find(report, "memory-pressure").advice

@@ -15,6 +15,7 @@ from torch import nn
 from tests.integration.lightning.ops_kit import (
     BATCH,
     CLASSES,
+    OP_CODES,
     WIDTH,
     Head,
     Net,
@@ -215,11 +216,12 @@ def test_scikit_learn_in_validation():
     ],
 )
 def test_a_wait_is_named_at_its_line(function, cause, source):
-    found = only(fit(Net(Head(function))))
+    (found,) = (f for f in fit(Net(Head(function))).findings if f.code in OP_CODES)
     assert (found.code, found.cause, found.layer) == ("host-sync", cause, "head")
     assert source in found.source
 
 
+@pytest.mark.usefixtures("virtual_time")
 def test_a_random_permutation_is_small_change():
     found = only(fit(Net(Head(lambda _, h: h[torch.randperm(len(h))]))))
     assert (found.code, found.op, found.severity) == ("cpu-op", "randperm", "info")

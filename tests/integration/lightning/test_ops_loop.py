@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.integration.lightning.ops_kit import BATCH, CLASSES, WIDTH, loader, only, op_findings
-from tools.device import DEVICE, gpu
+from tools.device import DEVICE
 from utilcallbacks.engines.torch.tracing import TorchTracer
 from utilcallbacks.runtime.sites import Sources
 from utilcallbacks.torch import GPUMonitor
@@ -26,7 +26,6 @@ def train(batches, inputs):
     optimizer = torch.optim.Adam(model.parameters())
     with GPUMonitor(model, optimizer) as monitor:
         for batch in monitor.epoch(batches):
-            gpu.launch(0.01)
             optimizer.zero_grad()
             model(inputs(batch)).square().mean().backward()
             optimizer.step()

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from tests.integration.kit import whole
+from tests.integration import kit_lightning
 from tests.integration.lightning.ops_kit import Head, Net, fit
 from tests.marks import not_on_simcuda
 from tools.device import DEVICE
@@ -37,7 +37,7 @@ def test_reading_the_memory_cap_leaves_the_current_device(monkeypatch):
     assert current == ["the user's"]
 
 
-def test_flat_and_nested_allocator_figures_agree(monkeypatch):
+def test_flat_and_nested_allocator_metrics_agree(monkeypatch):
     kept = torch.empty(1 << 20, dtype=torch.uint8, device=DEVICE)
     cards = Gpus([str(kept.device)])
     nested = cards.allocator()
@@ -47,15 +47,16 @@ def test_flat_and_nested_allocator_figures_agree(monkeypatch):
     assert nested.in_use_bytes >= 1 << 20
 
 
-def test_a_plugged_in_allocator_costs_only_its_own_figures(monkeypatch):
+def test_a_plugged_in_allocator_costs_only_its_own_metrics(monkeypatch):
     def refuse(device):
         raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats.")
 
     for name in ("get_per_process_memory_fraction", "memory_stats", "memory_stats_as_nested_dict"):
         monkeypatch.setattr(torch.get_device_module(DEVICE), name, refuse, raising=False)
-    figures = whole(fit(Net(), steps=80)).epochs[0].metrics
-    assert figures["gpu/mem_peak_mib"] is None
-    assert figures["gpu/mem_device_mib"] > 0
+    # The epoch outlasts a few of the driver's readings.
+    metrics = kit_lightning.fit(train=40).epochs[0].metrics
+    assert metrics["gpu/mem_peak_mib"] is None
+    assert metrics["gpu/mem_device_mib"] > 0
 
 
 @pytest.mark.parametrize("failing_call", [14, None])

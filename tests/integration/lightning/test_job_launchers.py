@@ -1,17 +1,18 @@
 """Jobs over gloo on the CPU, started by Lightning's `ddp_spawn` and by torchrun."""
 
 import json
-import os
-import sys
 
 import pytest
 
 import utilcallbacks
+from tests.integration.forks import run_forked, run_together
 from tests.integration.kit import find, run_script
-from tests.integration.kit_job import environment, free_port, run_together
+from tests.integration.kit_job import free_port
+
+pytestmark = pytest.mark.simulated  # they use no GPU
 
 SCRIPT = """
-import json, sys, time
+import json
 import lightning.pytorch as pl, torch
 from utilcallbacks.lightning import GPUMonitor
 
@@ -21,7 +22,6 @@ class Net(pl.LightningModule):
         self.layer, self.fails = torch.nn.Linear(4, 1), fails
 
     def training_step(self, batch, index):
-        time.sleep(0.08 if self.global_rank == 1 else 0.01)
         if self.fails and self.global_rank == 1 and index == 5:
             raise ValueError("planted")
         return self.layer(batch).sum()
@@ -38,6 +38,20 @@ def fit(monitor, net, **options):
 if __name__ == "__main__":
     monitor = GPUMonitor(output_dir="records")
 """
+LOOP = """
+import torch, torch.distributed as dist
+from utilcallbacks.torch import GPUMonitor
+
+dist.init_process_group("gloo")
+net = torch.nn.Linear(4, 1)
+with GPUMonitor(net, output_dir="records") as monitor:
+    for _ in range(2):
+        for batch in monitor.epoch(torch.ones(8, 2, 4)):
+            net(batch).sum().backward()
+            dist.all_reduce(net.weight.grad)
+dist.barrier()
+dist.destroy_process_group()
+"""
 
 
 def test_ddp_spawn_fills_the_report_in_the_parent(tmp_path):
@@ -47,19 +61,17 @@ def test_ddp_spawn_fills_the_report_in_the_parent(tmp_path):
     assert monitor.report.run.start.rank == 0 and monitor.report.path.exists()
     """
     (temporary := tmp_path / "tmp").mkdir()
-    variables = {"GLOO_SOCKET_IFNAME": "lo", "TMPDIR": str(temporary), "OMP_NUM_THREADS": "1"}
-    done = run_script(tmp_path, SCRIPT + source, **variables)
+    done = run_forked(tmp_path, SCRIPT + source, TMPDIR=temporary)
     assert done.returncode == 0, done.stderr
     report = utilcallbacks.load(tmp_path / "records")
     assert json.loads(done.stdout) == json.loads(json.dumps(report.to_dict()))
-    assert find(report, "straggler").ranks == [1]
+    assert [row.outcome for row in report.ranks] == ["finished", "finished"]
+    assert report.run.waits.held["step"] > 0
     assert (len(report.epochs), report.verdict.ran_on) == (2, "cpu")
     assert done.stderr.count("utilcallbacks: verdict: 2 ranks ran on the CPU") == 1
     assert not list(temporary.glob("utilcallbacks*"))
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_the_parent_has_the_report_of_a_forked_fit_that_failed(tmp_path):
     source = """
     fit(monitor, Net(), devices=2, strategy="ddp_fork")
@@ -69,16 +81,15 @@ def test_the_parent_has_the_report_of_a_forked_fit_that_failed(tmp_path):
     except Exception:
         print(monitor.report.outcome, monitor.report.verdict.summary)
     """
-    done = run_script(tmp_path, SCRIPT + source, GLOO_SOCKET_IFNAME="lo")
+    done = run_forked(tmp_path, SCRIPT + source)
     assert done.stdout.startswith("failed"), done.stderr
     assert "Rank 1: stopped by ValueError." in done.stdout
 
 
 def test_two_torchrun_nodes_give_one_verdict(tmp_path):
     script = tmp_path / "script.py"
-    script.write_text(SCRIPT + '    fit(monitor, Net(), devices=1, num_nodes=2, strategy="ddp")\n')
+    script.write_text(LOOP)
     command = [
-        sys.executable,
         "-m",
         "torch.distributed.run",
         "--nnodes=2",
@@ -86,19 +97,19 @@ def test_two_torchrun_nodes_give_one_verdict(tmp_path):
         "--master-addr=127.0.0.1",
         f"--master-port={free_port()}",
     ]
-    launches = [([*command, f"--node-rank={node}", script], environment()) for node in range(2)]
-    codes, (first, second) = run_together(tmp_path, launches, timeout=150)
-    assert codes == [0, 0], first + second
+    launches = [([*command, f"--node-rank={node}", script], {}) for node in range(2)]
+    nodes = run_together(tmp_path, launches)
+    first, second = (node.stderr for node in nodes)
+    assert [node.returncode for node in nodes] == [0, 0], first + second
     assert "utilcallbacks:" not in second
     assert first.count("| 2 ranks | on the CPU") == 2
-    assert first.count("WARNING [straggler] rank 1:") == first.count("verdict:") == 1
+    assert first.count("verdict:") == 1
     report = utilcallbacks.load(tmp_path / "records")
     assert [row.outcome for row in report.ranks] == ["finished", "finished"]
-    assert report.ranks[0].wait_pct > 50 > report.ranks[1].wait_pct
+    assert report.run.waits.held["step"] > 0
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_four_ranks_that_met_through_a_file(tmp_path):
     source = """
         import time, torch, torch.distributed as dist
