@@ -14,6 +14,8 @@ from utilcallbacks.keras import GPUMonitor
 
 
 class Scale(keras.layers.Layer):
+    """Divides each sample's features by their standard deviation."""
+
     def __init__(self, fixed: bool) -> None:
         super().__init__(name="scale")
         self.fixed = fixed

@@ -33,6 +33,7 @@ def main() -> int:
 
 
 def launch(script: Path, arguments: list[str]) -> int:
+    """Run one example in a new process, and return its exit status."""
     if not script.is_file():
         sys.exit(f"There is no script {script}.")
     environment = {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0", **os.environ}
@@ -63,17 +64,21 @@ def uses_keras(script: Path) -> bool:
 
 
 def why_no_simulator(script: Path, environment: dict[str, str]) -> str | None:
-    """Build it in another process, so that a failure leaves this one as it was."""
+    """The reason why the simulated GPU cannot be used, or None if it can.
+
+    It is built in another process, so that a failure leaves this one as it was.
+    """
     device = "tf_device" if uses_keras(script) else "torch_device"
     command = [sys.executable, "-c", f"from tools.simgpu import {device}; {device}.install()"]
     built = subprocess.run(
         command, cwd=HERE.parent, env=environment, capture_output=True, text=True, check=False
     )
-    said = built.stderr.strip().splitlines() or ["its build failed"]
-    return said[-1][:200] if built.returncode else None
+    errors = built.stderr.strip().splitlines() or ["its build failed"]
+    return errors[-1][:200] if built.returncode else None
 
 
 def run_simulated(script: Path) -> None:
+    """Add the simulated GPU to this process, then run the example as its main module."""
     sys.path.insert(0, str(HERE.parent))
     if uses_keras(script):
         simulate_for_keras()
@@ -85,6 +90,7 @@ def run_simulated(script: Path) -> None:
 
 
 def simulate_for_torch() -> None:
+    """Make every Lightning `Trainer` train on the simulated GPU."""
     import lightning
 
     from tools.simgpu import torch_device
@@ -105,6 +111,7 @@ def simulate_for_torch() -> None:
 
 
 def simulate_for_keras() -> None:
+    """Make Keras train on the simulated GPU, without XLA, which would compile for the CPU."""
     os.environ["KERAS_BACKEND"] = "tensorflow"
     from tools.simgpu import tf_device
 

@@ -16,6 +16,8 @@ from utilcallbacks.lightning import GPUMonitor
 
 
 class Digits(Dataset):
+    """The digits, each of which takes `seconds_a_read` to read."""
+
     def __init__(self, seconds_a_read: float) -> None:
         images, labels = load_digits(return_X_y=True)
         self.images = torch.tensor(images / 16, dtype=torch.float32)

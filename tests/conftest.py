@@ -103,12 +103,6 @@ def nvml():
     nvml.reset()
 
 
-@pytest.fixture
-def first_reading(monkeypatch):
-    """A fit starts after the card's first reading. On a busy machine a short one could beat it."""
-    monkeypatch.setattr("utilcallbacks.monitor.scheduler._FIRST_ANSWER_S", 5.0)
-
-
 @pytest.fixture(autouse=True, scope="module")
 def frozen_heap():
     """Keep what earlier modules imported out of later collections, which would each walk it."""

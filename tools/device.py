@@ -1,4 +1,4 @@
-"""The torch device of this process: the simulated one, or a CUDA card under `pytest -m gpu`."""
+"""The torch device of this process: the simulated one, or a CUDA GPU under `pytest -m gpu`."""
 
 import os
 import sys

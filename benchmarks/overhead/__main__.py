@@ -1,4 +1,4 @@
-"""python -m benchmarks.overhead [PART ...] [--device cuda]
+"""Measures what the monitor costs: python -m benchmarks.overhead [PART ...] [--device cuda]
 
 Each measurement runs in a process of its own and prints rows of a Markdown table.
 """

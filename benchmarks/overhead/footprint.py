@@ -9,7 +9,7 @@ import time
 
 import psutil
 
-from .pairs import interleave, quiet, row, worded
+from .pairs import format_added, interleave, print_row, silence_logs
 
 MB = 1e6
 IMPORTS = """
@@ -46,7 +46,8 @@ model.fit(numpy.zeros((100, 4)), numpy.zeros((100, 4)), 1, 3, 0, callbacks={moni
 RESIDENT = "import psutil; print(psutil.Process().memory_info().rss)"
 
 
-def measured(source: str) -> float:
+def run_and_read(source: str) -> float:
+    """Run `source` in a new interpreter, and return the last number that it prints."""
     environment = {**os.environ, "KERAS_BACKEND": "torch"}
     done = subprocess.run(
         [sys.executable, "-c", source], env=environment, capture_output=True, text=True, check=True
@@ -54,17 +55,19 @@ def measured(source: str) -> float:
     return float(done.stdout.split()[-1])
 
 
-def adapter(framework: str) -> None:
-    imports = [measured(IMPORTS.format(framework=framework)) for _ in range(3)]
-    row(f"Import after {framework}", f"{1e3 * statistics.median(imports):.0f} ms", "50 ms")
+def import_and_memory(framework: str) -> None:
+    """Measure the time to import the monitor, and the memory that it adds to a fit."""
+    imports = [run_and_read(IMPORTS.format(framework=framework)) for _ in range(3)]
+    print_row(f"Import after {framework}", f"{1e3 * statistics.median(imports):.0f} ms", "50 ms")
     ours = f"[__import__('utilcallbacks.{framework}').{framework}.GPUMonitor()]"
     without, with_ours = (
-        measured(FITS[framework].format(monitor=m) + RESIDENT) for m in ([], ours)
+        run_and_read(FITS[framework].format(monitor=m) + RESIDENT) for m in ([], ours)
     )
-    row(f"Memory added to a {framework} fit", f"{(with_ours - without) / MB:.1f} MB", "15 MB")
+    print_row(f"Memory added to a {framework} fit", f"{(with_ours - without) / MB:.1f} MB", "15 MB")
 
 
-def flat() -> None:
+def memory_growth() -> None:
+    """Measure how resident memory changes over a million steps."""
     import torch
 
     from tools.device import DEVICE
@@ -79,10 +82,11 @@ def flat() -> None:
                 gc.collect()
                 resident.append(psutil.Process().memory_info().rss)
     grown = f"{(resident[1] - resident[0]) / MB:+.1f} MB"
-    row("Memory from step 100,000 to 1,000,000, and epoch 1,000 to 10,000", grown, "flat")
+    print_row("Memory from step 100,000 to 1,000,000, and epoch 1,000 to 10,000", grown, "flat")
 
 
-def tensors() -> None:
+def many_tensors() -> None:
+    """Measure what the placement checks cost for a model of 10,000 tensors."""
     import torch
 
     from tools.device import DEVICE
@@ -105,12 +109,21 @@ def tensors() -> None:
                 stamps.append(time.perf_counter())
         return stamps[-1] - stamps[2]
 
-    row("One placement check of 10,000 tensors", f"{1e3 * min(check() for _ in range(5)):.0f} ms")
-    times = interleave({"few": lambda: epochs(model[0]), "many": lambda: epochs(model)}, 5, False)
+    print_row(
+        "One placement check of 10,000 tensors", f"{1e3 * min(check() for _ in range(5)):.0f} ms"
+    )
+    times = interleave(
+        {"few": lambda: epochs(model[0]), "many": lambda: epochs(model)}, rounds=5, warm_up=False
+    )
     title = "Epochs of 0.2 s with 10,000 tensors against 2, from the fourth"
-    row(title, worded(times["few"], times["many"]), "cheap")
+    print_row(title, format_added(times["few"], times["many"]), "cheap")
 
 
 if __name__ == "__main__":
-    quiet()
-    {"flat": flat, "tensors": tensors}.get(sys.argv[1], lambda: adapter(sys.argv[1]))()
+    silence_logs()
+    if sys.argv[1] == "flat":
+        memory_growth()
+    elif sys.argv[1] == "tensors":
+        many_tensors()
+    else:
+        import_and_memory(sys.argv[1])

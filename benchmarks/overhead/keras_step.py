@@ -9,8 +9,8 @@ from importlib.util import find_spec
 from statistics import geometric_mean, median
 from typing import Any
 
-from .pairs import added, quiet, row, worded
-from .turns import Turns, apart, mean_step, paired
+from .pairs import added, format_added, print_row, silence_logs
+from .turns import Turns, in_own_process, mean_step, paired
 
 STEPS = 8000
 TURN = 10
@@ -24,7 +24,10 @@ SIMULATED = os.environ.get("TEST_DEVICE") != "cuda" and BACKEND != "jax"
 
 
 def build(size: float) -> Any:
-    """`size` scales the step's work. On simulated torch the host alone takes long enough."""
+    """Return a model that has trained a few steps.
+
+    `size` scales the step's work. On simulated torch the host alone takes long enough.
+    """
     if SIMULATED and BACKEND == "torch":
         importlib.import_module("tools.device")
     elif SIMULATED:
@@ -41,6 +44,7 @@ def build(size: float) -> Any:
 
 
 def fit(model: Any, steps: int, *callbacks: Any) -> float:
+    """Train for this many steps, and return the seconds that it took."""
     import numpy as np
 
     data = [np.zeros((steps * BATCH, width), "float32") for width in (16, 4)]
@@ -54,7 +58,8 @@ def start_device() -> None:
         importlib.import_module("tools.simgpu.tf_device").install()
 
 
-def right_size() -> float:
+def calibrate_size() -> float:
+    """Find the `size` at which a step takes about `STEP_S`."""
     start_device()
     size = 1.0
     for _ in range(0 if SIMULATED and BACKEND == "torch" else 6):
@@ -64,7 +69,7 @@ def right_size() -> float:
     return size
 
 
-def play(size: float, monitored: tuple[bool, bool], turns: Turns) -> None:
+def run_in_turns(size: float, monitored: tuple[bool, bool], turns: Turns) -> None:
     """Two fits of one model, each with a monitor or without."""
     import keras
 
@@ -79,7 +84,7 @@ def play(size: float, monitored: tuple[bool, bool], turns: Turns) -> None:
     def step_in_turns(*args: Any) -> Any:
         nonlocal count
         result = step(*args)
-        count = count + 1
+        count += 1
         if not count % TURN:  # the device must not work on in the other's turn
             keras.ops.convert_to_numpy((result[0] if BACKEND == "jax" else result)["loss"])
             turns.hand_over()
@@ -96,8 +101,8 @@ def crossed(size: float, monitored: bool) -> list[tuple[list[float], ...]]:
 
     One process may be several percent quicker than its twin for life, so the two swap roles.
     """
-    swapped = {"": partial(play, size, (monitored, False))}
-    ones, twos = paired(partial(play, size, (False, monitored)), swapped, ROUNDS, list)[""]
+    swapped = {"": partial(run_in_turns, size, (monitored, False))}
+    ones, twos = paired(partial(run_in_turns, size, (False, monitored)), swapped, ROUNDS, list)[""]
     half = len(ones[0]) // 2
     return [(a[:half], b[:half], b[half:], a[half:]) for a, b in zip(ones, twos, strict=True)]
 
@@ -112,21 +117,23 @@ def steps(rounds: list[tuple[list[float], ...]], turns: int | None = None) -> li
 
 def main() -> None:
     if not find_spec(BACKEND):
-        return row(f"Keras on {BACKEND}", "not measured: it is not installed")
-    quiet()
+        return print_row(f"Keras on {BACKEND}", "not measured: it is not installed")
+    silence_logs()
     if SIMULATED:
         os.environ["KERAS_TORCH_DEVICE"] = "sim"
     importlib.import_module("utilcallbacks.keras")
-    size = apart(right_size)
+    size = in_own_process(calibrate_size)
     rounds = crossed(size, MONITORED)
     base, other = steps(rounds)
     step_s = median(base)
     title = f"Keras step of {1e3 * step_s:.1f} ms on {BACKEND}"
     if not MONITORED:
-        return row(f"{title}, with no monitor on either side", worded(base, other))
-    row(title, f"{worded(base, other)}, {1e6 * step_s * added(base, other)[0]:.0f} µs", "2%")
+        return print_row(f"{title}, with no monitor on either side", format_added(base, other))
+    print_row(
+        title, f"{format_added(base, other)}, {1e6 * step_s * added(base, other)[0]:.0f} µs", "2%"
+    )
     first = steps(rounds, FIRST_STEPS // TURN)
-    return row(f"The first {FIRST_STEPS:,} of those steps", worded(*first))
+    return print_row(f"The first {FIRST_STEPS:,} of those steps", format_added(*first))
 
 
 if __name__ == "__main__":

@@ -9,10 +9,11 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
+from typing_extensions import override
 
 from utilcallbacks.lightning import GPUMonitor
 
-from .pairs import added, quiet, row, worded
+from .pairs import added, format_added, print_row, silence_logs
 from .turns import Turns, mean_step, paired
 
 STEPS = 5000
@@ -21,29 +22,36 @@ ROUNDS = 7
 
 
 class NearlyEmpty(pl.LightningModule):
-    """The step launches nothing, so the loop and its callbacks are all of its time."""
+    """A model whose step launches nothing, so the loop and its callbacks are all of its time."""
 
     def __init__(self, hand_over: Callable[[], None] = lambda: None) -> None:
         super().__init__()
         self.weight = torch.nn.Parameter(torch.zeros(1))
         self.hand_over = hand_over
 
+    @override
     def training_step(self, batch: object, index: int) -> None:
         if not (index + 1) % TURN:
             self.hand_over()
 
+    @override
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters())
 
 
 class Empty(pl.Callback):
+    """A callback that does nothing: the least that any step hook costs."""
+
+    @override
     def on_train_batch_start(self, *_: object) -> None: ...
 
+    @override
     def on_train_batch_end(self, *_: object) -> None: ...
 
 
-def play(callback: Callable[[], Any] | None, turns: Turns) -> None:
-    from tests.integration.kit_lightning import trainer
+def run_in_turns(callback: Callable[[], Any] | None, turns: Turns) -> None:
+    """Run one fit, with a new `callback()` if one is given."""
+    from tools.small_fit import trainer
 
     def fit(model: NearlyEmpty, steps: int) -> None:
         logger = pl.loggers.logger.DummyLogger()
@@ -67,20 +75,20 @@ def main() -> None:
 
         callbacks["TraceML's callback"] = TraceMLCallback
     except ImportError:
-        row("TraceML", "not measured: pip install traceml-ai")
-    quiet()
-    runs = {name: partial(play, callback) for name, callback in callbacks.items()}
-    steps = paired(partial(play, None), runs, ROUNDS, partial(mean_step, TURN))
+        print_row("TraceML", "not measured: pip install traceml-ai")
+    silence_logs()
+    runs = {name: partial(run_in_turns, callback) for name, callback in callbacks.items()}
+    steps = paired(partial(run_in_turns, None), runs, ROUNDS, partial(mean_step, TURN))
     shares = {}
     for name, (base, other) in steps.items():
         step_us = 1e6 * statistics.median(base)
         shares[name] = added(base, other)[0]
-        result = f"{worded(base, other)}, {shares[name] * step_us:.0f} µs"
+        result = f"{format_added(base, other)}, {shares[name] * step_us:.0f} µs"
         target = "12%" if name == "GPUMonitor" else ""
-        row(f"Lightning step of {step_us:.0f} µs, with {name}", result, target)
+        print_row(f"Lightning step of {step_us:.0f} µs, with {name}", result, target)
     if theirs := shares.get("TraceML's callback"):
         share = shares["GPUMonitor"] / theirs
-        row("What we add, over what TraceML's callback adds", f"{share:.2f}", "0.20")
+        print_row("What we add, over what TraceML's callback adds", f"{share:.2f}", "0.20")
 
 
 if __name__ == "__main__":

@@ -9,25 +9,26 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
+from typing_extensions import override
 
 from utilcallbacks.hardware.sampler import GpuSampler
 from utilcallbacks.lightning import GPUMonitor
 from utilcallbacks.monitor.watcher import Watcher
 
 from .lightning_step import Empty
-from .pairs import interleave, quiet, row, worded
-from .turns import Turns, apart, paired
+from .pairs import format_added, interleave, print_row, silence_logs
+from .turns import Turns, in_own_process, paired
 
 STEP_S = 0.010
 STEPS = 600
 EPOCHS = 10
 TURN = 10
 ROUNDS = 3
-_LONGEST_TICK_S = 5e-6  # between two readings of the clock, when nothing comes between them
+_MAX_TICK_S = 5e-6  # between two readings of the clock, when nothing comes between them
 
 
 class Model(pl.LightningModule):
-    """`work` is the step's time, beside that of two small layers and the loop."""
+    """Two small layers, and a call of `work` in each step, which sets the step's time."""
 
     def __init__(self, work: Callable[[], None], hand_over: Callable[[], None] | None) -> None:
         super().__init__()
@@ -35,6 +36,7 @@ class Model(pl.LightningModule):
         self.work = work
         self.hand_over = hand_over
 
+    @override
     def training_step(self, batch: torch.Tensor, index: int) -> torch.Tensor:
         loss = self.layers(batch).square().mean()
         self.work()
@@ -42,6 +44,7 @@ class Model(pl.LightningModule):
             self.hand_over()
         return loss
 
+    @override
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), lr=0.01)
 
@@ -51,13 +54,14 @@ def compute(seconds: float) -> None:
     last = time.perf_counter()
     while seconds > 0:
         now = time.perf_counter()
-        seconds -= now - last if now - last < _LONGEST_TICK_S else 0
+        seconds -= now - last if now - last < _MAX_TICK_S else 0
         last = now
 
 
 def fit(model: Model, callbacks: list[Any], epochs: int, steps: int = STEPS) -> float:
-    from tests.integration.kit_lightning import loader, trainer
+    """Train, and return the seconds until the device has finished."""
     from tools.device import DEVICE
+    from tools.small_fit import loader, trainer
 
     runner = trainer(callbacks, epochs)
     batches = loader(steps)
@@ -68,20 +72,23 @@ def fit(model: Model, callbacks: list[Any], epochs: int, steps: int = STEPS) -> 
 
 
 def busy() -> None:
-    """The GPU sets the pace, so whole fits can be set side by side."""
+    """Measure a fit whose GPU sets the pace, so that whole fits can be compared."""
     from tools.device import gpu
 
     def run(*callbacks: Any, epochs: int = EPOCHS) -> float:
         return fit(Model(partial(gpu.launch, STEP_S), None), list(callbacks), epochs)
 
     run(GPUMonitor(), epochs=1)  # imports happen once a process
-    times = interleave({"none": run, "ours": lambda: run(GPUMonitor())}, 3, warm_up=False)
+    times = interleave({"none": run, "ours": lambda: run(GPUMonitor())}, rounds=3, warm_up=False)
     title = f"Fit of {statistics.median(times['none']):.0f} s, GPU busy"
-    row(title, worded(times["none"], times["ours"], 2), "0.5%")
+    print_row(title, format_added(times["none"], times["ours"], 2), "0.5%")
 
 
-def play(work: Callable[[], None], callback: Callable[[], Any] | None, turns: Turns) -> None:
-    fit(Model(work, None), [GPUMonitor()], 1, 10)  # imports happen once a process
+def run_in_turns(
+    work: Callable[[], None], callback: Callable[[], Any] | None, turns: Turns
+) -> None:
+    """Run one fit, with a new `callback()` if one is given."""
+    fit(Model(work, None), [GPUMonitor()], epochs=1, steps=10)  # imports happen once a process
     with turns:  # the two halves make 60 s
         fit(Model(work, turns.hand_over), [callback()] if callback else [], EPOCHS // 2)
 
@@ -89,8 +96,8 @@ def play(work: Callable[[], None], callback: Callable[[], Any] | None, turns: Tu
 def loop_seconds() -> float:
     """What a step takes beside its `work`."""
     model = partial(Model, partial(compute, STEP_S), None)
-    fit(model(), [], 1, 10)
-    return fit(model(), [], 1, 200) / 200 - STEP_S
+    fit(model(), [], epochs=1, steps=10)
+    return fit(model(), [], epochs=1, steps=200) / 200 - STEP_S
 
 
 def threads_share(work: Callable[[], None]) -> float:
@@ -101,7 +108,7 @@ def threads_share(work: Callable[[], None]) -> float:
         run(thread)
         spent.append(time.thread_time())
 
-    fit(Model(work, None), [GPUMonitor()], 1, 10)  # imports happen once a process
+    fit(Model(work, None), [GPUMonitor()], epochs=1, steps=10)  # imports happen once a process
     for kind in (GpuSampler, Watcher):
         kind._run = lambda thread, run=kind._run: timed(run, thread)
     seconds = fit(Model(work, None), [GPUMonitor()], EPOCHS)
@@ -109,7 +116,8 @@ def threads_share(work: Callable[[], None]) -> float:
 
 
 def idle() -> None:
-    rest_s = max(STEP_S - apart(loop_seconds), 0)
+    """Measure fits whose host sets the pace, while it waits and while it computes."""
+    rest_s = max(STEP_S - in_own_process(loop_seconds), 0)
     waiting = partial(time.sleep, rest_s)
     computing = partial(compute, rest_s)
     for how, work, name, callback in (
@@ -117,15 +125,17 @@ def idle() -> None:
         ("computes", computing, "GPUMonitor", GPUMonitor),
         ("computes", computing, "an empty callback", Empty),
     ):
-        runs = {name: partial(play, work, callback)}
-        base, other = paired(partial(play, work, None), runs, ROUNDS, sum)[name]
+        runs = {name: partial(run_in_turns, work, callback)}
+        base, other = paired(partial(run_in_turns, work, None), runs, ROUNDS, sum)[name]
         title = f"Fit of {2 * statistics.median(base):.0f} s, GPU idle while the host {how}"
         target = "0.5%" if callback is GPUMonitor else ""
-        row(f"{title}, with {name}", worded(base, other, 2), target)
-    share = apart(partial(threads_share, computing))
-    row("Our threads' CPU time while the host computes, as a share of one core", f"{share:.2%}")
+        print_row(f"{title}, with {name}", format_added(base, other, 2), target)
+    share = in_own_process(partial(threads_share, computing))
+    print_row(
+        "Our threads' CPU time while the host computes, as a share of one core", f"{share:.2%}"
+    )
 
 
 if __name__ == "__main__":
-    quiet()
+    silence_logs()
     {"busy": busy, "idle": idle}[sys.argv[1]]()

@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 
 
-def quiet() -> None:
-    """The monitor still words its lines: they go to a handler that drops them."""
+def silence_logs() -> None:
+    """Drop warnings and log lines. The monitor still formats its lines, as that is a cost."""
     warnings.simplefilter("ignore")
     logger = logging.getLogger("utilcallbacks")
     logger.addHandler(logging.FileHandler(os.devnull))
@@ -18,7 +18,7 @@ def quiet() -> None:
         logging.getLogger(name).setLevel(logging.ERROR)
 
 
-def how_many(rounds: int) -> int:
+def round_count(rounds: int) -> int:
     """`rounds`, unless the command line gave another number."""
     return int(os.environ.get("ROUNDS") or rounds)
 
@@ -26,13 +26,16 @@ def how_many(rounds: int) -> int:
 def interleave(
     runs: Mapping[str, Callable[[], float]], rounds: int, warm_up: bool = True
 ) -> dict[str, list[float]]:
-    """Each round has each run once, in a new order, so that drift falls on all alike."""
+    """Return the times of each run.
+
+    Each round has each run once, in a new order, so that drift falls on all alike.
+    """
     order = list(runs)
     shuffler = random.Random(0)
     times: dict[str, list[float]] = {name: [] for name in runs}
     for name in order if warm_up else ():
         runs[name]()
-    for _ in range(how_many(rounds)):
+    for _ in range(round_count(rounds)):
         shuffler.shuffle(order)
         for name in order:
             times[name].append(runs[name]())
@@ -47,9 +50,11 @@ def added(base: Sequence[float], other: Sequence[float]) -> tuple[float, float, 
     return statistics.median(shares), medians[50], medians[-51]
 
 
-def worded(base: Sequence[float], other: Sequence[float], digits: int = 1) -> str:
+def format_added(base: Sequence[float], other: Sequence[float], digits: int = 1) -> str:
+    """The result of `added` as text."""
     return "{:+.{d}%} ({:+.{d}%} to {:+.{d}%})".format(*added(base, other), d=digits)
 
 
-def row(measurement: str, result: str, target: str = "") -> None:
+def print_row(measurement: str, result: str, target: str = "") -> None:
+    """Print one row of the Markdown table."""
     print(f"| {measurement} | {result} | {target} |", flush=True)

@@ -10,7 +10,7 @@ from tools.device import DEVICE
 from utilcallbacks.engines.torch.tracing import TorchTracer
 from utilcallbacks.runtime.sites import Sources
 
-from .pairs import row
+from .pairs import print_row
 
 PAIRS = 7
 
@@ -20,6 +20,7 @@ def transformer(layers: int) -> nn.Module:
 
 
 def measure(name: str, model: nn.Module) -> None:
+    """Print the median time that tracing adds to a training step of `model`."""
     model = model.to(DEVICE)
     x = torch.ones(2, 4, 16, device=DEVICE)
     optimizer = torch.optim.AdamW(model.parameters())
@@ -42,7 +43,9 @@ def measure(name: str, model: nn.Module) -> None:
         added.append(time.perf_counter() - between - (between - started))
         tracer.close()
     assert trace and not trace.unseen, trace
-    row(f"Tracing a step of {name}, {trace.gpu_ops:,} ops", f"+{statistics.median(added):.2f} s")
+    print_row(
+        f"Tracing a step of {name}, {trace.gpu_ops:,} ops", f"+{statistics.median(added):.2f} s"
+    )
 
 
 if __name__ == "__main__":

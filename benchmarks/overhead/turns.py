@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from .pairs import how_many
+from .pairs import round_count
 
 _FORK = multiprocessing.get_context("fork")
 _Result = TypeVar("_Result")
@@ -44,7 +44,7 @@ class Turns:
         self._end()
 
     def hand_over(self) -> None:
-        """Call at the same points of both runs."""
+        """Wait while the other run has its turn. Call at the same points of both runs."""
         self._end()
         os.sched_setaffinity(0, self._cores[:1])
         self._begin()
@@ -62,54 +62,55 @@ Run = Callable[[Turns], None]
 
 
 def paired(
-    base: Run, others: Mapping[str, Run], rounds: int, figure: Callable[[list[float]], _Result]
+    base: Run, others: Mapping[str, Run], rounds: int, summarize: Callable[[list[float]], _Result]
 ) -> dict[str, tuple[list[_Result], list[_Result]]]:
-    """For each of the others, the `figure` of the base's turns and of its own in each round."""
-    figures: dict[str, tuple[list[_Result], list[_Result]]] = {name: ([], []) for name in others}
-    for number in range(how_many(rounds)):
+    """For each of the others, a summary of the base's turns and of its own, in each round."""
+    summaries: dict[str, tuple[list[_Result], list[_Result]]] = {name: ([], []) for name in others}
+    for number in range(round_count(rounds)):
         order = -1 if number % 2 else 1  # who goes first
         for name, other in others.items():
-            both = _play([base, other][::order])[::order]
-            for side, turns in zip(figures[name], both, strict=True):
-                side.append(figure(turns))
-    return figures
+            both = _run_pair([base, other][::order])[::order]
+            for side, turns in zip(summaries[name], both, strict=True):
+                side.append(summarize(turns))
+    return summaries
 
 
 def mean_step(steps_a_turn: int, turns: list[float]) -> float:
-    """Less the turns that start and end the fit."""
+    """The mean seconds of a step, without the turns that start and end the fit."""
     return statistics.fmean(turns[1:-1]) / steps_a_turn
 
 
-def apart(function: Callable[[], _Result]) -> _Result:
-    """Call it in a process of its own, where it may start a device."""
+def in_own_process(function: Callable[[], _Result]) -> _Result:
+    """Call `function` in a process of its own, where it may start a device."""
     with ProcessPoolExecutor(1, _FORK) as pool:
         return pool.submit(function).result()
 
 
-def _play(runs: list[Run]) -> list[list[float]]:
+def _run_pair(runs: list[Run]) -> list[list[float]]:
+    """Run two runs in turns, and return the seconds of each one's turns."""
     batons = [_FORK.Pipe(duplex=False) for _ in runs]
     ready = _FORK.Barrier(2)
 
-    def play(index: int, result: Connection) -> None:
+    def run_in_turns(index: int, result: Connection) -> None:
         turns = Turns(batons[index][0], batons[1 - index][1], ready)
         runs[index](turns)
         result.send(turns.seconds)
 
     batons[0][1].send(None)
     results = []
-    players = []
+    processes = []
     try:
         for index in range(2):
             result, sender = _FORK.Pipe(duplex=False)
-            player = _FORK.Process(target=play, args=(index, sender))
-            player.start()
+            process = _FORK.Process(target=run_in_turns, args=(index, sender))
+            process.start()
             sender.close()
-            players.append(player)
+            processes.append(process)
             results.append(result)
         first: Any = wait(results)[0]  # a run that fails closes its pipe, and `recv` raises
         turns = first.recv()
         return [turns if result is first else result.recv() for result in results]
     finally:
-        for player in players:
-            player.kill()
-            player.join()
+        for process in processes:
+            process.kill()
+            process.join()

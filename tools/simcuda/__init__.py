@@ -8,7 +8,7 @@ import functools
 import os
 import time
 
-CARDS = 2
+GPU_COUNT = 2
 SONAME = "libcuda.so.1"
 ACTIVE = "SIMCUDA" in os.environ  # whether this process runs on the stand-in
 
@@ -41,19 +41,19 @@ def launch(seconds: float, device: object = None) -> None:
 
 
 def contexts() -> list[int]:
-    """The cards, by NVML's index, on which this process has made a context."""
-    return [card for card in range(CARDS) if _library().sim_has_context(card)]
+    """The GPUs, by NVML's index, on which this process has made a context."""
+    return [gpu for gpu in range(GPU_COUNT) if _library().sim_has_context(gpu)]
 
 
-def stats(card: int | None = None) -> dict[str, float]:
-    """The truth so far. `card` narrows `busy_s` and `live_bytes`, and not the counters."""
+def stats(gpu: int | None = None) -> dict[str, float]:
+    """The truth so far. `gpu` narrows `busy_s` and `live_bytes`, and not the counters."""
     library = _library()
-    cards = range(CARDS) if card is None else [card]
+    gpus = range(GPU_COUNT) if gpu is None else [gpu]
     counts = library.sim_counters()[: len(_COUNTERS)]
     return {
         "now": time.monotonic(),
-        "busy_s": sum(map(library.sim_busy_seconds, cards)),
-        "live_bytes": sum(map(library.sim_live_bytes, cards)),
+        "busy_s": sum(map(library.sim_busy_seconds, gpus)),
+        "live_bytes": sum(map(library.sim_live_bytes, gpus)),
         **dict(zip(_COUNTERS, counts, strict=True)),
     }
 

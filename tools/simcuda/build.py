@@ -7,7 +7,7 @@ from pathlib import Path
 from tools.simgpu import nvml
 from tools.simgpu.build import include_folder, shared_library
 
-from . import CARDS, SONAME
+from . import GPU_COUNT, SONAME
 
 HERE = Path(__file__).parent
 _DRIVER_SOURCES = ("device.cpp", "streams.cpp", "memory.cpp", "kernels.cpp", "sim.h")
@@ -20,7 +20,7 @@ def environment() -> dict[str, str]:
     variables = {
         "SIMCUDA": "1",
         "LD_PRELOAD": _prepend("LD_PRELOAD", f"{nvml.build(with_cuda=True)}:{driver}", ":"),
-        "SIMGPU_NVML": _prepend("SIMGPU_NVML", f"count={CARDS},total={total_bytes}", ","),
+        "SIMGPU_NVML": _prepend("SIMGPU_NVML", f"count={GPU_COUNT},total={total_bytes}", ","),
         "TRITON_LIBCUDA_PATH": str(driver.parent),
     }
     if os.environ.get("SIMCUDA_NUMBERS") == "1":
@@ -33,7 +33,10 @@ def _prepend(variable: str, value: str, separator: str) -> str:
 
 
 def _build_driver() -> Path:
-    """It takes the driver's name. Being preloaded, it also wins over cudart, cuBLAS and cuDNN."""
+    """Compile the library that takes the driver's name.
+
+    Being preloaded, it also wins over cudart, cuBLAS and cuDNN.
+    """
     runtime = include_folder("nvidia-cuda-runtime", "cuda_runtime_api.h")
     crt = include_folder("triton", "crt/host_defines.h")  # the runtime's wheel lacks crt/
     flags = ["-std=c++20", "-O1", "-fvisibility=hidden", f"-Wl,-soname,{SONAME}"]
@@ -43,6 +46,7 @@ def _build_driver() -> Path:
 
 
 def _build_numbers() -> Path:
+    """Compile the library that writes the CPU's results over each CUDA op's outputs."""
     torch = distribution("torch")
     root = torch.locate_file("torch")
     flags = ["-std=c++20", f"-I{root}/include", f"-L{root}/lib", f"-Wl,-rpath,{root}/lib"]

@@ -17,7 +17,7 @@ NOT_AVAILABLE = (1 << 64) - 1  # a process's memory that `pynvml` gives as None
 
 
 class Process(NamedTuple):
-    """An entry in a card's process list. A field left None keeps its default."""
+    """An entry in a GPU's process list. A field left None keeps its default."""
 
     pid: int | None = None
     mem: int | None = None  # bytes, or NOT_AVAILABLE
@@ -54,7 +54,7 @@ def put(key: str, value: int | str) -> None:
 
 
 def put_processes(index: int, processes: Sequence[Process]) -> None:
-    """List these on card `index`. By default the first is this process and the others are idle."""
+    """List these on GPU `index`. By default the first is this process and the others are idle."""
     put(f"{index}.nproc", len(processes))
     for position, process in enumerate(processes):
         for field, value in process._asdict().items():
@@ -65,7 +65,7 @@ def put_processes(index: int, processes: Sequence[Process]) -> None:
 def reset() -> None:
     """Forget all that was put, and the call counts; `SIMGPU_NVML` applies again.
 
-    The reference count stays, and so does a followed card, with enough cards to include it.
+    The reference count stays, and so does a followed GPU, with enough GPUs to include it.
     """
     install().fake_reset()
 
@@ -105,7 +105,7 @@ def follow(device: ctypes.CDLL, index: int, ordinal: int = -1) -> None:
     """Derive the utilization, memory and power of NVML's device `index` from a simulated device.
 
     `ordinal` picks one of the library's devices; by default they count as one. After another call
-    for the same device, the card that followed it keeps its final readings.
+    for the same device, the GPU that followed it keeps its final readings.
     """
     install().fake_attach(ordinal, index, device.sim_busy_seconds, device.sim_live_bytes)
 

@@ -21,22 +21,22 @@ _KEYS = (
 
 
 def functions(library: ctypes.CDLL, index_of: Callable[[Any], int]) -> dict[str, Any]:
-    """`torch.accelerator`'s memory functions, with stand-ins on a torch that lacks them."""
+    """Return `torch.accelerator`'s memory functions, with stand-ins on a torch that lacks them."""
 
     def memory_stats(device: Any = None) -> dict[str, int]:
         values = (ctypes.c_int64 * len(_KEYS))()
         library.sim_memory_stats(index_of(device), values)
         return dict(zip(_KEYS, values, strict=True))
 
-    def figure(key: str, device: Any = None) -> int:
+    def statistic(key: str, device: Any = None) -> int:
         return memory_stats(device)[key]
 
     stand_ins = {
         "memory_stats": memory_stats,
-        "memory_allocated": functools.partial(figure, "allocated_bytes.all.current"),
-        "max_memory_allocated": functools.partial(figure, "allocated_bytes.all.peak"),
-        "memory_reserved": functools.partial(figure, "reserved_bytes.all.current"),
-        "max_memory_reserved": functools.partial(figure, "reserved_bytes.all.peak"),
+        "memory_allocated": functools.partial(statistic, "allocated_bytes.all.current"),
+        "max_memory_allocated": functools.partial(statistic, "allocated_bytes.all.peak"),
+        "memory_reserved": functools.partial(statistic, "reserved_bytes.all.current"),
+        "max_memory_reserved": functools.partial(statistic, "reserved_bytes.all.peak"),
         "empty_cache": lambda: library.sim_empty_cache(),
         "reset_peak_memory_stats": lambda device=None: library.sim_reset_peak_stats(),
         "reset_accumulated_memory_stats": lambda device=None: library.sim_reset_accumulated_stats(),

@@ -89,6 +89,9 @@ def fit(seen, net, data, epochs=1, busy=True, on=(0, 1), callbacks=(), **options
     seen.monitor = GPUMonitor(**options) if RANK in on else None
     seen.rows = []
     arguments = QUIET | gpu.trainer_kwargs(devices=2) | {"logger": Rows(seen.rows)}
+    arguments["enable_checkpointing"] = any(
+        isinstance(callback, pl.callbacks.ModelCheckpoint) for callback in callbacks
+    )
     gpu.set_busy_collectives(busy)
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     trainer = pl.Trainer(
@@ -199,11 +202,7 @@ def callbacks_on_our_key(seen):
     key = "gpu/input_wait_pct"  # the ranks' own values are far apart
     saver = pl.callbacks.ModelCheckpoint(seen.folder, "{" + key + "}", key, save_top_k=2)
     stopper = pl.callbacks.EarlyStopping(key, min_delta=1000, patience=2)
-    QUIET["enable_checkpointing"] = True
-    try:
-        fit(seen, Net(0.002), loader(5, 0.02 * RANK), epochs=50, callbacks=[saver, stopper])
-    finally:
-        QUIET["enable_checkpointing"] = False
+    fit(seen, Net(0.002), loader(5, 0.02 * RANK), epochs=50, callbacks=[saver, stopper])
     seen.best = saver.best_model_path
 
 

@@ -1,31 +1,12 @@
 """The parts of a small hand-written loop whose GPU time is known."""
 
-import time
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
 
 from tools.device import DEVICE, gpu
-
-
-class Batches(Dataset):
-    """Each item is a whole batch, and takes `seconds` to make."""
-
-    def __init__(self, count, seconds):
-        self.count, self.seconds = count, seconds
-
-    def __len__(self):
-        return self.count
-
-    def __getitem__(self, index):
-        time.sleep(self.seconds)
-        return torch.full((8, 16), index / self.count)
-
-
-def loader(steps, seconds=0.0, **options):
-    return DataLoader(Batches(steps, seconds), batch_size=None, **options)
+from tools.small_fit import loader  # noqa: F401
 
 
 class Job:
