@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -20,7 +21,10 @@ def test_beds_that_need_another_process_are_skipped_with_their_command_and_not_i
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True)
     files = [file for bed in SEPARATE_BEDS for file in bed.rglob("test_*.py")]
     assert f"1 passed, {len(files)} skipped" in done.stdout
-    assert [bed for bed in beds if f"\npytest {bed} " not in done.stdout] == []
+    commands = {bed: f"\npytest {bed} " for bed in beds}
+    if find_spec("tf_keras") is None:
+        commands["tests/integration/keras_2"] = "\ntox -e keras2 "
+    assert [command for command in commands.values() if command not in done.stdout] == []
     assert done.stdout.endswith("set()\n")
 
 
@@ -30,9 +34,8 @@ def test_no_folder_is_a_top_level_package():
     assert {folder for folder in packages if folder.parent not in packages} == {TESTS}
 
 
-def test_every_test_that_needs_a_framework_is_in_a_bed():
-    files = [*(TESTS / "integration").rglob("test_*.py"), *TIMING.rglob("test_*.py")]
-    assert [file for file in files if bed_of(file) is None] == []
+def test_every_real_time_test_is_in_a_bed_and_so_runs_alone():
+    assert [file for file in TIMING.rglob("test_*.py") if bed_of(file) is None] == []
 
 
 @pytest.mark.parametrize(

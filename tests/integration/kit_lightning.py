@@ -1,6 +1,5 @@
 """A small Lightning fit whose GPU time is known."""
 
-
 import lightning.pytorch as pl
 import torch
 

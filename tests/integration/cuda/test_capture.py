@@ -15,13 +15,13 @@ from tests.integration.kit_lightning import Net, fit
 from tests.integration.lightning.loop_kit import Job, counts, loader
 from tests.interrupts import Sweep
 from tools.device import gpu
+from utilcallbacks.collectors.gpu_waits import GpuWaitTimer
 from utilcallbacks.collectors.phases import PhaseTimer
 from utilcallbacks.distributed.collective_timer import CollectiveTimer
 from utilcallbacks.distributed.torch.collectives import Collectives
 from utilcallbacks.engines.torch.devices import Gpus
 from utilcallbacks.engines.torch.stream import queue_of
 from utilcallbacks.runtime.guard import Guard
-from utilcallbacks.runtime.sites import Sources
 from utilcallbacks.torch import GPUMonitor
 
 DEVICE = torch.device("cuda", 0)
@@ -131,11 +131,11 @@ def test_a_loader_that_captures_a_blocking_stream():
 @pytest.mark.parametrize("on_side_stream", [False, True])
 def test_collectives_are_timed_while_another_thread_captures(on_side_stream):
     guard = Guard()
-    clock = PhaseTimer(Sources(), guard)
-    clock.queue = queue_of(DEVICE)
-    stopwatch = CollectiveTimer(clock, guard)
-    stopwatch.warmed_up()
-    collectives = Collectives(stopwatch, lambda: DEVICE, lambda time: None)
+    gpu_waits = GpuWaitTimer()
+    gpu_waits.use_stream(queue_of(DEVICE))
+    timer = CollectiveTimer(PhaseTimer(gpu_waits), guard)
+    timer.warm_up_ended()
+    collectives = Collectives(timer, lambda: DEVICE, lambda time: None)
     collectives.attach()
     collectives.close()
     stream, seconds = torch.cuda.Stream() if on_side_stream else None, 0.0
@@ -145,7 +145,7 @@ def test_collectives_are_timed_while_another_thread_captures(on_side_stream):
             gpu.launch(0.02)
             collectives.end(*span)
         while not seconds:
-            waits = stopwatch.take()
+            waits = timer.take()
             seconds = waits.aside_s + sum(waits.held.values())
     assert seconds > 0.015
 
@@ -154,11 +154,11 @@ def test_the_asynchronous_allocator_is_read_while_another_thread_captures(tmp_pa
     source = """
         import torch
         from tests.integration.cuda.captures import capture
-        from utilcallbacks.engines.torch.devices import Cards
+        from utilcallbacks.engines.torch.devices import Gpus
 
         held = torch.empty(1 << 20, dtype=torch.uint8, device="cuda")
         with capture(on_other_thread=True):
-            print(Cards(["cuda:0"]).allocator().in_use_bytes >= held.nbytes)
+            print(Gpus(["cuda:0"]).allocator().in_use_bytes >= held.nbytes)
     """
     done = run_script(tmp_path, source, PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
     assert (done.returncode, done.stdout) == (0, "True\n"), done.stderr

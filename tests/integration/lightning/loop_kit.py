@@ -1,6 +1,5 @@
 """The parts of a small hand-written loop whose GPU time is known."""
 
-
 import pytest
 import torch
 from torch import nn

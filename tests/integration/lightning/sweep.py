@@ -17,6 +17,7 @@ from functools import partial
 import numpy as np
 import torch
 from torch.testing._internal import common_methods_invocations as ops
+from torch.testing._internal import common_utils
 from torch.testing._internal.common_modules import module_db
 from torch.testing._internal.common_optimizers import optim_db
 from torch.utils._pytree import tree_leaves
@@ -185,6 +186,9 @@ def main():
     limit = SAMPLED_CASES if arguments.sample else 1_000_000
     warnings.simplefilter("ignore")
     look.WATCH_SECONDS = look.READ_SECONDS = 3600  # so that all of each case is traced
+
+    # For each entry torch searches the stack for a unittest case, which takes most of the time.
+    common_utils.extract_test_fn = lambda: None
 
     counts, changed, unstable = Counter(), [], []
     chosen = list(entries(arguments.sample, DEVICE if arguments.on_device else "cpu"))

@@ -17,12 +17,36 @@ import torch
 from tests.integration.kit import find
 from tests.integration.kit_lightning import Net, loader, trainer
 from utilcallbacks.lightning import GPUMonitor
-from utilcallbacks.records.findings import CODES
 from utilcallbacks.records.writer import RecordWriter
+from utilcallbacks.rules import codes
 
-LAYERS = tuple(
-    f"utilcallbacks.{layer}"
-    for layer in ("engines", "rules", "outputs", "hardware", "records.writer")
+# Any function of these modules may raise, except the `CARRIERS`.
+SWEPT = tuple(
+    f"utilcallbacks.{prefix}"
+    for prefix in (
+        "analysis.",
+        "collectors.stack_places",
+        "engines.",
+        "hardware.",
+        "outputs.",
+        "records.writer",
+        "rules.",
+        "runtime.",
+    )
+)
+# These carry the user's own calls, take the monitor out of their way, or are the guard itself.
+CARRIERS = (
+    "utilcallbacks.runtime.guard.",
+    "Wrapper.",
+    "Patches.",
+    "Hooks.",
+    "Look.",
+    "Profiler.",
+    "is_enabled",
+    "outwards",
+    "from_signal_handler",
+    "TorchTracer._stop",
+    "TorchTracer.close",
 )
 ENTRIES = (
     "TorchEngine.placement",
@@ -41,14 +65,20 @@ ENTRIES = (
     "_Stream.mark",
     "_Stream.between",
     "GpuReader.read",
-    "survey",
+    "machine.survey",
     "diagnose",
-    "memory_findings",
-    "op_findings",
+    "rules.memory_growth.check",
+    "rules.cpu_op.check",
     "verdict",
     "core_metrics",
     "RecordWriter.write",
     "first_line",
+    "StepTimer.add",
+    "MemoryCollector.take",
+    "StackCollector.take",
+    "GpuAggregator.window",
+    "OpCollector.begin",
+    "PlacementCollector.read",
 )
 
 
@@ -62,16 +92,22 @@ def train(monitor, **options):
 
 @functools.cache
 def functions():
-    """Each function and method of those layers, which the first fit imports."""
-    train(GPUMonitor(verbose=False, ignore=CODES))
+    """Each function and method of the modules that the first fit imports."""
+    train(GPUMonitor(verbose=False, ignore=codes()))
     found = {}
-    for module in [module for name, module in sys.modules.items() if name.startswith(LAYERS)]:
+    for module in [
+        module for name, module in sys.modules.items() if name.startswith("utilcallbacks.")
+    ]:
         own = [v for v in vars(module).values() if getattr(v, "__module__", "") == module.__name__]
         members = [m for value in own if inspect.isclass(value) for m in vars(value).values()]
         found |= {f.__code__: f for f in own + members if inspect.isfunction(f)}
     return [
         f for f in found.values() if not f.__closure__ and f.__code__.co_filename.endswith("py")
     ]
+
+
+def full_name(function):
+    return f"{function.__module__}.{function.__qualname__}"
 
 
 @contextlib.contextmanager
@@ -88,7 +124,7 @@ def broken(function):
 
 @pytest.mark.parametrize("name", ENTRIES)
 def test_a_part_that_raises_is_turned_off_with_one_line(name, tmp_path, caplog):
-    (function,) = (function for function in functions() if function.__qualname__ == name)
+    (function,) = (function for function in functions() if full_name(function).endswith(f".{name}"))
     with broken(function):
         report = train(GPUMonitor(output_dir=tmp_path))
     assert "injected" in find(report, "monitor-degraded").message
@@ -110,21 +146,9 @@ def test_any_function_that_a_fit_calls_may_raise(part, tmp_path):
     finally:
         sys.setprofile(None)
         threading.setprofile(None)
-    # These carry the user's own calls, or take the monitor out of their way.
-    carriers = (
-        "Wrapper.",
-        "Patches.",
-        "Hooks.",
-        "Look.",
-        "Profiler.",
-        "is_enabled",
-        "outwards",
-        "from_signal_handler",
-        "TorchTracer._stop",
-        "TorchTracer.close",
-    )
-    used = [f for f in functions() if f.__code__ in called]
-    used = [f for f in used if not f.__qualname__.startswith(carriers)]
+    used = [f for f in functions() if f.__code__ in called and f.__module__.startswith(SWEPT)]
+    used = [f for f in used if not f.__qualname__.startswith(CARRIERS)]
+    used = [f for f in used if not full_name(f).startswith(CARRIERS)]
     assert len(used) > 150
     harmful = {}
     for function in used[part::4]:
@@ -132,7 +156,7 @@ def test_any_function_that_a_fit_calls_may_raise(part, tmp_path):
             try:
                 train(GPUMonitor(output_dir=tmp_path, metrics="all"))
             except Exception as error:
-                harmful[f"{function.__module__}.{function.__qualname__}"] = repr(error)[:60]
+                harmful[full_name(function)] = repr(error)[:60]
     assert not harmful
 
 

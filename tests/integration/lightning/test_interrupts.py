@@ -16,13 +16,13 @@ from tests.integration.lightning.loop_kit import Job, loader, nothing_compiled  
 from tests.interrupts import HANDLERS, Arrives, Sweep, collect_as_it_arrives, handled_by, send
 from tools.device import DEVICE
 from utilcallbacks import lightning
+from utilcallbacks.collectors.gpu_waits import GpuWaitTimer
 from utilcallbacks.collectors.phases import PhaseTimer
 from utilcallbacks.distributed import torch as torch_job
 from utilcallbacks.distributed.collective_timer import CollectiveTimer
 from utilcallbacks.engines.torch.engine import TorchEngine
 from utilcallbacks.monitor.run_monitor import RunMonitor
 from utilcallbacks.runtime.guard import Guard
-from utilcallbacks.runtime.sites import Sources
 from utilcallbacks.torch import GPUMonitor
 
 pytestmark = pytest.mark.harmless
@@ -61,13 +61,22 @@ def test_during_a_garbage_collection(handler, error):
 
 
 @each_handler
-def test_within_a_probe(handler, error, monkeypatch):
+def test_within_a_call_to_the_engine(handler, error, monkeypatch):
+    def settings(engine):
+        if armed:
+            armed.clear()
+            send()
+        return read_settings(engine)
+
+    armed = []
+    read_settings = TorchEngine.settings
+    monkeypatch.setattr(TorchEngine, "settings", settings)
     job = Job()
     with handled_by(handler), pytest.raises(error), GPUMonitor(*job.parts) as monitor:
         for index, batch in enumerate(monitor.epoch(loader(8))):
             job.step(batch)
             if index == 7:
-                monkeypatch.setattr(TorchEngine, "settings", lambda _: (monkeypatch.undo(), send()))
+                armed.append(True)
     assert whole(monitor.report).outcome != "finished"
 
 
@@ -111,14 +120,13 @@ CLEAN_UP = (
     "utilcallbacks.torch",
     "utilcallbacks.integrations",
     "utilcallbacks.monitor.run_monitor",
-    "utilcallbacks.monitor.collectors",
+    "utilcallbacks.monitor.tracing",
     "utilcallbacks.monitor.base",
     "utilcallbacks.monitor.watcher",
     "utilcallbacks.hardware.sampler",
     "utilcallbacks.runtime.flag",
     "utilcallbacks.runtime.patches",
     "utilcallbacks.runtime.garbage",
-    "utilcallbacks.integrations.torch",
 )
 
 
@@ -151,7 +159,7 @@ def test_anywhere_in_the_undoing_of_a_trainers_patches():
             raise KeyboardInterrupt from None
 
     sweep = Sweep(
-        RunMonitor.finish, ["utilcallbacks.monitor.collectors", "utilcallbacks.runtime.pat"]
+        RunMonitor.finish, ["utilcallbacks.monitor.run_monitor", "utilcallbacks.runtime.patches"]
     )
     runner = trainer([monitor])
     while sweep.interrupts(train):
@@ -171,7 +179,7 @@ def test_the_hooks_on_collectives_come_off_at_the_second_attempt(monkeypatch):
     interrupted = True
     while interrupted:
         job = torch_job._TorchJob([model], lambda: None)
-        job.watch(CollectiveTimer(PhaseTimer(Sources(), Guard()), Guard()))
+        job.watch(CollectiveTimer(PhaseTimer(GpuWaitTimer()), Guard()))
         assert model.weight._post_accumulate_grad_hooks
         interrupted = sweep.interrupts(job.close)
         job.close()

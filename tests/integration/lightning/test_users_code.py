@@ -253,7 +253,7 @@ def test_a_forked_worker_has_nothing_of_a_loops_monitor_and_takes_no_lock(tmp_pa
         return ours_on(torch, torch.serialization), list(vars(big)), monitor.report
 
     def hold_lock():
-        with monitor._fit.journal.lock:  # as the watchdog does while it reports a stall
+        with monitor._run._recorder.lock:  # as the watchdog does while it reports a stall
             held.set()
             forked.wait()
 
