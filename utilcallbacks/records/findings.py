@@ -79,32 +79,3 @@ def _in_one_line(finding: Finding) -> str:
     place = f"{finding.file}:{finding.line}: " if finding.file else ""
     who = f"{ranks(finding.ranks)}: " if finding.ranks else ""
     return f"[{finding.code}] {who}{place}{finding.message} {finding.advice or ''}".strip()
-
-
-CODES = (
-    "gpu-not-used",
-    "cpu-tensor",
-    "cpu-op",
-    "host-transfer",
-    "host-sync",
-    "host-code",
-    "input-bound",
-    "epoch-start-stall",
-    "loop-overhead",
-    "small-steps",
-    "recompiling",
-    "slow-path",
-    "memory-growth",
-    "out-of-memory",
-    "memory-pressure",
-    "memory-preallocated",
-    "throttled",
-    "gpu-shared",
-    "stalled",
-    "straggler",
-    "communication-bound",
-    "gpus-unused",
-    "stray-context",
-    "readings-limited",
-    "monitor-degraded",
-)
