@@ -24,7 +24,6 @@ from .records.environment import Build, Machine
 class LoggedValues:
     """How a framework reads logged values from the GPU, and how to make it read less often."""
 
-    packages: tuple[str, ...]  # whose code does the reading
     progress_bar: str  # a part of the class name of each of its progress bars
     progress_bar_advice: str
     logger_advice: str
@@ -39,6 +38,7 @@ class Framework:
     """The capabilities of a training loop. The defaults suit one built on plain torch."""
 
     name: str  # as in `Start.adapter`
+    packages: tuple[str, ...] = ()  # whose code is the framework's own, and never the user's
 
     # It has loggers of its own, to which the metrics are sent.
     has_loggers: bool = True
@@ -72,6 +72,7 @@ class EngineTraits:
 
     name: str  # as in `Start.engine`
     title: str  # as it is written in a message
+    packages: tuple[str, ...] = ()  # whose code is the engine's own, and never the user's
 
     # Python launches each op of a step, so ops are seen and timed only as a step runs. Otherwise
     # the step is one graph.
@@ -115,6 +116,12 @@ def engines() -> Mapping[str, EngineTraits]:
     """Every engine that has a folder in `engines/`, by name."""
     found = (module.TRAITS for module in _modules("engines", "traits"))
     return {record.name: record for record in found}
+
+
+def training_packages() -> frozenset[str]:
+    """The packages of every framework and engine."""
+    records: list[Framework | EngineTraits] = [*frameworks().values(), *engines().values()]
+    return frozenset(package for record in records for package in record.packages)
 
 
 def framework_named(name: str) -> Framework:

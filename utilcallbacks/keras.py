@@ -144,7 +144,7 @@ class GPUMonitor(MonitorBase["KerasLoop"], Callback):
 
     @override
     def on_train_batch_begin(self, batch: int, logs: _Logs = None) -> None:
-        if self._loop and not self._loop.marks_steps and (loop := self._own_loop()):
+        if self._loop and not self._loop.sees_steps and (loop := self._own_loop()):
             loop.run.step_begin("train")
 
     @override

@@ -157,7 +157,7 @@ class GPUMonitor(MonitorBase["LightningLoop"], Callback):
             return
         self._call = call
         loop.run.attempt(Part.LOOP_TIMING, loop.attach)
-        if loop.marks_steps:
+        if loop.sees_steps:
             self._skip_step_hooks(unless_overridden_from=GPUMonitor)
         if trainer.fast_dev_run:
             loop.run.expect_steps(int(trainer.fast_dev_run))
@@ -280,7 +280,7 @@ class GPUMonitor(MonitorBase["LightningLoop"], Callback):
 
     def _loop_that_needs_hooks(self) -> "LightningLoop | None":
         """The loop, if it cannot see the steps by itself."""
-        return self._own_loop() if self._loop and not self._loop.marks_steps else None
+        return self._own_loop() if self._loop and not self._loop.sees_steps else None
 
 
 # These import the bulk of the package, so they run under the guard.

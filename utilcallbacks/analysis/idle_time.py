@@ -69,9 +69,7 @@ class IdleTimeModel:
         first_start_s = self._start_s if self.steady is run.steady else 0
         compiling = sum(compiled.seconds or 0 for compiled in self.recompiles)
         self.wall_s = self.steady.seconds + first_start_s + compiling
-        self.judged = (
-            self.wall_s >= LIMITS.least_steady_s and self.steps >= LIMITS.least_steady_steps
-        )
+        self.judged = self.wall_s >= LIMITS.min_steady_s and self.steps >= LIMITS.min_steady_steps
         if run.framework.runs_user_code_between_epochs:
             self.phases = [self._as_sampled(p) if p.kind == "loop" else p for p in self.phases]
         self.idle_share = self._idle_share()
@@ -87,7 +85,7 @@ class IdleTimeModel:
         self.step_idle_s = max(self.cycle_idle_s - each, 0) if known else 0
         self.usual_step_idle_s = self.step_idle_s - self._outlier_steps_s()
         # Even a step that is one graph takes a while to launch.
-        self.avoidable_step_idle_s = self.usual_step_idle_s - LIMITS.least_wait_s / 2 * self.steps
+        self.avoidable_step_idle_s = self.usual_step_idle_s - LIMITS.min_wait_s / 2 * self.steps
         # With no sync in the step, shortening any of its host work helps, wherever it stands.
         logs = any(p.kind == "logging" and self.in_each_step(p) for p in self.phases)
         syncs = run.framework.syncs_each_step or self.steady.syncs_seen or logs
@@ -208,7 +206,7 @@ class IdleTimeModel:
 
     def _recurring_wait_s(self, phase: PhaseTime) -> float:
         """The GPU's wait in a phase, less one-offs and waits too short for any fix to remove."""
-        min_s = LIMITS.least_wait_s if self.run.on_gpu else LIMITS.least_cpu_wait_s
+        min_s = LIMITS.min_wait_s if self.run.on_gpu else LIMITS.min_cpu_wait_s
         if not phase.waits or phase.seconds / phase.waits < min_s:
             return 0
         if phase.kind == "epoch-start":
@@ -232,7 +230,7 @@ class IdleTimeModel:
         """
         stacks = list(self.steady.stacks.values())
         total = sum(stack.seconds for stack in stacks)
-        if total < LIMITS.least_sampled_s:
+        if total < LIMITS.min_sampled_s:
             return []
         coverage = total / (total + self.steady.unsampled_s)
         timed: dict[object, float] = defaultdict(float)
@@ -254,7 +252,7 @@ class IdleTimeModel:
         """The share of the time that the GPU idled: by the driver, or else by its stream."""
         if not self.run.on_gpu:
             return None
-        if self.steady.measured_s >= LIMITS.least_measured_s:
+        if self.steady.measured_s >= LIMITS.min_measured_s:
             return max(1 - self.steady.busy_s / self.steady.measured_s, 0)
         if self.sampled and self.steady.queue_seen:
             idle = sum(sample.idle_s for sample in self.sampled)

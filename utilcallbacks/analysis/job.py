@@ -59,7 +59,7 @@ def cycle_s(rank: Summary) -> float:
 
 def min_wait_s(rank: Summary) -> float:
     """The shortest wait in a step that a fix could remove on this rank."""
-    return LIMITS.least_wait_s if rank.standing.on_gpu else LIMITS.least_cpu_wait_s
+    return LIMITS.min_wait_s if rank.standing.on_gpu else LIMITS.min_cpu_wait_s
 
 
 def held_share(steady: Totals, waits: Waits) -> float | None:
@@ -70,6 +70,6 @@ def held_share(steady: Totals, waits: Waits) -> float | None:
     """
     held = sum(seconds for kind, seconds in waits.held.items() if kind != "checkpoint")
     seconds = steady.seconds - waits.longest_s
-    if seconds < LIMITS.least_steady_s or steady.steps < LIMITS.least_steady_steps:
+    if seconds < LIMITS.min_steady_s or steady.steps < LIMITS.min_steady_steps:
         return None
     return round(min(max(held - waits.longest_s, 0) / seconds, 1), 4)

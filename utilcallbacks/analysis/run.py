@@ -158,7 +158,7 @@ class Run:
         if self.steady.measured_s >= 1:
             return 100 * self.steady.busy_s / self.steady.measured_s
         measured = sum(use.measured_s for use in self.uses.values())
-        if measured < LIMITS.least_reading_s * max(len(self.uses), 1):
+        if measured < LIMITS.min_reading_s * max(len(self.uses), 1):
             return None
         return 100 * sum(use.busy_s for use in self.uses.values()) / measured
 

@@ -130,11 +130,11 @@ class Latest:
     def add(self, window: Window) -> None:
         """Add a window, or start again from it if its steps differ in length."""
         before = self.totals.step_s
-        if before and window.timed_steps >= LIMITS.least_steady_steps:
+        if before and window.timed_steps >= LIMITS.min_steady_steps:
             change = window.timed_s / window.timed_steps / before - 1
             if abs(change) > LIMITS.step_change:
                 # A window that the change fell in is neither the old speed nor the new.
-                settled = self.totals.seconds >= LIMITS.least_steady_s or not self.step_s_before
+                settled = self.totals.seconds >= LIMITS.min_steady_s or not self.step_s_before
                 self.step_s_before = before if settled else self.step_s_before
                 self.totals = Totals()
         self.totals.add(window)

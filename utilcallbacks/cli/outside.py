@@ -22,7 +22,7 @@ from ..monitor.options import Options
 from ..monitor.recorder import Recorder
 from ..outputs import outside, text
 from ..outputs.console import Console
-from ..outputs.metrics import Stretch, card_metrics, core_metrics
+from ..outputs.metrics import Stretch, core_metrics, per_gpu_metrics
 from ..records.environment import Machine
 from ..records.events import FORMAT, FORMAT_VERSION, Degraded, End, Epoch, Start
 from ..records.gpus import Gpus, GpuUse
@@ -223,7 +223,7 @@ class OutsideWatcher:
             if len(by_gpu) > 1:
                 for label, of_gpu in by_gpu.items():
                     number = label.removeprefix("GPU ").replace(" slice ", ".")
-                    metrics |= card_metrics(number, of_gpu)
+                    metrics |= per_gpu_metrics(number, of_gpu)
             self._recorder.add(Epoch(0, end_s, metrics))
         self._recorder.add(_end_entry(end_s, code))
         self._recorder.close()
@@ -233,7 +233,7 @@ class OutsideWatcher:
         for gpu in run.cards:
             label = gpu.device.label
             use = run.uses.get(label, GpuUse(label))
-            self._console.say(prefix + outside.card_line(gpu, use, self._gaps[label]))
+            self._console.say(prefix + outside.gpu_line(gpu, use, self._gaps[label]))
 
     def _log_summary(self, attach_error: str | None) -> None:
         run = self._recorder.run
@@ -242,7 +242,7 @@ class OutsideWatcher:
             if finding.severity == "warning":
                 self._console.say(text.warning(finding), logging.WARNING)
         if not run.cards:
-            self._console.say(outside.no_card_line(None if self._aggregator else self._machine))
+            self._console.say(outside.no_gpu_line(None if self._aggregator else self._machine))
         if attach_error:
             advice = "Install utilcallbacks for that Python, which must be 3.10 or later."
             line = f"Placement was not seen: {mask_text(attach_error)}. {advice}"

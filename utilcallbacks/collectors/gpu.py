@@ -21,7 +21,7 @@ _MAX_MOMENTS = 30
 _MIN_MOMENT_S = 0.19
 _FRESH_S = 2.0
 _SILENT_AFTER_S = 60.0  # a GPU that has not reported for this long holds no window back
-_LONGEST_READING_S = 2.0
+_MAX_READING_S = 2.0
 
 
 class GpuWindow(NamedTuple):
@@ -90,7 +90,7 @@ class GpuAggregator:
         for reader in self._sampler.readers:
             metrics = self._epoch[reader.card.device.label]
             tail = reader.utilization.unreported(self._epoch_from, now, self._started)
-            if reader.utilization.known_until < self._started + LIMITS.least_reading_s:
+            if reader.utilization.known_until < self._started + LIMITS.min_reading_s:
                 metrics.seconds_at.clear()
                 tail = None
             if tail:
@@ -122,7 +122,7 @@ class GpuAggregator:
         """
         if self._steady_from is None:
             return 0, 0
-        if start < self._steady_from + _LONGEST_READING_S:
+        if start < self._steady_from + _MAX_READING_S:
             since = reader.utilization.measured(self._steady_from, end)
             start = max(start, since[0].end if since else end)
         seconds = busy_s = 0.0

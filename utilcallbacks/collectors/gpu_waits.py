@@ -18,7 +18,7 @@ _MANY_VISITS = 200
 _REAL_SHARE = 0.02  # a long visit that is less than this was a hiccup of the system's
 _ALL_TIMED_UNTIL = 200
 _THEN_ONE_IN = 13  # a prime, since a loader's workers deliver in turns
-_NEGLIGIBLE_S = LIMITS.least_wait_s / 20
+_NEGLIGIBLE_S = LIMITS.min_wait_s / 20
 _NEWEST_WEIGHT = 0.3
 
 

@@ -23,7 +23,7 @@ class LoaderCollector:
     def read_if_waiting(self, now: float) -> None:
         """Reads only while the training thread is found waiting for input, and ever less often."""
         timer = self._timer
-        waiting = timer.current.kind == "input" and now - timer.since > LIMITS.least_wait_s
+        waiting = timer.current.kind == "input" and now - timer.since > LIMITS.min_wait_s
         if waiting and now >= self._due_at:
             self._due_at = now + self._gap.advance()
             if load := self._workers.look():

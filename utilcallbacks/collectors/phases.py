@@ -11,7 +11,7 @@ from ..records.timing import PhaseKind, PhaseTime
 from ..runtime import clock
 from .gpu_waits import GpuWaits, GpuWaitTimer
 
-_MIN_WAIT_S = LIMITS.least_wait_s
+_MIN_WAIT_S = LIMITS.min_wait_s
 
 
 class Phase:

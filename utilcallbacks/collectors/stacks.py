@@ -156,6 +156,8 @@ class Stacks(NamedTuple):
 
 @dataclass
 class _Sums:
+    """The samples of one place in one phase, added up."""
+
     seconds: float = 0
     idle_s: float = 0
     visits: int = 0

@@ -39,7 +39,7 @@ class StallDetector:
     @property
     def longest_gap_s(self) -> float:
         """The most time between two checks, as slow work is excused only up to the last one."""
-        return (self._timeout or LIMITS.stall_least_s) / _CHECKS_IN_A_TIMEOUT
+        return (self._timeout or LIMITS.min_stall_s) / _CHECKS_IN_A_TIMEOUT
 
     def check(self) -> Stall | None:
         """Returns a stall, once for each time that the run stops."""
@@ -55,7 +55,7 @@ class StallDetector:
             return None
         location = None if may_be_slow else self._reader.locate()
         excusable = location is None or location.compiles_or_saves
-        if excusable and stopped_s < max(limit_s, LIMITS.stall_patient_s):
+        if excusable and stopped_s < max(limit_s, LIMITS.max_excused_stall_s):
             self._excused_at = now
         if now - max(progress_at, self._excused_at) < limit_s:
             return None
@@ -84,7 +84,7 @@ class StallDetector:
         steps = self._steps.of
         if self._timeout is None:
             longest_s = max(own.longest_gap_s for own in steps.values())
-            usual_s = max(LIMITS.stall_least_s, LIMITS.stall_factor * longest_s)
+            usual_s = max(LIMITS.min_stall_s, LIMITS.stall_factor * longest_s)
             # A callback may sample from the model or upload it, which no step's length foretells.
             return usual_s * (LIMITS.stall_factor if phase.kind in ("callback", "logging") else 1)
         if self._timer.mode == "validation":
@@ -127,7 +127,7 @@ class StallExemption:
             self._stack = stack
             self._moved_at = now
             self._steps.note_other_work(now)
-        elif now - self._moved_at < LIMITS.stall_patient_s and self._may_stand_still():
+        elif now - self._moved_at < LIMITS.max_excused_stall_s and self._may_stand_still():
             self._steps.note_other_work(now)
 
     def _may_stand_still(self) -> bool:

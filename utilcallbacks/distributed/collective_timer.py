@@ -25,6 +25,8 @@ _ALWAYS_TIMED = 8  # in a step
 
 
 class _Collective(NamedTuple):
+    """A collective whose time has yet to be read."""
+
     phase: PhaseKind
     weight: float  # the number of steps that its own stands for
     on_side_stream: bool

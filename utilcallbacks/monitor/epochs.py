@@ -69,7 +69,7 @@ class EpochMetrics:
         self, title: str, combined: Combined, stretch: Stretch, gpus: Mapping[str, GpuMetrics]
     ) -> str:
         own_note = lowest_note({label: gpu.util_pct for label, gpu in gpus.items()})
-        return text.figures_line(
+        return text.metrics_line(
             title=" | ".join(filter(None, (title, combined.coverage))),
             metrics=combined.recorded,
             run=self._recorder.run,

@@ -195,7 +195,7 @@ class Scheduler:
     def _close_window(self) -> None:
         """Closes a window, and has the run looked at afresh if its step time has changed."""
         window = self._windows.close()
-        if window.timed_steps >= LIMITS.least_steady_steps and not window.warm_up:
+        if window.timed_steps >= LIMITS.min_steady_steps and not window.warm_up:
             step_s = window.timed_s / window.timed_steps
             if self._tracing.schedule.note_step_time(step_s, self._done["train"]):
                 self._collectors.stacks.restart()

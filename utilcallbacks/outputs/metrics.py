@@ -130,11 +130,11 @@ def extra_metrics(
     }
     labels = run.placement.devices if run.placement else ()
     for label in labels if len(labels) > 1 else ():
-        metrics |= card_metrics(re.sub(r".*\D", "", label) or "0", gpus.get(label, GpuMetrics()))
+        metrics |= per_gpu_metrics(re.sub(r".*\D", "", label) or "0", gpus.get(label, GpuMetrics()))
     return _rounded(metrics)
 
 
-def card_metrics(number: str, gpu: GpuMetrics) -> Metrics:
+def per_gpu_metrics(number: str, gpu: GpuMetrics) -> Metrics:
     """The metrics of one of several GPUs, under the framework's number for it."""
     return {
         f"gpu/{number}/util_pct": gpu.util_pct,

@@ -34,7 +34,7 @@ class Gaps:
                 self.longest_s = max(self.longest_s, self._open_s)
 
 
-def card_line(gpu: Gpu, use: GpuUse, gaps: Gaps) -> str:
+def gpu_line(gpu: Gpu, use: GpuUse, gaps: Gaps) -> str:
     """One GPU's line: its busy time, idle gaps and memory."""
     parts = [gpu.device.label + (f" ({gpu.name})" if gpu.name else "")]
     if use.measured_s:
@@ -57,7 +57,7 @@ def card_line(gpu: Gpu, use: GpuUse, gaps: Gaps) -> str:
     return plain(" | ".join(parts))
 
 
-def no_card_line(machine: Machine | None) -> str:
+def no_gpu_line(machine: Machine | None) -> str:
     """The line that says why no GPU was read."""
     if machine is None:
         return "the NVIDIA driver did not answer, so no GPU was read."

@@ -46,7 +46,7 @@ def _where_it_trains(run: Run) -> str:
     )
 
 
-def figures_line(
+def metrics_line(
     title: str,
     metrics: Mapping[str, float | None],
     run: Run,

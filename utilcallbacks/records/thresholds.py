@@ -20,22 +20,22 @@ class Thresholds:
     # The first two steps set up kernels, metrics and buckets, and the third is traced.
     warm_up_steps: int = 3
     # Time is judged from this much steady training: four of the driver's readings.
-    least_steady_s: float = 0.8
-    least_steady_steps: int = 4
-    least_measured_s: float = 0.4
+    min_steady_s: float = 0.8
+    min_steady_steps: int = 4
+    min_measured_s: float = 0.4
     # With less than half of one reading inside the fit, that reading is of the time before it.
-    least_reading_s: float = 0.1
+    min_reading_s: float = 0.1
     # Noise cannot take a cost back under `warn_cost` when it is this high after this long.
     certain_cost: float = 0.20
     certain_after_s: float = 1.5
     # A worker's queue or a framework's own bookkeeping costs this much, so no fix removes less.
-    least_wait_s: float = 0.002
+    min_wait_s: float = 0.002
     # Without a GPU, overheads are small beside this or do not matter.
-    least_cpu_wait_s: float = 0.010
+    min_cpu_wait_s: float = 0.010
     # One wait this many times the others is a one-off, such as a logger's first write.
     one_off_factor: float = 3.0
     # Fewer stack samples than this cannot place a share within a tenth.
-    least_sampled_s: float = 0.3
+    min_sampled_s: float = 0.3
     # Stacks are sampled only while the GPU is less busy than this: above it nothing can warn.
     sample_below_util: float = 0.93
     # Healthy models launch kernels for a part of each step, so only this much idle time counts.
@@ -60,10 +60,10 @@ class Thresholds:
     foreign_pool: float = 0.25
 
     # With no `stall_timeout`, a stall is this long, or this many times the longest step.
-    stall_least_s: float = 30.0
+    min_stall_s: float = 30.0
     stall_factor: float = 10.0
     # Compiling, a first step and a checkpoint can rightly take this long.
-    stall_patient_s: float = 1800.0
+    max_excused_stall_s: float = 1800.0
 
 
 LIMITS = Thresholds()

@@ -53,7 +53,7 @@ def check(context: Context) -> Iterator[Finding]:
         return
     waits = input_waits(timing)
     stall_s = waits.epoch_start_s
-    min_s = LIMITS.least_cpu_wait_s if pipeline.kind == "dataloader" else KERAS_START_S
+    min_s = LIMITS.min_cpu_wait_s if pipeline.kind == "dataloader" else KERAS_START_S
     if pipeline.kind in _KERAS_DATASETS and pipeline.workers and not pipeline.processes:
         stall_s -= STOP_THREADS_S * waits.epochs
         min_s += KERAS_START_S  # the threads start anew too

@@ -19,7 +19,7 @@ from ..records.findings import Finding
 from ..records.thresholds import LIMITS
 from .core.context import Context
 from .core.rule import Check, Rule, Topic
-from .core.settling import after_a_long_look
+from .core.settling import after_a_long_wait
 from .shared.other_gpus import amount_held, can_judge_use, holds_pool, idle_gpus, is_stray, numbered
 
 CODE = "gpus-unused"
@@ -55,7 +55,7 @@ def _held(run: Run) -> Finding | None:
 
 def _given_weights(run: Run) -> Finding | None:
     """GPUs that hold weights, and get next to no work."""
-    measured = [use for use in run.uses.values() if use.measured_s >= LIMITS.least_steady_s]
+    measured = [use for use in run.uses.values() if use.measured_s >= LIMITS.min_steady_s]
     util = {use.label: use.busy_s / use.measured_s for use in measured}
     idle = [label for label, share in util.items() if share < MAX_UNUSED_UTIL]
     if not idle or max(util.values()) < MIN_USED_UTIL:
@@ -93,5 +93,5 @@ RULE = Rule(
     checks=(Check(check),),
     topic=Topic.MANY_GPUS,
     order=420,
-    is_settled=after_a_long_look,  # the GPU may yet get some work
+    is_settled=after_a_long_wait,  # the GPU may yet get some work
 )

@@ -43,7 +43,7 @@ def check_step(context: Context) -> Iterator[Candidate]:
     for piece in _pieces(context):
         if timing.share(exposed_s(timing, piece)) >= LIMITS.warn_cost:
             large.append(piece)
-        elif idle_s(piece) >= LIMITS.least_wait_s / 4 * timing.steps:
+        elif idle_s(piece) >= LIMITS.min_wait_s / 4 * timing.steps:
             small += piece
     for samples in (*large, small):
         seconds = exposed_s(timing, samples)
@@ -92,7 +92,7 @@ def finding_for(
 def exposed_s(timing: IdleTimeModel, samples: Sequence[Sampled]) -> float:
     """The seconds that removing this code would give back."""
     idle = idle_s(samples)
-    if idle < LIMITS.least_wait_s / 2 * timing.steps:  # any step's Python takes this long
+    if idle < LIMITS.min_wait_s / 2 * timing.steps:  # any step's Python takes this long
         return 0
     hidden = sum(sample.hidden_s for sample in samples if sample.stack.mode == "train")
     seconds = timing.exposed_s(idle, idle + hidden)
@@ -121,7 +121,7 @@ def _pieces(context: Context) -> list[list[Sampled]]:
     launching_in = _seconds_by_function(launching)
     # With no traced step, a line of the user's that launches an op looks like any other.
     launches_unknown = context.run.engine.is_eager and not context.run.traces
-    min_own_s = LIMITS.least_wait_s * timing.steps if launches_unknown else 0
+    min_own_s = LIMITS.min_wait_s * timing.steps if launches_unknown else 0
     groups: dict[object, list[Sampled]] = defaultdict(list)
     for sample in code:
         line, *callers = sample.stack.sites

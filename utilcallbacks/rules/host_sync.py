@@ -131,7 +131,7 @@ def _logged_reads(context: Context, logged: LoggedValues) -> Finding | None:
         and not sample.stack.sites
         and sample.stack.mode == "train"
         and sample.stack.phase in ("step", "callback")
-        and sample.stack.library in logged.packages
+        and sample.stack.library in context.run.framework.packages
     ]
     cost = timing.share(timing.blocked_s(reads))
     if cost < LIMITS.warn_cost:

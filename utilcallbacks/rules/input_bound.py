@@ -133,7 +133,7 @@ def check_untimed(context: Context) -> Iterator[Candidate]:
     if not timing.steady.input_seen and pipeline.kind != "arrays":
         where = "where batches are read too"
         # Keras's own few milliseconds in each step look the same, unless they are much of the step.
-        min_s = 1.5 * LIMITS.least_wait_s if is_much else LIMITS.least_cpu_wait_s
+        min_s = 1.5 * LIMITS.min_wait_s if is_much else LIMITS.min_cpu_wait_s
     elif is_much and _contends_for_gil(timing, pipeline):
         where = "while the pipeline is at work"
         min_s = MIN_CONTENDED_STEP_S
@@ -261,7 +261,7 @@ def _workers_needed(timing: IdleTimeModel, workers: int, wait_s: float) -> int:
     cores = timing.run.start.cores or 1
     step_s = timing.steady.step_s or wait_s
     making_s = workers * step_s if workers else wait_s
-    busy_s = max(step_s * (1 - (timing.idle_share or 0)), step_s - wait_s, LIMITS.least_wait_s)
+    busy_s = max(step_s * (1 - (timing.idle_share or 0)), step_s - wait_s, LIMITS.min_wait_s)
     spare_cores = cores - 1 if cores > 2 else cores  # the training thread needs one too
     enough = min(math.ceil(making_s / busy_s) + 1, spare_cores)
     return min(max(enough, workers + 1), MAX_ADVISED_WORKERS)

@@ -54,7 +54,7 @@ def check(context: Context) -> Iterator[Finding]:
     timing = context.timing
     use = timing.steady.cards
     # The GPU may work through its queue while the host compiles.
-    is_measured = context.run.on_gpu and use.measured_s >= LIMITS.least_measured_s
+    is_measured = context.run.on_gpu and use.measured_s >= LIMITS.min_measured_s
     idle_share = round(max(1 - use.busy_s / use.measured_s, 0), 4) if is_measured else 1
     for compiled in timing.recompiles:
         cost = min(timing.share(compiled.seconds or 0), idle_share)

@@ -22,7 +22,7 @@ from ..records.thresholds import LIMITS
 from ..records.units import amount
 from .core.context import Candidate, Context, total_cost
 from .core.rule import Check, Rule, Stage
-from .core.settling import after_a_long_look
+from .core.settling import after_a_long_wait
 from .shared.remainder import explained_share
 
 CODE = "small-steps"
@@ -39,7 +39,7 @@ def check(context: Context) -> Iterator[Candidate]:
     timing = context.timing
     cost = round(timing.share(timing.usual_step_idle_s) - explained_share(context), 4)
     # Work on another stream leaves the watched one empty, so only the driver can say this.
-    if timing.steady.measured_s < LIMITS.least_measured_s or cost < LIMITS.small_steps_idle:
+    if timing.steady.measured_s < LIMITS.min_measured_s or cost < LIMITS.small_steps_idle:
         return
     queued_s = sum(sample.hidden_s for sample in timing.sampled)
     if timing.share(queued_s) > 1 - LIMITS.small_steps_idle / 2:
@@ -80,7 +80,7 @@ RULE = Rule(
     code=CODE,
     checks=(Check(check, Stage.REMAINDER),),
     order=140,
-    is_settled=after_a_long_look,  # it is what remains when nothing else is to blame
+    is_settled=after_a_long_wait,  # it is what remains when nothing else is to blame
     only_for_cost=True,
     min_cost=LIMITS.small_steps_idle,
     is_fallback=True,

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from ..records.findings import Finding
 from .core.context import Context
 from .core.rule import Check, Rule, Topic
-from .core.settling import after_a_long_look
+from .core.settling import after_a_long_wait
 from .shared.other_gpus import amount_held, can_judge_use, holds_pool, idle_gpus, is_stray, numbered
 
 CODE = "stray-context"
@@ -48,5 +48,5 @@ RULE = Rule(
     checks=(Check(check),),
     topic=Topic.MANY_GPUS,
     order=430,
-    is_settled=after_a_long_look,  # the GPU may yet get some work
+    is_settled=after_a_long_wait,  # the GPU may yet get some work
 )

@@ -8,6 +8,7 @@ import sysconfig
 from types import FrameType
 from typing import NamedTuple
 
+from ..capabilities import training_packages
 from ..records.base import Site
 from ..records.masking import mask_code
 from .ignore_comments import find_comments, ignored_by_line
@@ -15,21 +16,7 @@ from .offsets import line_at
 from .patches import function_behind
 
 # Packages whose code is the machinery of training, never the user's, wherever it is installed.
-FRAMEWORKS = frozenset(
-    {
-        "utilcallbacks",
-        "torch",
-        "lightning",
-        "pytorch_lightning",
-        "lightning_fabric",
-        "lightning_utilities",
-        "keras",
-        "tf_keras",
-        "tensorflow",
-        "jax",
-        "jaxlib",
-    }
-)
+FRAMEWORKS = training_packages() | {"utilcallbacks"}
 # Packages of ready-made models, whose code is not the user's although it defines the model.
 _MODEL_LIBRARIES = frozenset({"transformers", "torchvision", "timm", "keras_hub", "diffusers"})
 # What `Sources.library` gives for code that is in no package.

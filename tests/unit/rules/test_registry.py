@@ -91,7 +91,9 @@ def test_a_new_folder_is_a_new_framework_or_engine(package):
         """
         from ...capabilities import Framework
 
-        FRAMEWORK = Framework(name="other", more_workers_advice="Set loader_workers={workers}.")
+        FRAMEWORK = Framework(
+            name="other", packages=("other",), more_workers_advice="Set loader_workers={workers}."
+        )
         """,
     )
     add(package / "engines" / "mlx" / "__init__.py", "")
@@ -107,7 +109,9 @@ def test_a_new_folder_is_a_new_framework_or_engine(package):
         from tests.unit.rules.builder import phase, run_of, training
         from utilcallbacks.records.setup import Pipeline
         from utilcallbacks.rules.diagnose import diagnose
+        from utilcallbacks.runtime.sites import FRAMEWORKS
 
+        assert "other" in FRAMEWORKS
         loader = Pipeline("train", "dataloader", workers=0)
         steps = training(phase("input", 7, waits=100))
         run = run_of(loader, steps, adapter="other", engine="mlx")

@@ -29,6 +29,7 @@ def _diagnostic_call(build: Build) -> str:
 TRAITS = EngineTraits(
     name="jax",
     title="JAX",
+    packages=("jax", "jaxlib"),
     opens_every_gpu=True,
     on_demand_setting="XLA_PYTHON_CLIENT_PREALLOCATE=false",
     multi_gpu_advice="call keras.distribution.set_distribution(keras.distribution.DataParallel()) "

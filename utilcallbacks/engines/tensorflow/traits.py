@@ -17,6 +17,7 @@ def _diagnostic_call(build: Build) -> str:
 TRAITS = EngineTraits(
     name="tensorflow",
     title="TensorFlow",
+    packages=("tensorflow",),
     prefetches_input=True,
     opens_every_gpu=True,
     last_native_windows_release=(2, 10),

@@ -15,6 +15,7 @@ def _diagnostic_call(build: Build) -> str | None:
 TRAITS = EngineTraits(
     name="torch",
     title="torch",
+    packages=("torch",),
     is_eager=True,
     allocates_on_demand=True,
     opens_gpus_on_request=True,

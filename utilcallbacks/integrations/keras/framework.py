@@ -17,6 +17,7 @@ def _select_gpu_advice(device: str, variables: Mapping[str, str]) -> str:
 
 FRAMEWORK = Framework(
     name="keras",
+    packages=("keras", "tf_keras"),
     syncs_each_step=True,
     validation_options=("validation_freq", "validation_steps"),
     fuse_option="steps_per_execution",

@@ -51,7 +51,7 @@ class KerasLoop:
     Keras has no hook for an exception, so each wrapper ends the fit when one passes uncaught.
 
     Attributes:
-        marks_steps: whether it sees each step begin and end. If not, the callback's hooks say so.
+        sees_steps: whether it sees each step begin and end. If not, the callback's hooks say so.
         closes_epochs: the same for the end of an epoch.
     """
 
@@ -64,7 +64,7 @@ class KerasLoop:
             sources=sources,
             find_job=partial(_find_job, model, self._engine),
         )
-        self.marks_steps = False
+        self.sees_steps = False
         self.closes_epochs = False
         self._model = model
         self._call = FitCall(None, None)
@@ -99,7 +99,7 @@ class KerasLoop:
             wrap(model, name, self.run.phase("checkpoint", name=f"model.{name}").around)
         if call.frame is not None:
             self.run.finish_when(self._fit_has_returned)
-            self.marks_steps = True
+            self.sees_steps = True
             wrap(model, "evaluate", self._evaluate)
             wrap(model, "reset_metrics", guarded)
             catches = hasattr(call.epoch_iterator, "catch_stop_iteration")
@@ -139,13 +139,13 @@ class KerasLoop:
     def epoch_begin(self) -> None:
         """Wraps the step function, anew if a callback has compiled the model again."""
         function = getattr(self._model, "train_function", None)
-        if self.marks_steps and function is not None and not self._patches.is_under(function):
+        if self.sees_steps and function is not None and not self._patches.is_under(function):
             self._patches.wrap(self._model, "train_function", partial(self._step, "train"))
 
     def validation_begin(self) -> None:
         """Wraps the test function for this pass only: a callback's `evaluate` is its own time."""
         self._time_fetches(None)
-        if self.marks_steps and getattr(self._model, "test_function", None) is not None:
+        if self.sees_steps and getattr(self._model, "test_function", None) is not None:
             step = partial(self._step, "validation")
             self._validation_patches.wrap(self._model, "test_function", step)
         iterator = validation_iterator(self._model)

@@ -12,8 +12,8 @@ def _select_gpu_advice(device: str, variables: Mapping[str, str]) -> str:
 
 FRAMEWORK = Framework(
     name="lightning",
+    packages=("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"),
     logged_values=LoggedValues(
-        packages=("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"),
         progress_bar="ProgressBar",
         progress_bar_advice="Log them without prog_bar=True, or with on_step=False and "
         "on_epoch=True.",

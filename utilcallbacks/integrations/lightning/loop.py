@@ -60,7 +60,7 @@ class LightningLoop:
     """Tells a `RunMonitor` of a Trainer's steps, and times the hooks, loggers and checkpoints.
 
     Attributes:
-        marks_steps: whether it sees each step begin and end. If not, the callback's hooks say so.
+        sees_steps: whether it sees each step begin and end. If not, the callback's hooks say so.
     """
 
     def __init__(self, trainer: Any, module: Any, call: FitCall, new_run: NewRun) -> None:
@@ -74,7 +74,7 @@ class LightningLoop:
             sources=sources,
             find_job=lambda: find_job(engine.modules, engine.current_device) if in_job else None,
         )
-        self.marks_steps = False
+        self.sees_steps = False
         self._trainer = trainer
         self._patches = self.run.patches()
         # A run inside the fit may use the same Trainer or profiler, and so passes our wrappers.
@@ -96,7 +96,7 @@ class LightningLoop:
         if hasattr(connector, "on_batch_start") and hasattr(connector, "on_batch_end"):
             wrap(connector, "on_batch_start", self._on_batch_start)
             wrap(connector, "on_batch_end", self._on_batch_end)
-            self.marks_steps = True
+            self.sees_steps = True
         # In a spawned process Lightning calls no `on_exception`: it leaves that to the parent.
         for name in _FIT_LOOP_METHODS if is_spawned(trainer) else ():
             if hasattr(trainer.fit_loop, name):
@@ -132,7 +132,7 @@ class LightningLoop:
         return original(batch, *args, **kwargs)
 
     def _begin_early(self) -> None:
-        if self.marks_steps and not self._began_early and not self._is_in_other_run():
+        if self.sees_steps and not self._began_early and not self._is_in_other_run():
             self._began_early = True
             self.step_begin(self._batch, counted=False)
 

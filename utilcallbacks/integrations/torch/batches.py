@@ -15,6 +15,8 @@ _Batch = TypeVar("_Batch")
 
 
 class _Monitor(Protocol):
+    """What `Batches` needs of its `GPUMonitor`."""
+
     def _watching_loop(self) -> "HandLoop | None": ...
 
 

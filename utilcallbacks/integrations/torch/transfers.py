@@ -34,7 +34,7 @@ class Transfers:
         if len(moves) >= _MIN_SHORT_MOVES:
             # The median, since the first also waits for the work that was launched before it.
             seconds = median(moves) * len(moves) * self._uploads.stride
-            if seconds >= LIMITS.least_wait_s:
+            if seconds >= LIMITS.min_wait_s:
                 self._run.add_transfers(seconds, timed_s=sum(moves))
 
     def _time_move(self, move: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -42,6 +42,6 @@ class Transfers:
             began = clock.now()
             moved = move(*args, **kwargs)
             seconds = clock.now() - began
-        if seconds < LIMITS.least_wait_s and not kwargs.get("non_blocking"):
+        if seconds < LIMITS.min_wait_s and not kwargs.get("non_blocking"):
             self._short_moves.append(seconds)
         return moved

@@ -11,7 +11,7 @@ from ...records.findings import Finding
 from ...records.thresholds import LIMITS
 
 # A finding that rests on something not having happened needs this much steady time.
-LONG_LOOK_S = 10.0
+LONG_WAIT_S = 10.0
 # After this much steady time, noise no longer takes a cost back under `warn_cost`.
 SETTLED_AFTER_S = 30.0
 
@@ -39,9 +39,9 @@ def if_warning(finding: Finding, progress: Progress) -> bool:
     return finding.severity == "warning"
 
 
-def after_a_long_look(finding: Finding, progress: Progress) -> bool:
-    """Settled if it is still a warning after `LONG_LOOK_S`."""
-    return finding.severity == "warning" and progress.steady_s >= LONG_LOOK_S
+def after_a_long_wait(finding: Finding, progress: Progress) -> bool:
+    """Settled if it is still a warning after `LONG_WAIT_S`."""
+    return finding.severity == "warning" and progress.steady_s >= LONG_WAIT_S
 
 
 def when_cost_is_clear(finding: Finding, progress: Progress) -> bool:

@@ -13,7 +13,7 @@ from ...records.units import size
 
 def can_judge_use(run: Run) -> bool:
     """Whether the run has trained on a GPU for long enough to say that another one is idle."""
-    return run.on_gpu and run.steady.seconds >= LIMITS.least_steady_s
+    return run.on_gpu and run.steady.seconds >= LIMITS.min_steady_s
 
 
 def idle_gpus(run: Run) -> list[OtherGpu]:
