@@ -2,7 +2,9 @@
 
 import copy
 import csv
+import dataclasses
 import gc
+import inspect
 import io
 import logging
 import math
@@ -22,6 +24,7 @@ from tests.integration.kit import CORE_METRICS, warnings, whole
 from tests.integration.kit_keras import BACKEND, BATCH, Batches, arrays, fit, model
 from tests.marks import needs
 from utilcallbacks.keras import GPUMonitor
+from utilcallbacks.monitor.options import Options
 
 RAN_ON = "cpu" if BACKEND == "jax" else "gpu"
 
@@ -192,7 +195,6 @@ def test_training_is_the_same_with_and_without_the_monitor():
         states = [random.random(), np.random.rand()]
         return weights, states, BACKEND == "torch" and sys.modules["torch"].rand(1).item()
 
-    keras.utils.set_random_seed(0)  # it may import TensorFlow, which draws from NumPy
     assert outcome([GPUMonitor()]) == outcome([])
 
 
@@ -229,6 +231,30 @@ def test_two_monitors_at_once():
     report = fit(net, callbacks=[other], epochs=2, validation_data=arrays(2))
     assert numbers(report) == numbers(whole(other.report)) == [0, 1]
     assert not type(net.train_function).__module__.startswith("utilcallbacks")
+
+
+@pytest.mark.parametrize("monitored", [False, True])
+def test_the_data_is_freed_as_the_fit_returns(monitored):
+    """It must not wait for a garbage collection, as its iterators hold threads and batches."""
+    net = model()
+    callbacks = [GPUMonitor()] if monitored else []
+    data = Batches(4)
+    if BACKEND == "tensorflow":  # which itself keeps a PyDataset
+        data = sys.modules["tensorflow"].data.Dataset.from_tensors(arrays(1)).repeat(4)
+    alive = weakref.ref(data)
+    gc.disable()
+    try:
+        net.fit(data, validation_data=data, shuffle=False, verbose=0, callbacks=callbacks)
+        del data
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
+def test_the_signature_shows_each_option_and_its_default():
+    parameters = inspect.signature(GPUMonitor).parameters.values()
+    assert {each.name: each.default for each in parameters} == dataclasses.asdict(Options())
+    assert {each.kind for each in parameters} == {inspect.Parameter.KEYWORD_ONLY}
 
 
 def test_the_model_can_be_collected():

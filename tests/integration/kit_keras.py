@@ -50,8 +50,8 @@ def model(gpu_s=0, between=(), **options):
 
 def arrays(steps):
     """Inputs and targets for this many steps."""
-    random = np.random.default_rng(0)
-    return tuple(random.random((steps * BATCH, width), "float32") for width in (16, 4))
+    generator = np.random.default_rng(0)
+    return tuple(generator.random((steps * BATCH, width), "float32") for width in (16, 4))
 
 
 class Batches(keras.utils.PyDataset):

@@ -6,7 +6,8 @@ import tf_keras as keras
 from tests.integration.kit import whole
 from utilcallbacks.keras import GPUMonitor
 
-BATCH, WIDTH = 32, 64
+BATCH = 32
+WIDTH = 64
 
 
 class Custom(keras.layers.Layer):
@@ -34,7 +35,8 @@ def arrays(steps=4):
 
 def fit(net, data=None, monitor=None, callbacks=(), **options):
     """Train on arrays or a dataset, and return the report."""
-    monitor, data = monitor or GPUMonitor(), arrays() if data is None else data
+    monitor = monitor or GPUMonitor()
+    data = arrays() if data is None else data
     options.setdefault("verbose", 0)
     net.fit(
         *data if isinstance(data, tuple) else (data,), callbacks=[*callbacks, monitor], **options

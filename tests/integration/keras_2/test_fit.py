@@ -20,7 +20,9 @@ from utilcallbacks.keras import GPUMonitor
 
 def test_the_log_and_the_metrics(tmp_path, caplog, capsys):
     tf_device.set_matmul_seconds(0.005)
-    net, monitor, path = model(), GPUMonitor(), tmp_path / "log.csv"
+    net = model()
+    monitor = GPUMonitor()
+    path = tmp_path / "log.csv"
     callbacks = [keras.callbacks.CSVLogger(path), monitor]
     history = net.fit(*arrays(20), epochs=3, validation_split=0.2, callbacks=callbacks).history
     report = monitor.report
@@ -51,7 +53,8 @@ def test_a_model_on_the_cpu():
 
 class Slow(keras.utils.Sequence):
     def __init__(self, seconds):
-        self.seconds, self.batch = seconds, arrays(1)
+        self.seconds = seconds
+        self.batch = arrays(1)
 
     def __len__(self):
         return 25
@@ -92,7 +95,8 @@ class Raises(keras.callbacks.Callback):
 
 
 def test_an_exception_in_a_callback_then_a_second_fit():
-    net, monitor = model(), GPUMonitor()
+    net = model()
+    monitor = GPUMonitor()
     with pytest.raises(KeyError, match="mine"):
         fit(net, monitor=monitor, callbacks=[Raises()], epochs=3)
     assert "KeyError" in monitor.report.verdict.summary and len(monitor.report.epochs) == 1
@@ -103,11 +107,9 @@ def test_an_exception_in_a_callback_then_a_second_fit():
 
 
 def test_an_exception_in_a_step():
-    net, monitor, (x, y) = (
-        model(lambda h: tf.debugging.check_numerics(h, "mine")),
-        GPUMonitor(),
-        arrays(),
-    )
+    net = model(lambda h: tf.debugging.check_numerics(h, "mine"))
+    monitor = GPUMonitor()
+    x, y = arrays()
     x[-1] = math.nan
     with pytest.raises(tf.errors.InvalidArgumentError, match="mine"):
         fit(net, (x, y), monitor, shuffle=False)
@@ -123,7 +125,8 @@ def test_data_of_unknown_length():
 
 @pytest.mark.parametrize("name", ["saved_model", "model.keras", "model.h5"])
 def test_a_checkpoint_has_nothing_of_the_monitor(name, tmp_path):
-    net, path = model(), str(tmp_path / name)
+    net = model()
+    path = str(tmp_path / name)
     report = fit(net, callbacks=[keras.callbacks.ModelCheckpoint(path)], epochs=2)
     assert report.epochs[-1].metrics["gpu/step_ms"] is not None
     assert net.train_function is net.train_tf_function
@@ -131,7 +134,8 @@ def test_a_checkpoint_has_nothing_of_the_monitor(name, tmp_path):
 
 
 def test_the_model_can_be_collected():
-    net, monitor = model(), GPUMonitor()
+    net = model()
+    monitor = GPUMonitor()
     fit(net, monitor=monitor)
     alive = weakref.ref(net)
     del net
@@ -148,7 +152,8 @@ def test_the_monitor_is_imported_first(legacy, tmp_path):
         from utilcallbacks.keras import GPUMonitor
         {legacy}
 
-        net, monitor = keras.Sequential([keras.layers.Dense(1)]), GPUMonitor()
+        net = keras.Sequential([keras.layers.Dense(1)])
+        monitor = GPUMonitor()
         net.compile("sgd", "mse")
         net.fit([[1.0]] * 8, [1.0] * 8, callbacks=[monitor])
         assert type(net).__module__.startswith("tf_keras")

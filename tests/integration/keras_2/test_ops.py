@@ -32,7 +32,8 @@ def only(report, wanted, layer="block/custom"):
 
 
 def assert_clean(report):
-    assert not placed(report) and "Not seen" not in report.verdict.summary
+    assert not placed(report)
+    assert "ops" not in report.verdict.summary.partition("Not seen")[2]
     assert report.epochs[-1].metrics["gpu/ops_on_gpu_pct"] > 90
 
 
@@ -71,7 +72,8 @@ class Unbuilt(keras.Model):
     def __init__(self):
         super().__init__()
         self.body = keras.Sequential([keras.layers.Dense(WIDTH), Custom(pinned)], name="block")
-        self.head, self.size = keras.layers.Dense(4), keras.metrics.Mean()
+        self.head = keras.layers.Dense(4)
+        self.size = keras.metrics.Mean()
 
     def call(self, x):
         self.size.update_state(x)

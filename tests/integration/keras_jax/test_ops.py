@@ -239,14 +239,21 @@ def test_no_finding(function):
     assert not callbacks_in(report) and "Not seen" not in report.verdict.summary
 
 
+def test_an_ordinary_optimizer_and_metric():
+    optimizer = keras.optimizers.Adam(global_clipnorm=1.0)
+    assert not callbacks_in(fit(around(optimizer=optimizer, metrics=["accuracy"])))
+
+
 def test_ordinary_layers():
     layers = keras.layers
     ids = keras.Input((6,), dtype="int32")
     h = layers.Embedding(50, 8, mask_zero=True)(ids)
-    h = layers.LSTM(8)(layers.MultiHeadAttention(2, 4, dropout=0.1)(h, h))
+    h = layers.LSTM(8, recurrent_initializer="zeros")(
+        layers.MultiHeadAttention(2, 4, dropout=0.1)(h, h)
+    )
     model = keras.Model(ids, layers.Dense(4)(h))
     monitor = GPUMonitor()
-    model.compile(keras.optimizers.Adam(global_clipnorm=1.0), "mse", metrics=["accuracy"])
+    model.compile("sgd", "mse")
     model.fit(np.ones((4 * BATCH, 6), "int32"), arrays()[1], callbacks=[monitor], verbose=0)
     assert not callbacks_in(whole(monitor.report))
 
@@ -272,7 +279,8 @@ def test_no_retrace_and_the_same_weights(options):
     def train(callbacks):
         keras.utils.set_random_seed(1)
         Counted.traces = 0
-        model = around(Counted(), keras.layers.Dropout(0.5), optimizer="adam", **options)
+        optimizer = keras.optimizers.SGD(momentum=0.9)
+        model = around(Counted(), keras.layers.Dropout(0.5), optimizer=optimizer, **options)
         model.fit(*arrays(), BATCH, 2, validation_split=0.25, callbacks=callbacks, verbose=0)
         state = [*model.variables, *model.optimizer.variables]
         return Counted.traces, [variable.numpy().tobytes() for variable in state]

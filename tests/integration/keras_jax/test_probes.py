@@ -16,7 +16,8 @@ def test_a_function_that_is_called_many_times_is_read_once(monkeypatch):
     function = jax.jit(jnp.sin)
     for _ in range(12):
         function = jax.jit(lambda x, inner=function: inner(inner(x)))
-    read, live = [], program._live
+    read = []
+    live = program._live
     monkeypatch.setattr(program, "_live", lambda jaxpr: read.append(1) or live(jaxpr))
     counted = program.Program(Sources(), LayerNames(model()))
     counted.add(jax.make_jaxpr(function)(jnp.ones(2)))
@@ -33,7 +34,8 @@ def test_a_forked_child_has_no_listener():
     def listeners():
         return len(monitoring.get_event_time_span_listeners())
 
-    before, compiles = listeners(), Compiles()
+    before = listeners()
+    compiles = Compiles()
     try:
         assert (listeners(), in_a_fork(listeners)) == (before + 1, before)
     finally:

@@ -3,7 +3,10 @@
 import os
 
 os.environ["KERAS_BACKEND"] = "tensorflow"
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # it compiles sooner
+# Compiling takes most of a small XLA fit's time.
+os.environ["XLA_FLAGS"] = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+)
 
 from tools.simgpu import tf_device
 

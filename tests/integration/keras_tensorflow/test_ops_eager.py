@@ -6,7 +6,7 @@ import pytest
 import scipy.special
 import tensorflow as tf
 
-from tests.integration.keras_tensorflow.ops_kit import around, assert_clean, fit, placed
+from tests.integration.keras_tensorflow.ops_kit import around, assert_clean, fit, placed, unseen
 from tests.integration.kit import name
 from tests.marks import needs
 
@@ -62,7 +62,7 @@ def test_shapes_and_scalars_are_no_copies():
 
 def test_a_function_inside_is_said_to_be_unseen():
     report = fit(around(tf.function(tf.tanh), run_eagerly=True))
-    assert "Not seen: ops inside the tf.functions" in report.verdict.summary
+    assert unseen(report).startswith("ops inside the tf.functions")
 
 
 def test_nothing_stays_patched_after_a_step_that_raises():

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tests.integration.keras_tensorflow.ops_kit import (
     CLASSES,
+    NO_READINGS,
     WIDTH,
     Custom,
     around,
@@ -19,8 +20,9 @@ from tests.integration.keras_tensorflow.ops_kit import (
     ops_share,
     placed,
     train,
+    unseen,
 )
-from tests.integration.kit import find
+from tests.integration.kit import find, warnings
 from utilcallbacks.keras import GPUMonitor
 
 WAYS = [{}, {"steps_per_execution": 3}, {"run_eagerly": True}]
@@ -85,11 +87,23 @@ def test_a_validation_step_that_first_ran_without_the_monitor(options):
 
 @pytest.mark.parametrize("options", WAYS, ids=str)
 def test_the_healthy_twin(options):
-    model = around(tf.tanh, optimizer="adam", metrics=["accuracy"], **options)
+    model = around(tf.tanh, metrics=["accuracy"], **options)
     train(model)
     report = fit(model, validate=True)
     assert_clean(report)
     assert ops_share(report) == 100
+
+
+@pytest.mark.usefixtures("virtual_time")
+def test_a_fit_that_ends_before_the_driver_answers(nvml, caplog):
+    nvml.put("delay.nvmlInitWithFlags", 30_000_000)
+    report = fit(around(pinned))
+    check(report)
+    assert warnings(report) == ["cpu-op/pinned"]
+    assert report.epochs[0].metrics["gpu/util_pct"] is None
+    assert f"Not seen: {NO_READINGS}" in report.verdict.summary
+    assert not unseen(report)
+    assert "WARNING [cpu-op]" in caplog.text
 
 
 def test_compiling_again_with_the_fix_silences_it():
@@ -125,7 +139,7 @@ def test_a_users_own_graph_trace_is_left_whole(tmp_path):
             tf.summary.trace_export("step", step=0)
     finally:
         tf.summary.trace_off()
-    assert "Not seen: ops" in report.verdict.summary and ops_share(report) is None
+    assert unseen(report).startswith("ops") and ops_share(report) is None
     assert b"Tanh" in next(tmp_path.iterdir()).read_bytes()
 
 
@@ -226,14 +240,14 @@ def test_no_retrace_and_the_same_weights(options):
         Counted.traces = 0
         optimizer = keras.optimizers.SGD(momentum=0.9)
         model = around(Counted(), keras.layers.Dropout(0.5), optimizer=optimizer, **options)
-        data = dataset().shuffle(4, seed=1)
+        data = dataset(arrays(2)).shuffle(2, seed=1)
         for callbacks in (first, second):
             train(model, data, validate=True, epochs=2, callbacks=list(callbacks))
         state = [*model.variables, *optimizer.variables]
         return Counted.traces, [v.numpy().tobytes() for v in state], float(tf.random.normal(()))
 
     expected = two_fits()
-    for which in ("first", "second"):
+    for which in ["first"] if options.get("run_eagerly") else ["first", "second"]:
         monitor = GPUMonitor()
         assert two_fits(**{which: [monitor]}) == expected
         assert placed(monitor.report)

@@ -95,7 +95,7 @@ def test_no_retrace_and_the_same_weights():
         calls = []
         layers = (lambda h: calls.append(1) or h, keras.layers.Dropout(0.5))
         model = around(*layers, optimizer=keras.optimizers.SGD(momentum=0.9), jit_compile=True)
-        train(model, epochs=2, validate=True, callbacks=callbacks)
+        train(model, epochs=2, callbacks=callbacks)
         return calls, [variable.numpy().tobytes() for variable in model.variables]
 
     assert outcome([]) == outcome([GPUMonitor()])

@@ -15,7 +15,8 @@ from utilcallbacks.runtime.sites import Sources
 @pytest.fixture
 def calls_of(monkeypatch):
     def count(owner, name):
-        calls, original = [], getattr(owner, name)
+        calls = []
+        original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, **k: calls.append(1) or original(*a, **k))
         return calls
 
@@ -29,7 +30,8 @@ def test_a_function_that_is_called_many_times_is_read_once(calls_of):
     function = tf.function(tf.sin, autograph=False)
     for _ in range(10):
         function = twice(function)
-    read, seen = calls_of(graphs, "_called"), placed.Seen()
+    read = calls_of(graphs, "_called")
+    seen = placed.Seen()
     seen.compiled(function.get_concrete_function(tf.TensorSpec([2])).graph)
     assert seen.gpu_ops == 2**10 and len(read) < 100
 
@@ -67,7 +69,8 @@ def test_each_op_is_not_compared_with_every_layer_or_searched_for_anew(calls_of)
     def op(layer, frames=(), **more):
         return HostOp("MatMul", [Value("float32", (64, 64), 4)], {}, list(frames), layer, **more)
 
-    compared, searched = [], calls_of(scopes, "_around")
+    compared = []
+    searched = calls_of(scopes, "_around")
     layers = [Name(f"dense_{number}") for number in range(200)]
     _, found = work.Explainer(Sources(), (), None).work([op(layer) for layer in layers * 2])
     assert len(found) == 200 and len(compared) < 10 * 200

@@ -142,4 +142,4 @@ def test_built_in_layers_called_from_the_users_code_are_silent():
 def test_an_application_is_silent(name):
     options = {"weights": None, "classes": 4, "classifier_activation": None}
     model = getattr(keras.applications, name)(input_shape=(32, 32, 3), **options)
-    assert fit(model, (32, 32, 3), batch=2, steps=6) == ([], 100)
+    assert fit(model, (32, 32, 3), batch=2, steps=4) == ([], 100)

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tests.integration.keras_tensorflow import ops_kit
 from tests.integration.kit import find, warnings
-from tests.integration.kit_keras import fit, model
+from tests.integration.kit_keras import arrays, fit, model
 from utilcallbacks.keras import GPUMonitor
 
 pytestmark = pytest.mark.usefixtures("virtual_time")
@@ -34,8 +34,9 @@ def test_a_cap_on_memory_and_one_gpu_at_full_use():
 def test_mirrored_strategy_uses_both(caplog):
     with mirrored():
         net = model(0.1)
-    report = fit(net, 20, GPUMonitor(metrics="all"), epochs=2)
-    assert not {"gpus-unused", "cpu-op", "cpu-tensor"} & {f.code for f in report.findings}
+    report = fit(net, 12, GPUMonitor(metrics="all"), epochs=2, validation_data=arrays(1))
+    ops_kit.assert_clean(report)
+    assert "gpus-unused" not in {finding.code for finding in report.findings}
     assert report.run.placement.devices == ("GPU:0", "GPU:1")
     metrics = report.epochs[-1].metrics
     each = metrics["gpu/0/util_pct"], metrics["gpu/1/util_pct"]
@@ -55,9 +56,3 @@ def test_a_fault_in_two_replicas_is_one_finding():
         net = ops_kit.around(pinned)
     finding = ops_kit.only(ops_kit.fit(net, validate=True), "cpu-op/pinned")
     assert (finding.layer, finding.source) == ("block/custom", "return tf.tanh(h)")
-
-
-def test_its_healthy_twin():
-    with mirrored():
-        net = ops_kit.around(tf.tanh, optimizer="adam")
-    ops_kit.assert_clean(ops_kit.fit(net, validate=True))
