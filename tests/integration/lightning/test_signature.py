@@ -11,6 +11,8 @@ from tests.integration.kit_lightning import QUIET, Net
 from utilcallbacks import lightning, torch
 from utilcallbacks.monitor.options import Options
 
+pytestmark = pytest.mark.simulated  # they use no GPU
+
 DEFAULTS = dataclasses.asdict(Options())
 each_monitor = pytest.mark.parametrize(
     "monitor", [lightning.GPUMonitor, torch.GPUMonitor], ids=["lightning", "torch"]
