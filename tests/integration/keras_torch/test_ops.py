@@ -136,9 +136,22 @@ def test_built_in_layers_called_from_the_users_code_are_silent():
     assert fit(Model()) == ([], 100)
 
 
-@pytest.mark.parametrize(
-    "name", ["MobileNetV3Small", pytest.param("EfficientNetB0", marks=pytest.mark.slow)]
-)
+def test_a_block_of_a_mobile_network_is_silent():
+    images = keras.Input((8, 8, 3))
+    h = layers.Rescaling(1 / 127.5, offset=-1)(images)
+    h = layers.Normalization(mean=[0.5] * 3, variance=[2.0] * 3)(h)
+    h = layers.Conv2D(8, 3, strides=2, padding="same")(h)
+    h = layers.Activation("hard_silu")(layers.BatchNormalization()(h))
+    wide = layers.DepthwiseConv2D(3)(layers.ZeroPadding2D()(h))
+    gate = layers.Conv2D(8, 1)(layers.GlobalAveragePooling2D(keepdims=True)(wide))
+    gated = layers.Multiply()([wide, layers.ReLU(6)(gate + 3) * (1 / 6)])
+    h = layers.GlobalAveragePooling2D()(layers.Add()([h, gated]))
+    model = keras.Model(images, layers.Dense(4)(layers.Dropout(0.2)(h)))
+    assert fit(model, (8, 8, 3), batch=2) == ([], 100)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["MobileNetV3Small", "EfficientNetB0"])
 def test_an_application_is_silent(name):
     options = {"weights": None, "classes": 4, "classifier_activation": None}
     model = getattr(keras.applications, name)(input_shape=(32, 32, 3), **options)
