@@ -117,11 +117,14 @@ def check_logged_values(context: Context) -> Iterator[Candidate]:
     Every framework is asked, since a hand-written loop may use one's loggers.
     """
     for framework in frameworks().values():
-        if framework.logged_values and (finding := _logged_reads(context, framework.logged_values)):
+        logged = framework.logged_values
+        if logged and (finding := _logged_reads(context, framework.packages, logged)):
             yield Candidate(finding, explains_step=finding.severity == "warning")
 
 
-def _logged_reads(context: Context, logged: LoggedValues) -> Finding | None:
+def _logged_reads(
+    context: Context, packages: tuple[str, ...], logged: LoggedValues
+) -> Finding | None:
     """These reads are by design, so they are a warning only if nothing else is to blame."""
     timing = context.timing
     reads = [
@@ -131,7 +134,7 @@ def _logged_reads(context: Context, logged: LoggedValues) -> Finding | None:
         and not sample.stack.sites
         and sample.stack.mode == "train"
         and sample.stack.phase in ("step", "callback")
-        and sample.stack.library in context.run.framework.packages
+        and sample.stack.library in packages
     ]
     cost = timing.share(timing.blocked_s(reads))
     if cost < LIMITS.warn_cost:
