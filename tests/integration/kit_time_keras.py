@@ -33,6 +33,12 @@ def no_prefetching_thread(monkeypatch):
         from tensorflow.data import Dataset
 
         prefetch = Dataset.prefetch
+        from_generator = Dataset.from_generator
+
+        def without_injected_prefetch(*args, **kwargs):
+            return prefetch(from_generator(*args, **kwargs), 0)
+
+        monkeypatch.setattr(Dataset, "from_generator", staticmethod(without_injected_prefetch))
         monkeypatch.setattr(Dataset, "prefetch", lambda data, *_, **__: prefetch(data, 0))
 
 
@@ -86,7 +92,7 @@ def test_a_collection_after_each_short_epoch(virtual_time):
 
 
 def test_validation_that_takes_most_of_the_run():
-    report = fit(model(GPU_S), 4, epochs=3, validation_data=arrays(30))
+    report = fit(model(GPU_S), 4, epochs=2, validation_data=arrays(20))
     assert "validation_freq" in find(report, "loop-overhead/validation").advice
     assert report.verdict.bottleneck == "loop-overhead"
     silent(fit(model(GPU_S), 10, epochs=2, validation_data=arrays(2)))

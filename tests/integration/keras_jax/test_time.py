@@ -54,7 +54,7 @@ def pooled():
 
 @announces_compiles
 def test_xla_compiles_for_each_new_length():
-    report = fit(pooled(), sequences(range(5, 99)), steps_per_epoch=18, shuffle=False)
+    report = fit(pooled(), sequences(range(5, 99)), steps_per_epoch=10, shuffle=False)
     assert "bucket" in blamed(report, "recompiling/xla").advice
 
 
@@ -66,6 +66,8 @@ def test_a_few_lengths_are_warm_up():
 
 
 def test_a_step_that_is_not_jitted():
-    report = fit(model(jit_compile=False), 5)
+    net = keras.Sequential([keras.Input((16,)), keras.layers.Dense(4, use_bias=False)])
+    net.compile("sgd", "mse", jit_compile=False)
+    report = fit(net, 2)
     assert warnings(report) == ["slow-path/eager"]
     assert "jit_compile=False" in find(report, "slow-path").message

@@ -10,11 +10,11 @@ from tests.integration.kit_time_keras import no_prefetching_thread  # noqa: F401
 pytestmark = in_virtual_time
 
 
-@pytest.mark.parametrize("input_s", [0, 0.075])
+@pytest.mark.parametrize("input_s", [0, 0.3])
 def test_utilization(input_s):
-    report = fit(model(0.025), Batches(40, input_s), epochs=2)
+    report = fit(model(0.1), Batches(12, input_s), epochs=2)
     metrics = report.epochs[1].metrics
-    assert metrics["gpu/util_pct"] == pytest.approx(100 * 0.025 / (0.025 + input_s), abs=2)
-    assert metrics["gpu/step_ms"] == pytest.approx(1e3 * (0.025 + input_s))
+    assert metrics["gpu/util_pct"] == pytest.approx(100 * 0.1 / (0.1 + input_s), abs=2)
+    assert metrics["gpu/step_ms"] == pytest.approx(1e3 * (0.1 + input_s))
     assert metrics["gpu/mem_peak_mib"] < metrics["gpu/mem_reserved_mib"]
     assert bool(warnings(report)) == bool(input_s)

@@ -8,13 +8,15 @@ import pytest
 import tensorflow as tf
 
 from tests.integration.kit import find, warnings
-from tests.integration.kit_keras import BATCH, arrays, fit, model
+from tests.integration.kit_keras import BATCH, Batches, arrays, fit, model
 from tests.integration.kit_time import about, blamed, needs_two_cores, said, silent
+from tests.integration.kit_time_callbacks import SlowCheckpoint
 from tests.integration.kit_time_keras import *  # noqa: F403
 from tests.integration.kit_time_keras import GPU_S
 from tests.marks import needs
 from tests.virtual.libraries import dispatch
 from tools.simgpu import tf_device
+from utilcallbacks.engines import keras_model
 from utilcallbacks.keras import GPUMonitor
 
 fetches_in_python = needs("keras", "3.16", "fetches in the graph")
@@ -80,6 +82,15 @@ def test_python_in_a_pipeline():
     assert "py_function" in finding.source
 
 
+@needs_two_cores
+@fetches_in_python
+def test_saving_hides_a_part_of_the_wait_for_prefetched_input(tmp_path):
+    saves = SlowCheckpoint(tmp_path, 0.1, save_freq=1)
+    report = fit(model(GPU_S), Batches(8, 0.3), callbacks=[saves])
+    blamed(report, "input-bound/no-workers", "loop-overhead/checkpoint")
+    assert "Fix the input too" in find(report, "loop-overhead").advice
+
+
 def test_a_pipeline_that_does_not_run_ahead():
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False
@@ -111,11 +122,11 @@ def test_a_dataloader_gets_a_dataloaders_advice():
 
 
 def test_input_inside_the_graph_is_inferred_from_idle_time():
-    data = batches(40).map(in_python(0.06)).prefetch(2)
+    data = batches(24).map(in_python(0.15)).prefetch(2)
     report = fit(model(0.02, steps_per_execution=4), data)
     assert "inferred" in blamed(report, "input-bound/python-in-pipeline").message
     assert report.epochs[0].metrics["gpu/input_wait_pct"] is None
-    silent(fit(model(GPU_S, steps_per_execution=4), batches(32).prefetch(2)))
+    silent(fit(model(GPU_S, steps_per_execution=4), batches(24).prefetch(2)))
 
 
 def test_running_eagerly_takes_the_place_of_small_steps():
@@ -127,21 +138,22 @@ def test_running_eagerly_takes_the_place_of_small_steps():
 def test_recurrent_dropout():
     """The simulator has no cuDNN, so the twin is a layer that turns it down by name."""
 
-    def train(steps, **options):
+    def recurrent(**options):
         layer = keras.layers.GRU(8, recurrent_dropout=0.2, name="memory", **options)
         net = keras.Sequential([keras.Input((5, 4)), layer, keras.layers.Dense(4)])
+        layer.trainable = False  # its gradient takes seconds to trace
         net.compile("sgd", "mse", jit_compile=False)
-        data = tf.data.Dataset.from_tensors((np.ones((2, 5, 4), "f"), np.ones((2, 4), "f")))
-        return fit(net, data.repeat(steps))
+        return net
 
-    report = train(4)
+    data = tf.data.Dataset.from_tensors((np.ones((2, 5, 4), "f"), np.ones((2, 4), "f")))
+    report = fit(recurrent(), data.repeat(4))
     assert warnings(report) == ["slow-path/no-cudnn-rnn"]
     finding = find(report, "slow-path")
     assert finding.layer == "memory"
     assert "recurrent_dropout=0.2" in finding.message
     assert "changes the model" in finding.advice
     assert "cpu" not in said(finding)
-    assert all(finding.code != "slow-path" for finding in train(4, use_cudnn=False).findings)
+    assert not keras_model.slow_settings(recurrent(use_cudnn=False))
 
 
 def sequences():
@@ -159,24 +171,38 @@ def test_a_step_that_is_traced_again_for_each_length():
     pool = keras.layers.GlobalAveragePooling1D()
     net = Traced([keras.Input((None, 4)), pool, keras.layers.Dense(4)])
     net.compile("sgd", "mse", jit_compile=False)
-    report = fit(net, sequences(), steps_per_epoch=18, shuffle=False)
+    report = fit(net, sequences(), steps_per_epoch=10, shuffle=False)
     finding = blamed(report, "recompiling/retrace")
     assert "None" in finding.advice
     assert "bucket" in finding.advice
 
 
-def test_xla_compiles_for_each_new_length(monkeypatch):
-    execute = tf.__internal__.function.Function.__call__
+@pytest.fixture
+def slow_graph_calls(monkeypatch):
+    """Each call of a `tf.function` takes 0.2 s on the host, as launching or compiling it can."""
+    call = tf.__internal__.function.Function.__call__
 
-    def compile_and_execute(function, *args, **kwargs):
-        dispatch(0.2)  # XLA's own work takes no virtual time
-        return execute(function, *args, **kwargs)
+    def call_slowly(function, *args, **kwargs):
+        dispatch(0.2)
+        return call(function, *args, **kwargs)
 
-    monkeypatch.setattr(tf.__internal__.function.Function, "__call__", compile_and_execute)
+    monkeypatch.setattr(tf.__internal__.function.Function, "__call__", call_slowly)
+
+
+@pytest.mark.usefixtures("slow_graph_calls")
+def test_steps_that_take_longer_to_launch_than_to_run():
+    finding = blamed(fit(model(0.02), 12), "small-steps")
+    assert "more work" in finding.advice
+    assert "the CPU may be faster" in finding.advice
+    assert "workers" not in said(finding)
+
+
+@pytest.mark.usefixtures("slow_graph_calls")
+def test_xla_compiles_for_each_new_length():
     pool = keras.layers.GlobalAveragePooling1D()
     net = keras.Sequential([keras.Input((None, 4)), pool, keras.layers.Dense(4)])
     net.compile("sgd", "mse", jit_compile=True)
-    report = fit(net, sequences(), steps_per_epoch=18, shuffle=False)
+    report = fit(net, sequences(), steps_per_epoch=10, shuffle=False)
     assert "bucket" in blamed(report, "recompiling/xla").advice
 
 

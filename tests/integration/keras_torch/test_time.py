@@ -59,6 +59,9 @@ class Spends(keras.layers.Layer):
         self.spend()
         return x
 
+    def compute_output_shape(self, shape):
+        return shape
+
 
 def test_host_code_behind_queued_kernels_costs_nothing():
     net = model(GPU_S)

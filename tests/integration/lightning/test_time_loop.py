@@ -89,9 +89,10 @@ def test_a_slow_logger(every):
 @pytest.mark.slow  # importing TensorBoard takes long
 def test_histograms_that_the_step_writes_itself(tmp_path):
     tensorboard = pytest.importorskip("torch.utils.tensorboard")
+    values = torch.rand(100).numpy()
 
     def log(net, loss):
-        writer.add_histogram("values", torch.rand(100), net.global_step)
+        writer.add_histogram("values", values, net.global_step)
 
     with tensorboard.SummaryWriter(tmp_path) as writer:
         writer.file_writer.add_summary = lambda *_: time.sleep(0.06)

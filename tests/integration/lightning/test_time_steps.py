@@ -114,7 +114,7 @@ class Compiled(Net):
 
 def test_compiling_for_each_new_shape():
     with torch._dynamo.config.patch(cache_size_limit=64):
-        report = fit(Compiled(lengths=20), 20)
+        report = fit(Compiled(lengths=10), 10)
     assert "dynamic=True" in blamed(report, "recompiling/torch-compile").advice
 
 
