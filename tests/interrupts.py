@@ -21,10 +21,19 @@ HANDLERS = [(signal.default_int_handler, KeyboardInterrupt), (time_out, TimeoutE
 
 @contextmanager
 def handled_by(handler):
+    """Within the block, `handler` gets the signal.
+
+    JAX's callback for collections is set aside meanwhile. What a handler raises within that
+    callback is lost, with or without a monitor.
+    """
+    of_jax = [one for one in gc.callbacks if str(getattr(one, "__module__", "")).startswith("jax")]
+    for callback in of_jax:
+        gc.callbacks.remove(callback)
     before = signal.signal(SIGNAL, handler)
     try:
         yield
     finally:
+        gc.callbacks[:0] = of_jax
         signal.signal(SIGNAL, before)
 
 

@@ -296,7 +296,7 @@ void fake_use_clock(const double* now, double epoch, void (*sleep)(double)) {
   virtual_epoch = epoch;
   virtual_sleep = sleep;
   for (struct feed* f = feeds; f < feeds + FEEDS; f++) {
-    if (!f->busy_seconds) continue;
+    if (paused || !f->busy_seconds) continue;
     begin_period(f);
     f->n = 0;
     put_field(f->d, "gpu", 0);
@@ -308,7 +308,7 @@ void fake_use_clock(const double* now, double epoch, void (*sleep)(double)) {
 /* Ends a period. On a virtual clock this takes the place of the driver's thread. */
 void fake_publish(void) {
   for (struct feed* f = feeds; f < feeds + FEEDS; f++)
-    if (f->busy_seconds) publish(f);
+    if (!paused && f->busy_seconds) publish(f);
 }
 
 /* The gauges are called with `ordinal`; -1 stands for all of the library's devices together. */

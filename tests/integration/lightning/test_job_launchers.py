@@ -59,6 +59,8 @@ def test_ddp_spawn_fills_the_report_in_the_parent(tmp_path):
     fit(monitor, Net(), devices=2, strategy="ddp_spawn")
     print(json.dumps(monitor.report.to_dict()))
     assert monitor.report.run.start.rank == 0 and monitor.report.path.exists()
+    import atexit
+    atexit._run_exitfuncs()  # as an interpreter does at its end, and a forked process does not
     """
     (temporary := tmp_path / "tmp").mkdir()
     done = run_forked(tmp_path, SCRIPT + source, TMPDIR=temporary)
