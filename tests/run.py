@@ -39,7 +39,7 @@ def main():
             ["tests/integration/keras_torch", *ops],
         ]
         together = [[*half, "-m", "gpu"] for half in halves]
-        alone = []
+        alone = [["tests/timing/lightning", "-m", "gpu"]]
     else:
         timing = relative(bed for bed in SEPARATE_BEDS if bed.is_relative_to(TIMING))
         beds = [bed for bed in relative(SEPARATE_BEDS) if bed not in timing]
