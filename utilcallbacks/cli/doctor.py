@@ -182,7 +182,7 @@ def _machine_lines(driver: ProbeResult) -> list[str]:
         return [f"Driver: asking it {driver.failure}"]
     lines = [f"Driver: {_describe_driver(machine)}"]
     for index, gpu in enumerate(machine.cards):
-        about = [gpu.name or "NVIDIA GPU"]
+        about = [gpu.name or f"{gpu.vendor} GPU"]
         if gpu.capability:
             about.append(f"compute capability {gpu.capability[0]}.{gpu.capability[1]}")
         if not gpu.visible:

@@ -97,7 +97,7 @@ class GpuBackend:
     """One vendor's driver. Not subclassed, this is the empty backend, which knows no GPU."""
 
     def survey(self, machine: Machine) -> Machine:
-        """`machine`, with what the driver says about itself and its GPUs added."""
+        """`machine`, with the GPUs that the driver lists as its `cards`, each with its `vendor`."""
         return machine
 
     def open(self, device: Device) -> GpuHandle | None:

@@ -5,6 +5,7 @@ import pkgutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
 from typing_extensions import override
 
 from ..records.environment import Machine
@@ -22,11 +23,16 @@ class _AllVendors(GpuBackend):
 
     def __init__(self, backends: Sequence[GpuBackend]) -> None:
         self._backends = backends
+        self._surveyed = GpuBackend()  # whose GPUs are the machine's `cards`
 
     @override
     def survey(self, machine: Machine) -> Machine:
+        """The machine's `cards` are those of the last vendor that lists any."""
         for backend in self._backends:
-            machine = backend.survey(machine)
+            surveyed = backend.survey(replace(machine, cards=()))
+            if surveyed.cards:
+                self._surveyed = backend
+            machine = replace(surveyed, cards=surveyed.cards or machine.cards)
         return machine
 
     @override
@@ -35,7 +41,7 @@ class _AllVendors(GpuBackend):
 
     @override
     def open_index(self, index: int) -> GpuHandle | None:
-        return next(filter(None, (backend.open_index(index) for backend in self._backends)), None)
+        return self._surveyed.open_index(index)
 
     @override
     def close(self) -> None:

@@ -19,11 +19,12 @@ class DriverError(IntEnum):
 
 
 class Gpu(Part, frozen=True):
-    """An NVIDIA GPU that the driver lists."""
+    """A GPU that a driver lists."""
 
     name: str | None = None
     capability: tuple[int, int] | None = None  # CUDA compute capability
     visible: bool = True  # False if CUDA_VISIBLE_DEVICES leaves it out
+    vendor: str = "NVIDIA"  # or as in `Machine.other_gpu`
 
 
 class Machine(Entry, frozen=True, tag="machine"):
@@ -33,7 +34,7 @@ class Machine(Entry, frozen=True, tag="machine"):
     wsl: bool = False
     container: bool = False
     nvml_error: int | None = None  # NVML's code if it could not start, or could reach no GPU
-    cards: tuple[Gpu, ...] = ()  # in NVML's order
+    cards: tuple[Gpu, ...] = ()  # of one vendor, in its driver's order
     driver: str | None = None
     driver_cuda: tuple[int, int] | None = None  # the newest CUDA that the driver supports
     variables: dict[str, str] = msgspec.field(default_factory=dict)  # that hide or choose a GPU

@@ -15,7 +15,6 @@ from ..rules.diagnose.verdict import verdict
 from ..runtime.guard import Part
 from .report import RunReport
 
-JOB_RULES = "the rules about the job"
 _NO_VERDICT = Verdict("unknown", None, "the monitor failed to reach a verdict.")
 
 
@@ -33,13 +32,15 @@ def conclude(
     """
     findings = own
     summaries = []
-    if run.start.world_size > 1 and (summary := attempt(JOB_RULES, summarize, run, own)):
+    if run.start.world_size > 1 and (summary := attempt(Part.JOB_RULES, summarize, run, own)):
         summaries = sorted([summary, *others], key=lambda rank: rank.rank)
-        merged = attempt(JOB_RULES, job_findings, run, summaries, attempt)
+        merged = attempt(Part.JOB_RULES, job_findings, run, summaries, attempt)
         if merged is not None:
             findings = merged
-    run_verdict = attempt("the verdict", verdict, run, findings, summaries) or _NO_VERDICT
-    ranks = attempt(JOB_RULES, rank_rows, summaries, run.start.world_size) if summaries else None
+    run_verdict = attempt(Part.VERDICT, verdict, run, findings, summaries) or _NO_VERDICT
+    ranks = (
+        attempt(Part.JOB_RULES, rank_rows, summaries, run.start.world_size) if summaries else None
+    )
     return RunReport(
         run,
         findings,

@@ -19,7 +19,8 @@ from ..records.findings import Finding
 from ..records.reader import read_entries
 from ..rules.core.parts import ALL_RULES, Attempt
 from ..rules.diagnose import diagnose
-from .conclude import JOB_RULES, conclude
+from ..runtime.guard import Part
+from .conclude import conclude
 from .folders import newest_job
 from .report import RunReport
 
@@ -58,7 +59,7 @@ def load(path: str | os.PathLike[str]) -> RunReport:
         other, other_findings = _diagnose_file(file)
         if other.start.world_size != run.start.world_size:
             raise RecordError(f"{file} and {first_file} are of one job, but disagree on its size.")
-        if summary := attempt_for(file, other)(JOB_RULES, summarize, other, other_findings):
+        if summary := attempt_for(file, other)(Part.JOB_RULES, summarize, other, other_findings):
             summaries.append(summary)
         run.hangs += other.hangs
         if run.leads:

@@ -97,7 +97,9 @@ def explain(machine: Machine | None, build: Build) -> Finding:
 def _vendor(machine: Machine, build: Build) -> str | None:
     """Whose GPU there is evidence of, if anyone's."""
     error = machine.nvml_error
-    if machine.cards or machine.nvidia_on_bus or machine.nvidia_nodes:
+    if machine.cards:
+        return machine.cards[0].vendor
+    if machine.nvidia_on_bus or machine.nvidia_nodes:
         return "NVIDIA"
     if error not in (None, DriverError.LIBRARY_NOT_FOUND, DriverError.DRIVER_NOT_LOADED):
         return "NVIDIA"  # only a running driver gives the other errors
@@ -175,7 +177,8 @@ def _gpu_name(machine: Machine | None) -> str:
     if machine is None:
         return "a GPU"
     if machine.cards:
-        return f"the {_visible_gpus(machine)[0].name or 'NVIDIA GPU'}"
+        gpu = _visible_gpus(machine)[0]
+        return f"the {gpu.name}" if gpu.name else f"the {gpu.vendor} GPU"
     if machine.nvidia_on_bus or machine.nvidia_nodes:
         return "the NVIDIA GPU"
     return f"the {machine.other_gpu} GPU" if machine.other_gpu else "a GPU"
@@ -218,7 +221,7 @@ def _access(machine: Machine, build: Build, vendor: str) -> Obstacle | None:
     """The container, the driver or a variable keeps the GPU from this process."""
     if vendor == "NVIDIA":
         return _container(machine) or _driver(machine) or _hidden(machine, build)
-    if machine.container and not machine.other_nodes:
+    if machine.container and not (machine.cards or machine.other_nodes):
         files = "--device /dev/kfd --device /dev/dri" if vendor == "AMD" else "--device /dev/dri"
         return _no_access(f"Start the container with GPU access, as in docker run {files}.")
     return _hidden(machine, build)

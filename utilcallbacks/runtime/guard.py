@@ -51,6 +51,8 @@ class Part(str, Enum):
     IGNORE_COMMENTS = "the check of ignore comments"
     FIRST_LINE = "the first line"
     EPOCH_METRICS = "epoch figures"
+    JOB_RULES = "the rules about the job"
+    VERDICT = "the verdict"
     TIME_SPLIT = "the time split"
     CALLBACK_METRICS = "callback_metrics"
     CSV_HEADER = "the CSV header check"

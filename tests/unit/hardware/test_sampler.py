@@ -13,6 +13,7 @@ from tests.unit.hardware.fakes import DEVICE, FakeBackend
 from utilcallbacks.hardware import vendors
 from utilcallbacks.hardware.backend import GpuBackend
 from utilcallbacks.hardware.sampler import GpuSampler
+from utilcallbacks.records.environment import Machine
 from utilcallbacks.records.gpus import Gpu
 
 HANG_S = 60  # waited for only if the test fails
@@ -80,6 +81,14 @@ def test_a_new_vendor_is_one_folder(tmp_path):
     script.write_text(textwrap.dedent(READ_NEW_VENDOR))
     printed = subprocess.check_output([sys.executable, script], text=True)
     assert printed == "Zenith Z1, 75, 1024, None\n"
+
+
+def test_a_vendor_with_no_gpu_leaves_anothers_listed():
+    listing, empty = FakeBackend(), FakeBackend()
+    empty.gpus = []
+    backend = vendors._AllVendors([listing, empty])
+    assert len(backend.survey(Machine("Linux")).cards) == 1
+    assert backend.open_index(0) is listing.gpus[0]
 
 
 def test_readings_are_published_and_the_backend_is_closed(sample):

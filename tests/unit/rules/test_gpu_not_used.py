@@ -193,3 +193,13 @@ def test_how_to_select_depends_on_who_chose(build, variables, says):
 
 def test_a_model_that_was_moved_to_the_gpu_after_the_start_has_no_finding():
     assert diagnose(run_of(SOUND, SEEING, training())) == []
+
+
+@pytest.mark.parametrize("container", [False, True])
+def test_a_gpu_that_another_vendors_driver_lists_is_not_taken_for_nvidias(container):
+    machine = replace(BARE, cards=(Gpu("Instinct MI300X", vendor="AMD"),), container=container)
+    finding = explain(machine, TORCH_CPU)
+    assert "MI300X" in finding.message and "ROCm" in finding.advice
+    assert "CUDA" not in text(finding) and "container" not in text(finding)
+    assert explain(machine, ROCM).cause is None
+    assert explain(machine, TORCH).cause == "unsupported-card"

@@ -4,6 +4,8 @@ import linecache
 import sys
 import threading
 
+import pytest
+
 from utilcallbacks.collectors.stack_places import StackReader
 from utilcallbacks.engines.base import Tracer
 from utilcallbacks.runtime import ignore_comments
@@ -105,3 +107,33 @@ def test_ignore_comments_are_listed_at_their_own_lines_once_their_file_is_read(t
     sources.site(str(file), 1)
     listed = [(site.file, site.line, site.ignored) for site in sources.ignore_comments()]
     assert listed == [(str(file), 2, ("typo",)), (str(file), 4, ("*",))]
+
+
+@pytest.mark.parametrize(
+    ("after_ignore", "codes"),
+    [
+        ("", ("*",)),
+        ("  # it is meant", ("*",)),
+        (" - it is meant", ("*",)),
+        ("[cpu-op,host-sync] as it is meant", ("cpu-op", "host-sync")),
+        ('["cpu-op"]', ("cpu-op",)),
+        (" [throttled]", ("throttled",)),
+        ("[throttled", ("throttled",)),
+        ("(throttled)", ("throttled",)),
+        ("=throttled", ("throttled",)),
+        (" throttled", ("throttled",)),
+        ("s[throttled]", ("s[throttled",)),
+    ],
+)
+def test_only_a_bare_ignore_comment_drops_every_code(after_ignore, codes):
+    lines = [f"f(x)  # utilcallbacks: ignore{after_ignore}\n"]
+    assert ignore_comments.find_comments(lines) == {1: codes}
+
+
+def test_a_string_is_no_ignore_comment():
+    assert ignore_comments.find_comments(['f("# utilcallbacks: ignore[code]")\n']) == {}
+
+
+def test_an_ignore_comment_holds_in_source_that_is_not_python():
+    lines = ["!echo (\n", "f(x)  # utilcallbacks: ignore[cpu-op]\n"]
+    assert ignore_comments.find_comments(lines) == {2: ("cpu-op",)}

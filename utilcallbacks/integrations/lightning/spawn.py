@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...runtime.finalizers import when_dropped
-from ...runtime.interrupts import from_signal_handler, suppress
+from ...runtime.interrupts import suppress
 
 if TYPE_CHECKING:
     from ...reports.report import RunReport
@@ -33,6 +33,8 @@ class ReportFile:
             _FINALIZERS[name] = owner, when_dropped(self, partial(_finalize, name))
         self._owner = owner
         self._name = name
+        self._content = b""
+        self._report: RunReport | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ReportFile, (self._owner, self._name)
@@ -47,20 +49,23 @@ class ReportFile:
         os.replace(file.name, _path(self._name))
 
     def read(self) -> "RunReport | None":
-        """Returns the report in the file, if this is the parent and there is one."""
+        """Returns the latest report that was written, if this is the parent and there is one.
+
+        Once read, it is the same object each time, and outlasts a clean-up of the temporary folder.
+        """
         if os.getpid() != self._owner:
             return None
-        try:
-            with _path(self._name).open("rb") as file:
-                ours = not hasattr(os, "getuid") or os.fstat(file.fileno()).st_uid == os.getuid()
-                report: RunReport | None = pickle.load(file) if ours else None
-        except OSError as error:
-            if from_signal_handler(error):
-                raise
-            return None
-        return report
+        with suppress(OSError), _path(self._name).open("rb") as file:
+            is_ours = not hasattr(os, "getuid") or os.fstat(file.fileno()).st_uid == os.getuid()
+            if is_ours and (content := file.read()) != self._content:
+                self._report = pickle.loads(content)
+                self._content = content
+        return self._report
 
     def discard(self) -> None:
+        """Forgets the report, and deletes its file."""
+        self._content = b""
+        self._report = None
         _discard(self._owner, self._name)
 
 
