@@ -24,7 +24,13 @@ from utilcallbacks.rules import codes
 SWEPT = tuple(
     f"utilcallbacks.{prefix}"
     for prefix in (
-        "analysis.",
+        "analysis.idle_time",
+        "analysis.ignoring",
+        "analysis.input_waits",
+        "analysis.job",
+        "analysis.op_",
+        "analysis.samples",
+        "analysis.time_split",
         "collectors.stack_places",
         "engines.",
         "hardware.",
@@ -37,14 +43,13 @@ SWEPT = tuple(
 # These carry the user's own calls, take the monitor out of their way, or are the guard itself.
 CARRIERS = (
     "utilcallbacks.runtime.guard.",
-    "Wrapper.",
-    "Patches.",
+    "utilcallbacks.runtime.interrupts.",
+    "utilcallbacks.runtime.patches.",
     "Hooks.",
     "Look.",
     "Profiler.",
     "is_enabled",
     "outwards",
-    "from_signal_handler",
     "TorchTracer._stop",
     "TorchTracer.close",
 )
@@ -157,7 +162,7 @@ def test_any_function_that_a_fit_calls_may_raise(part, tmp_path):
                 train(GPUMonitor(output_dir=tmp_path, metrics="all"))
             except Exception as error:
                 harmful[full_name(function)] = repr(error)[:60]
-    assert not harmful
+    assert not harmful, "\n".join(harmful)
 
 
 def test_a_folder_that_cannot_be_written(tmp_path):
