@@ -171,7 +171,7 @@ class GPUMonitor(MonitorBase["HandLoop"]):
         if self._entered_by != _caller():
             if not self._has_logged_unwatched:
                 self._has_logged_unwatched = True
-                Console().say(
+                Console().log(
                     "a loader is iterated outside the monitor's `with` block, or on another "
                     "thread, so its steps are not seen"
                 )

@@ -6,7 +6,7 @@ from utilcallbacks.analysis.run import Run
 from utilcallbacks.outputs.metrics import Stretch, core_metrics, extra_metrics
 from utilcallbacks.records.events import FORMAT, FORMAT_VERSION, Start
 from utilcallbacks.records.findings import Finding
-from utilcallbacks.records.job import Figures, Notes, Standing, Status
+from utilcallbacks.records.job import MetricsMessage, RankInfo, RankMetrics, RankStatus
 
 SLOW_RANK = 5
 FINDINGS = 6
@@ -27,16 +27,18 @@ def run_of_rank_0(world_size: int) -> Run:
     return Run(start)
 
 
-def messages(rank: int, epoch: int) -> tuple[Notes, Status, Figures]:
+def messages(rank: int, epoch: int) -> tuple[RankInfo, RankStatus, MetricsMessage]:
     """No two ranks have the same numbers or texts."""
     noise = random.Random(rank * 1000 + epoch)
     run = run_of_rank_0(2)
     keys = core_metrics(run, Stretch(), {}) | extra_metrics(run, Stretch(), {}, 1, None)
     findings = tuple(_finding(number, noise) for number in range(FINDINGS))
     card = f"{noise.getrandbits(128):032x}"
-    notes = Notes(f"node-{rank // 8}", f"cuda:{rank % 8}", (card,), "H100", 32, findings=findings)
+    notes = RankInfo(
+        f"node-{rank // 8}", f"cuda:{rank % 8}", (card,), "H100", 32, findings=findings
+    )
     held = (0.02 if rank == SLOW_RANK else 0.4) + noise.random() / 100
-    standing = Standing(
+    standing = RankMetrics(
         1000 * epoch,
         60.0 * epoch,
         True,
@@ -48,7 +50,7 @@ def messages(rank: int, epoch: int) -> tuple[Notes, Status, Figures]:
         {"input": 0.38} if rank == SLOW_RANK else {},
     )
     metrics = {key: round(100 * noise.random(), 6) for key in keys}
-    return notes, Status(standing), Figures((epoch, 0), metrics)
+    return notes, RankStatus(standing), MetricsMessage((epoch, 0), metrics)
 
 
 def _finding(number: int, noise: random.Random) -> Finding:

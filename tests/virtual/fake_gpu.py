@@ -27,30 +27,30 @@ class FakeGpu(DeviceStream, GpuHandle):
 
     def launch(self, seconds):
         self._clock.wait_until(self._ends[0])
-        self._ends.append(self.mark() + seconds)
+        self._ends.append(self.record_event() + seconds)
         self._queued_s += seconds
 
     def synchronize(self):
-        self._clock.wait_until(self.mark())
+        self._clock.wait_until(self.record_event())
 
     @property
     def busy_s(self):
         """The time for which kernels have run so far."""
-        return self._queued_s - (self.mark() - self._clock.now())
+        return self._queued_s - (self.record_event() - self._clock.now())
 
     # The stream.
 
-    def mark(self):
+    def record_event(self):
         return max(self._ends[-1], self._clock.now())
 
-    def between(self, first, last):
+    def elapsed_s(self, first, last):
         return last - first if last <= self._clock.now() else None
 
-    def is_empty(self):
+    def is_idle(self):
         return self._ends[-1] <= self._clock.now()
 
-    def watcher(self):
-        return self.is_empty
+    def idle_query(self):
+        return self.is_idle
 
     # The driver.
 
@@ -80,7 +80,7 @@ class FakeBackend(GpuBackend):
         self._gpu = gpu
 
     def survey(self, machine):
-        return environment.Machine("Linux", cards=(environment.Gpu(NAME),))
+        return environment.Machine("Linux", cards=(environment.ListedGpu(NAME),))
 
     def open(self, device):
         return self._gpu

@@ -197,7 +197,7 @@ class _Engine(Engine):
     def allocator(self):
         return Allocator(self.in_use_bytes, reserved_bytes=self.in_use_bytes)
 
-    def queue(self):
+    def stream(self):
         return self._gpu
 
     def tracer(self):

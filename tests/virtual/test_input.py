@@ -65,7 +65,7 @@ def test_one_core_is_never_told_to_add_workers(torch, workers):
 def test_what_the_workers_do_gives_the_cause(torch, monkeypatch, load, expected):
     torch.cores = 2
     monkeypatch.setenv("OMP_NUM_THREADS", "16")  # no evidence of what the workers use
-    monkeypatch.setattr(Workers, "look", lambda workers: load)
+    monkeypatch.setattr(Workers, "read", lambda workers: load)
     blamed(torch.fit(lambda: torch.launch(0.02), Loader(30, 0.12, workers=2)), expected)
 
 

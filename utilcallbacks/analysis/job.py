@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..records.job import Hang, Summary, Waits
+from ..records.job import Hang, RankSummary, Waits
 from ..records.thresholds import LIMITS
 from .totals import Totals
 
@@ -17,7 +17,7 @@ class JobView:
     What is counted over all ranks is cached, since a job may have thousands.
     """
 
-    summaries: Sequence[Summary]  # of the ranks that are known
+    summaries: Sequence[RankSummary]  # of the ranks that are known
     world_size: int
     hangs: Sequence[Hang]
 
@@ -41,23 +41,23 @@ class JobView:
         )
 
 
-def missing_ranks(summaries: Sequence[Summary], world_size: int) -> list[int]:
+def missing_ranks(summaries: Sequence[RankSummary], world_size: int) -> list[int]:
     """The ranks of which there is no summary."""
     known = {summary.rank for summary in summaries}
     return [rank for rank in range(world_size) if rank not in known]
 
 
-def timed_ranks(summaries: Sequence[Summary]) -> list[Summary]:
+def timed_ranks(summaries: Sequence[RankSummary]) -> list[RankSummary]:
     """The ranks whose time in collectives is known."""
     return [s for s in summaries if s.standing.in_collectives is not None and s.standing.steps > 0]
 
 
-def cycle_s(rank: Summary) -> float:
+def cycle_s(rank: RankSummary) -> float:
     """A rank's steady time for each step, with all that happens between steps."""
     return rank.standing.steady_s / rank.standing.steps
 
 
-def min_wait_s(rank: Summary) -> float:
+def min_wait_s(rank: RankSummary) -> float:
     """The shortest wait in a step that a fix could remove on this rank."""
     return LIMITS.min_wait_s if rank.standing.on_gpu else LIMITS.min_cpu_wait_s
 

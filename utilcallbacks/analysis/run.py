@@ -55,8 +55,8 @@ class Run:
         self.start = start
         self.machine: Machine | None = None
         self.build: Build | None = None
-        self.cards: tuple[Gpu, ...] = ()
-        self.other_cards: tuple[OtherGpu, ...] = ()
+        self.gpus: tuple[Gpu, ...] = ()
+        self.other_gpus: tuple[OtherGpu, ...] = ()
         self.placement: Placement | None = None  # the latest
         self.worst_placement: Placement | None = None  # the one with most on the CPU, on a GPU run
         self.on_gpu = False  # some weights have been on a GPU
@@ -112,9 +112,9 @@ class Run:
             case Build():
                 self.build = entry
             case Gpus():
-                self.cards = entry.cards
+                self.gpus = entry.cards
             case OtherGpus():
-                self.other_cards = entry.cards
+                self.other_gpus = entry.cards
             case Waits():
                 self.waits = (self.waits or Waits()).plus(entry)
                 self.latest_waits = self.latest_waits.plus(entry)
@@ -145,7 +145,7 @@ class Run:
     @property
     def capacity(self) -> int | None:
         """The memory of the run's GPUs, in bytes."""
-        return sum(gpu.capacity or 0 for gpu in self.cards) or None
+        return sum(gpu.capacity or 0 for gpu in self.gpus) or None
 
     @property
     def device_bytes(self) -> int | None:
@@ -178,7 +178,7 @@ class Run:
 
     def gpu_uses(self) -> list[tuple[Gpu, GpuUse]]:
         """Each of the run's GPUs that has readings, with those over the whole run."""
-        return [(gpu, use) for gpu in self.cards if (use := self.uses.get(gpu.device.label))]
+        return [(gpu, use) for gpu in self.gpus if (use := self.uses.get(gpu.device.label))]
 
     def share_of_elapsed(self, seconds: float) -> float:
         """These seconds as a share of the whole run so far, warm-up included."""

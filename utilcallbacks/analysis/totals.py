@@ -44,7 +44,7 @@ class Totals(StepCounts):
     input_seen: bool = True
     queue_seen: bool = False
     syncs_seen: bool = False
-    cards: GpuUse = field(default_factory=lambda: GpuUse(""))  # tracing and compiling included
+    gpu_use: GpuUse = field(default_factory=lambda: GpuUse(""))  # tracing and compiling included
     loader: LoaderLoad | None = None
     phases: dict[object, PhaseTime] = field(default_factory=dict)
     next_longest_s: dict[object, float] = field(default_factory=dict)  # by phase, in other windows
@@ -67,7 +67,7 @@ class Totals(StepCounts):
         self.queue_seen |= window.queue_seen
         self.syncs_seen |= window.syncs_seen
         for use in window.cards:
-            self.cards = add_uses(self.cards, use)
+            self.gpu_use = add_uses(self.gpu_use, use)
         if window.loader:
             self.loader = add_loads(self.loader or LoaderLoad(), window.loader)
         for compiled in window.compiles:

@@ -101,5 +101,5 @@ def _new_monitor(adapter: str) -> Any:
         if from_signal_handler(error):
             raise
         why = mask_text(repr(error))
-        Console().say(f"could not attach the monitor, and training goes on: {why}")
+        Console().log(f"could not attach the monitor, and training goes on: {why}")
         return None

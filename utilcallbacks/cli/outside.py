@@ -129,7 +129,7 @@ class OutsideWatcher:
                 if self._superseded():
                     self.abandon()
                     return
-                self._update(tenants.look())
+                self._update(tenants.read())
                 delay = share_of(clock.now() - launched_at, _POLL_SHARE, _MIN_POLL_S, _MAX_POLL_S)
         finally:
             self._surveyed.set()
@@ -175,10 +175,10 @@ class OutsideWatcher:
     def _close_window(self, aggregator: GpuAggregator, now: float) -> None:
         readers = self._sampler.readers
         gpus = tuple(
-            replace(reader.card, listed=self._tenancies[reader.card.device.label].listed)
+            replace(reader.gpu, listed=self._tenancies[reader.gpu.device.label].listed)
             for reader in readers
         )
-        if gpus != self._recorder.run.cards:
+        if gpus != self._recorder.run.gpus:
             self._recorder.add(Gpus(gpus))
         measured = aggregator.window(now, [], None)
         window = Window(
@@ -187,13 +187,13 @@ class OutsideWatcher:
             input_seen=False,
             measured_s=measured.measured_s,
             busy_s=measured.busy_s,
-            cards=tuple(self._with_tenancy(use) for use in measured.cards),
+            cards=tuple(self._with_tenancy(use) for use in measured.uses),
             moments=measured.moments,
         )
         self._window_started_at = now
         self._recorder.add(window)
         for reader in readers:
-            label = reader.card.device.label
+            label = reader.gpu.device.label
             since = self._gaps_counted_to.get(label, self._started_at)
             if spans := reader.utilization.measured(since, now):
                 self._gaps[label].add(spans)
@@ -230,29 +230,29 @@ class OutsideWatcher:
 
     def _log_gpus(self, prefix: str = "") -> None:
         run = self._recorder.run
-        for gpu in run.cards:
+        for gpu in run.gpus:
             label = gpu.device.label
             use = run.uses.get(label, GpuUse(label))
-            self._console.say(prefix + outside.gpu_line(gpu, use, self._gaps[label]))
+            self._console.log(prefix + outside.gpu_line(gpu, use, self._gaps[label]))
 
     def _log_summary(self, attach_error: str | None) -> None:
         run = self._recorder.run
         self._log_gpus()
         for finding in diagnose(run, self._guard.run):
             if finding.severity == "warning":
-                self._console.say(text.warning(finding), logging.WARNING)
-        if not run.cards:
-            self._console.say(outside.no_gpu_line(None if self._aggregator else self._machine))
+                self._console.log(text.warning(finding), logging.WARNING)
+        if not run.gpus:
+            self._console.log(outside.no_gpu_line(None if self._aggregator else self._machine))
         if attach_error:
             advice = "Install utilcallbacks for that Python, which must be 3.10 or later."
             line = f"Placement was not seen: {mask_text(attach_error)}. {advice}"
-            self._console.say(text.plain(line))
+            self._console.log(text.plain(line))
         else:
-            self._console.say(outside.NOT_SEEN)
+            self._console.log(outside.NOT_SEEN)
 
     def _log_failure(self, failure: Degraded) -> None:
         message = f"turned off {failure.part} after an error, and the command goes on"
-        self._console.say(text.plain(f"[monitor-degraded] {message}: {failure.error}"))
+        self._console.log(text.plain(f"[monitor-degraded] {message}: {failure.error}"))
 
 
 def _start_entry() -> Start:

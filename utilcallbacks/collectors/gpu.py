@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from ..analysis.totals import highest
-from ..hardware.card import GpuReader, Reading
+from ..hardware.reader import GpuReader, Reading
 from ..hardware.sampler import GpuSampler
 from ..hardware.utilization import mean
 from ..outputs.metrics import GpuMetrics
@@ -29,7 +29,7 @@ class GpuWindow(NamedTuple):
 
     measured_s: float = 0
     busy_s: float = 0
-    cards: tuple[GpuUse, ...] = ()
+    uses: tuple[GpuUse, ...] = ()
     moments: tuple[Moment, ...] = ()
 
 
@@ -88,7 +88,7 @@ class GpuAggregator:
         """Returns each GPU's metrics for the epoch that ends now. Close its last window first."""
         self._count_for_epoch(now)
         for reader in self._sampler.readers:
-            metrics = self._epoch[reader.card.device.label]
+            metrics = self._epoch[reader.gpu.device.label]
             tail = reader.utilization.unreported(self._epoch_from, now, self._started)
             if reader.utilization.known_until < self._started + LIMITS.min_reading_s:
                 metrics.seconds_at.clear()
@@ -105,7 +105,7 @@ class GpuAggregator:
         """Returns each GPU's utilization and memory over the last while, for an interim line."""
         gpus: dict[str, GpuMetrics] = defaultdict(GpuMetrics)
         for reader in self._sampler.readers:
-            metrics = gpus[reader.card.device.label]
+            metrics = gpus[reader.gpu.device.label]
             until = reader.utilization.known_until
             for span in reader.utilization.measured(max(until - seconds, self._started), until):
                 metrics.seconds_at[span.pct] += span.end - span.start
@@ -149,19 +149,19 @@ class GpuAggregator:
     def _count_for_epoch(self, until: float) -> None:
         if until > self._epoch_counted_to:
             for reader in self._sampler.readers:
-                seconds_at = self._epoch[reader.card.device.label].seconds_at
+                seconds_at = self._epoch[reader.gpu.device.label].seconds_at
                 for span in reader.utilization.measured(self._epoch_counted_to, until):
                     seconds_at[span.pct] += span.end - span.start
             self._epoch_counted_to = until
 
     def _use(self, reader: GpuReader, readings: list[Reading], start: float, end: float) -> GpuUse:
-        label = reader.card.device.label
+        label = reader.gpu.device.label
         for reading in readings:
             _add_reading(self._epoch[label], reading)
         if not readings and reader.latest:
             readings = [reader.latest._replace(seconds=0)]
         slowed = [reading for reading in readings if _is_slowed(reading, reader)]
-        neighbours = [(r.seconds, r.neighbours) for r in readings if r.neighbours]
+        processes = [(r.seconds, r.processes) for r in readings if r.processes]
         reasons = ThrottleReason.NONE
         for reading in slowed:
             reasons |= reading.throttle_reasons
@@ -171,15 +171,15 @@ class GpuAggregator:
             measured_s=round(measured_s, 5),
             busy_s=round(busy_s, 5),
             used_bytes=highest(*(reading.used_bytes for reading in readings)),
-            own_bytes=highest(*(seen.own_bytes for _, seen in neighbours)),
+            own_bytes=highest(*(seen.own_bytes for _, seen in processes)),
             throttled_s=sum(reading.seconds for reading in slowed),
             throttle_reasons=int(reasons),
             throttled_clock_mhz=min((r.clock_mhz for r in slowed if r.clock_mhz), default=None),
             throttled_temperature_c=highest(*(reading.temperature_c for reading in slowed)),
-            strangers=max((seen.strangers for _, seen in neighbours), default=0),
-            strangers_bytes=max((seen.strangers_bytes for _, seen in neighbours), default=0),
+            strangers=max((seen.strangers for _, seen in processes), default=0),
+            strangers_bytes=max((seen.strangers_bytes for _, seen in processes), default=0),
             strangers_busy_s=sum(
-                seconds * min(seen.strangers_pct, 100) / 100 for seconds, seen in neighbours
+                seconds * min(seen.strangers_pct, 100) / 100 for seconds, seen in processes
             ),
         )
 
@@ -235,7 +235,7 @@ def _busy(reader: GpuReader, start: float, end: float) -> tuple[float, float]:
 
 def _is_slowed(reading: Reading, reader: GpuReader) -> bool:
     """Whether the GPU was throttled. Some laptops give a reason all the time, at full clock."""
-    full = reader.card.max_clock_mhz
+    full = reader.gpu.max_clock_mhz
     return bool(reading.throttle_reasons) and not (full and (reading.clock_mhz or 0) >= full)
 
 

@@ -121,7 +121,7 @@ class GpuWaitTimer:
         end = self.timestamp(now) if start else None
         if start and end:
             self._pending.add(start, end, (waits, visit_s))
-        elif self.stream.is_empty() is False:
+        elif self.stream.is_idle() is False:
             waits.add(0)
         else:
             waits.add_untimed(visit_s)

@@ -26,7 +26,7 @@ class LoaderCollector:
         waiting = timer.current.kind == "input" and now - timer.since > LIMITS.min_wait_s
         if waiting and now >= self._due_at:
             self._due_at = now + self._gap.advance()
-            if load := self._workers.look():
+            if load := self._workers.read():
                 self._published.append(load)
 
     def take(self) -> LoaderLoad | None:

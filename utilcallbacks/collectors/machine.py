@@ -18,10 +18,10 @@ def new_hardware_entries(
     """
     if sampler.machine and not run.machine:
         yield sampler.machine
-    gpus = tuple(reader.card for reader in sampler.readers)
+    gpus = tuple(reader.gpu for reader in sampler.readers)
     if not gpus and (overdue or sampler.failed):
         gpus = tuple(Gpu(device, unanswered=not sampler.failed) for device in devices)
-    if gpus and gpus != run.cards:
+    if gpus and gpus != run.gpus:
         yield Gpus(gpus)
-    if (others := sampler.other_cards) != run.other_cards:
+    if (others := sampler.other_gpus) != run.other_gpus:
         yield OtherGpus(others)

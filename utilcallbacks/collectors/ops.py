@@ -101,7 +101,7 @@ class OpCollector:
         allocator = self._memory.latest
         if allocator is None:
             return False
-        limits = [allocator.limit_bytes, sum(gpu.device.total_bytes or 0 for gpu in run.cards)]
+        limits = [allocator.limit_bytes, sum(gpu.device.total_bytes or 0 for gpu in run.gpus)]
         used = self._gpu_used_bytes() or run.device_bytes
         if run.capacity and used and allocator.reserved_bytes is not None:
             # CUDA's contexts and other processes take a part.

@@ -26,7 +26,7 @@ class Timestamp(NamedTuple):
     @classmethod
     def record(cls, stream: DeviceStream, at: float) -> "Timestamp":
         """Records an event in `stream`. `at` is the host's time now."""
-        return cls(at, stream.mark(), stream)
+        return cls(at, stream.record_event(), stream)
 
 
 class PendingSpans(Generic[_Label]):
@@ -58,7 +58,7 @@ class PendingSpans(Generic[_Label]):
             start, end, label = self._spans[0]
             seconds: float | None = end.at - start.at
             if start.event is not None and end.event is not None:
-                seconds = end.stream.between(start.event, end.event)
+                seconds = end.stream.elapsed_s(start.event, end.event)
             if seconds is None:
                 return
             self._spans.popleft()

@@ -91,7 +91,7 @@ class StackSampler:
         All else is done first, since the GIL changes hands often while this thread hurries.
         """
         if self._gpu_is_idle is None:
-            self._gpu_is_idle = self._timer.stream.watcher()
+            self._gpu_is_idle = self._timer.stream.idle_query()
         gap_s = self._next_gap_s()
         if self._orders().paused:
             self.due_at = clock.now() + gap_s

@@ -133,7 +133,7 @@ class StallExemption:
     def _may_stand_still(self) -> bool:
         if self._timeout is None:
             return True
-        self._gpu_is_idle = self._gpu_is_idle or self._timer.stream.watcher()
+        self._gpu_is_idle = self._gpu_is_idle or self._timer.stream.idle_query()
         return self._gpu_is_idle() is False
 
 

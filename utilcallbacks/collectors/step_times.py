@@ -104,7 +104,7 @@ class StepTimer:
                 self._record_event(self._steps.ended_at)
             # With no events, the host's clock is right once the framework has drained the stream.
             stream = self._timer.stream
-            if self._latest.event is None and self._pending_steps and stream.is_empty():
+            if self._latest.event is None and self._pending_steps and stream.is_idle():
                 self._pending_steps.move_end(self._latest, Timestamp(clock.now(), None, stream))
         self._latest = None
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from ..outputs.metrics import Metrics
-from ..records.job import Figures
+from ..records.job import MetricsMessage
 from ..records.units import coverage
 from ..runtime import clock
 from ..runtime.backoff import Backoff
@@ -33,17 +33,17 @@ class EpochMetricsExchange:
         self._turn = (0, 0)  # the epoch, and the interim line within it
         self._backoffs: dict[int, Backoff] = {}  # of the ranks that have missed an epoch
         self._excused_until: dict[int, float] = {}
-        self._interim: tuple[Figures, Callable[[Combined], None], float] | None = None
+        self._interim: tuple[MetricsMessage, Callable[[Combined], None], float] | None = None
 
-    def next_epoch(self, metrics: Metrics) -> Figures:
+    def next_epoch(self, metrics: Metrics) -> MetricsMessage:
         self._turn = (self._turn[0] + 1, 0)
-        return Figures(self._turn, metrics)
+        return MetricsMessage(self._turn, metrics)
 
-    def next_interim(self, metrics: Metrics) -> Figures:
+    def next_interim(self, metrics: Metrics) -> MetricsMessage:
         self._turn = (self._turn[0], self._turn[1] + 1)
-        return Figures(self._turn, metrics)
+        return MetricsMessage(self._turn, metrics)
 
-    def lead(self, own: Figures) -> Combined:
+    def lead(self, own: MetricsMessage) -> Combined:
         """Waits for the other ranks' metrics, combines them, and sends the result back."""
         client = self._client
 
@@ -56,10 +56,12 @@ class EpochMetricsExchange:
             if not has_come(client.peers.get(rank)):
                 self._missed(rank)
         combined = self._combine(own)
-        client.publish("answer", Figures(own.turn, shared(combined.logged, self._world_size)))
+        client.publish(
+            "answer", MetricsMessage(own.turn, shared(combined.logged, self._world_size))
+        )
         return combined
 
-    def follow(self, own: Figures, needs_answer: bool) -> Combined:
+    def follow(self, own: MetricsMessage, needs_answer: bool) -> Combined:
         """Returns this rank's metrics, with the leader's result for the framework if it needs one.
 
         Callbacks act on the metrics, and strand a rank unless all ranks see the same.
@@ -76,7 +78,7 @@ class EpochMetricsExchange:
         alone = job_metrics({client.rank: own.metrics}, self._world_size, self._per_rank)
         return Combined(own.metrics, {k: math.nan if v is None else v for k, v in alone.items()})
 
-    def hold_interim(self, own: Figures, log: Callable[[Combined], None]) -> None:
+    def hold_interim(self, own: MetricsMessage, log: Callable[[Combined], None]) -> None:
         """Keeps an interim line until the others' metrics come, up to a few steps later."""
         step_s = (own.metrics.get("gpu/step_ms") or 0) / 1e3
         self._interim = (own, log, clock.now() + TIMEOUT_S + 2 * step_s)
@@ -100,7 +102,7 @@ class EpochMetricsExchange:
         backoff = self._backoffs.setdefault(rank, Backoff(first=_BACK_OFF, factor=_BACK_OFF))
         self._excused_until[rank] = self._turn[0] + 1 + backoff.advance()
 
-    def _combine(self, own: Figures) -> Combined:
+    def _combine(self, own: MetricsMessage) -> Combined:
         by_rank = {self._client.rank: own.metrics}
         for rank, peer in self._client.peers.items():
             figures = peer.figures
@@ -114,5 +116,5 @@ class EpochMetricsExchange:
         return Combined(metrics, metrics, lowest_note(utils), covered)
 
 
-def _has_sent(peer: Peer, own: Figures) -> bool:
+def _has_sent(peer: Peer, own: MetricsMessage) -> bool:
     return peer.figures is not None and peer.figures.turn >= own.turn

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from ..records.job import Hang, Whereabouts
+from ..records.job import Hang, RankPosition
 
 
 def blame(
-    answers: Mapping[int, Whereabouts],
+    answers: Mapping[int, RankPosition],
     ended: Sequence[int],
     silent: Sequence[int],
     unwatched: Sequence[int],

@@ -13,7 +13,7 @@ from ..collectors.phases import PhaseTimer
 from ..outputs.metrics import Metrics
 from ..records.events import Stall, Start
 from ..records.findings import Finding
-from ..records.job import Figures, Status, Summary, Waits, Whereabouts
+from ..records.job import MetricsMessage, RankPosition, RankStatus, RankSummary, Waits
 from ..runtime import clock
 from ..runtime.flag import Flag
 from ..runtime.guard import Guard, Part
@@ -44,11 +44,11 @@ class _Sighting(NamedTuple):
     """Where this rank was at its latest stall, or at its latest answer to a roll call."""
 
     number: int = 0  # of that stall or roll call
-    where: Whereabouts | None = None
+    where: RankPosition | None = None
     at: float = 0
 
     @property
-    def recent(self) -> Whereabouts | None:
+    def recent(self) -> RankPosition | None:
         return self.where if clock.now() - self.at < _RECENT_S else None
 
 
@@ -146,7 +146,7 @@ class JobRank(SingleProcess):
         return self._follower.findings_to_log(own(), alone=True)
 
     @override
-    def other_ranks(self) -> Sequence[Summary]:
+    def other_ranks(self) -> Sequence[RankSummary]:
         return leader.other_ranks() if (leader := self._leading) else ()
 
     @override
@@ -212,14 +212,14 @@ class JobRank(SingleProcess):
         if self._collectives:
             self._collectives.close()
 
-    def _post(self, metrics: Figures | None = None, urgent: bool = False) -> None:
+    def _post(self, metrics: MetricsMessage | None = None, urgent: bool = False) -> None:
         """Sends this rank's summary. The leader does too, for a rank that may have to take over."""
         with self._local.lock:
             summary = summarize(self._local.run, self._own)
             notes = replace(summary.notes, fail_on=self._own_fail_on)
             stall = self._stall
             answer = self._answer
-            status = Status(
+            status = RankStatus(
                 standing=summary.standing,
                 stalls=stall.number,
                 stalled=stall.recent,

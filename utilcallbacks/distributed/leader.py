@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ..analysis.run import Run
 from ..records.findings import Finding
-from ..records.job import Hang, Orders, Summary, Whereabouts
+from ..records.job import Hang, LeaderMessage, RankPosition, RankSummary
 from ..records.thresholds import LIMITS
 from ..rules.core.parts import Attempt, directly
 from ..rules.core.policy import subject
@@ -29,7 +29,7 @@ class Leader:
 
     def __init__(self, client: StoreClient, run: Run, attempt: Attempt = directly) -> None:
         self.holds_findings = False  # a finding waits to see whether other ranks have it too
-        self.orders = Orders(client.rank)
+        self.orders = LeaderMessage(client.rank)
         self._client = client
         self._run = run
         self._attempt = attempt
@@ -37,7 +37,7 @@ class Leader:
         self._stalls = 0
         self._acknowledged: set[int] = set()
 
-    def other_ranks(self) -> list[Summary]:
+    def other_ranks(self) -> list[RankSummary]:
         return [peer.summary for peer in self._client.peers.values()]
 
     def findings_to_log(self, own: list[Finding], now: bool) -> list[Finding]:
@@ -76,7 +76,7 @@ class Leader:
                 self._client.publish(f"{rank}/heard", True)
 
     def find_hang(
-        self, stalls: int, stalled: Whereabouts | None, locate: Callable[[], Whereabouts]
+        self, stalls: int, stalled: RankPosition | None, locate: Callable[[], RankPosition]
     ) -> Hang | None:
         """After a new stall on any rank, finds which ranks the job waits for.
 
@@ -99,7 +99,7 @@ class Leader:
         unwatched = [rank for rank in everyone if rank not in peers and rank != client.rank]
         return blame(answers, sorted(ended), silent, unwatched)
 
-    def roll_call(self, timeout_s: float = TIMEOUT_S) -> dict[int, Whereabouts]:
+    def roll_call(self, timeout_s: float = TIMEOUT_S) -> dict[int, RankPosition]:
         """Returns where the ranks that answer are. Each also brings its summary up to date."""
         client = self._client
         call = client.start_roll_call()
@@ -116,7 +116,7 @@ class Leader:
         While this rank stands still, the others get no further than their next collective.
         """
         furthest = max([steps, *(at.stall.step for at in self.roll_call().values())])
-        self.orders = Orders(self._client.rank, tuple(failing[:_MAX_FAILING]), furthest + 2)
+        self.orders = LeaderMessage(self._client.rank, tuple(failing[:_MAX_FAILING]), furthest + 2)
         self._client.publish("orders", self.orders)
         self.roll_call()
 
@@ -132,7 +132,7 @@ class Leader:
 
     def close(self, failing: list[Finding]) -> None:
         """Tells the others that the verdict is logged, and which findings fail the job."""
-        orders = Orders(
+        orders = LeaderMessage(
             leader=self._client.rank,
             failing=tuple(failing[:_MAX_FAILING]),
             stop_at=self.orders.stop_at,
@@ -144,5 +144,5 @@ class Leader:
         return [peer for peer in self._client.peers.values() if not peer.status.standing.outcome]
 
 
-def _is_same_stall(now: Whereabouts, then: Whereabouts) -> bool:
+def _is_same_stall(now: RankPosition, then: RankPosition) -> bool:
     return now.stall.step == then.stall.step and now.stall.seconds >= then.stall.seconds

@@ -6,7 +6,7 @@ from ..collectors.stalls import stall_phase
 from ..collectors.steps import StepCounter
 from ..hardware.sampler import GpuSampler
 from ..records.events import Stall
-from ..records.job import IN_A_COLLECTIVE, Whereabouts
+from ..records.job import IN_A_COLLECTIVE, RankPosition
 from ..runtime import clock
 from ..runtime.backoff import share_of
 from .collective_timer import CollectiveTimer
@@ -29,7 +29,7 @@ class Locator:
     def steps_done(self) -> int:
         return self._steps.done["train"]
 
-    def locate(self, collectives: CollectiveTimer) -> Whereabouts:
+    def locate(self, collectives: CollectiveTimer) -> RankPosition:
         phase = self._timer.current
         location = self._reader.locate()
         stopped_s = clock.now() - self._steps.progress_at
@@ -37,7 +37,7 @@ class Locator:
         # NCCL lets the host go on to its next read, and keeps the GPU spinning.
         spins = collectives.entered > 0 and (util_pct or 0) >= _SPINNING_PCT
         in_first_step = not self._steps.done[self._timer.mode]
-        return Whereabouts(
+        return RankPosition(
             stall=Stall(
                 seconds=round(stopped_s, 1),
                 step=self.steps_done,

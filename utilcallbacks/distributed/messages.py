@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ..records.encoding import encodable
 from ..records.findings import Finding
-from ..records.job import Figures, Notes, Standing, Status
+from ..records.job import MetricsMessage, RankInfo, RankMetrics, RankStatus
 from ..records.thresholds import LIMITS
 from ..rules.core.policy import subject
 
@@ -28,7 +28,7 @@ def unpack(packed: bytes, kind: type[_Message]) -> _Message:
     return msgspec.msgpack.decode(zlib.decompress(packed), type=kind)
 
 
-def pack_notes(notes: Notes) -> bytes:
+def pack_notes(notes: RankInfo) -> bytes:
     """Packs as many of the findings as fit. They are ranked, so the rest matter least."""
     findings = tuple(
         replace(f, message=f.message[:_MAX_MESSAGE_LENGTH]) for f in notes.findings[:32]
@@ -45,10 +45,14 @@ class Outbox:
         self._spent = 0
         self._notes: object = None
         self._warnings: set[tuple[object, ...]] = set()
-        self._standing = Standing()
+        self._standing = RankMetrics()
 
     def post(
-        self, notes: Notes, status: Status, figures: Figures | None = None, urgent: bool = False
+        self,
+        notes: RankInfo,
+        status: RankStatus,
+        figures: MetricsMessage | None = None,
+        urgent: bool = False,
     ) -> dict[str, bytes]:
         """Returns the messages to send now, by slot. `figures` end an epoch, or a stretch of one.
 
@@ -75,7 +79,7 @@ class Outbox:
         self._warnings = warnings
         return messages
 
-    def _has_grown(self, standing: Standing) -> bool:
+    def _has_grown(self, standing: RankMetrics) -> bool:
         """Whether the measured time has doubled since it was last sent."""
         now = standing.lately
         sent = self._standing.lately

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from ..records.findings import RankReport
-from ..records.job import Summary
+from ..records.job import RankSummary
 
 
-def rank_rows(summaries: Sequence[Summary], world_size: int) -> list[RankReport]:
+def rank_rows(summaries: Sequence[RankSummary], world_size: int) -> list[RankReport]:
     """A row for each rank, known or not."""
     rows = {
         s.rank: RankReport(

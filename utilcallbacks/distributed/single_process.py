@@ -10,7 +10,7 @@ from ..outputs.metrics import Metrics
 from ..records.entries import AnyEntry
 from ..records.events import Stall, Start
 from ..records.findings import Finding
-from ..records.job import Summary, Waits
+from ..records.job import RankSummary, Waits
 from .locator import Locator
 
 
@@ -89,7 +89,7 @@ class SingleProcess:
         """What it logs at the end, when `reported` are the findings in its report."""
         return reported
 
-    def other_ranks(self) -> Sequence[Summary]:
+    def other_ranks(self) -> Sequence[RankSummary]:
         """The other ranks that its report covers."""
         return ()
 

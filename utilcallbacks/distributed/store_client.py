@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from ..records.job import Figures, Orders
+from ..records.job import LeaderMessage, MetricsMessage
 from ..runtime import clock
 from ..runtime.backoff import Backoff
 from ..runtime.flag import Flag
@@ -38,8 +38,8 @@ class StoreClient:
         # The store serves all ranks, so in a large job each asks less often.
         self.poll_s = 0.2 + job.world_size / 2000
         self.job_id: str | None = None
-        self.orders: Orders | None = None
-        self.answer: Figures | None = None
+        self.orders: LeaderMessage | None = None
+        self.answer: MetricsMessage | None = None
         self.call = 0
         self.heard = False
         self.peers: dict[int, Peer] = {}
@@ -111,7 +111,7 @@ class StoreClient:
     def claim(self) -> None:
         """Takes the lead, unless another rank has since the orders were last read."""
         seen = self._orders
-        self._queue(lambda keys: keys.store.swap("orders", seen, pack(Orders(self.rank))))
+        self._queue(lambda keys: keys.store.swap("orders", seen, pack(LeaderMessage(self.rank))))
 
     def _queue(self, task: Callable[[StoreKeys], object]) -> None:
         if not self.out_of_touch or len(self._tasks) < _MAX_UNSENT:
@@ -157,15 +157,15 @@ class StoreClient:
         store = keys.store
         call = int(store.peek("call") or 0)
         orders = store.peek("orders")
-        if self.rank == 0 and (orders is None or unpack(orders, Orders).leader):
-            store.put("orders", orders := pack(Orders(0)))
+        if self.rank == 0 and (orders is None or unpack(orders, LeaderMessage).leader):
+            store.put("orders", orders := pack(LeaderMessage(0)))
         if orders and orders != self._orders:
             self._orders = orders
-            self.orders = unpack(orders, Orders)
+            self.orders = unpack(orders, LeaderMessage)
         self.call = call
         if self.leads:
             self.peers = keys.read(self.peers)
         elif self._ended:
             self.heard = store.peek(f"{self.rank}/heard") is not None
         elif self._waiters and (answer := store.peek("answer")):
-            self.answer = unpack(answer, Figures)
+            self.answer = unpack(answer, MetricsMessage)

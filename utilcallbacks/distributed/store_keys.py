@@ -10,7 +10,7 @@ Outside any fit, `fits/<rank>` and `ended` count the fits.
 
 from dataclasses import dataclass
 
-from ..records.job import Figures, Notes, Status, Summary
+from ..records.job import MetricsMessage, RankInfo, RankStatus, RankSummary
 from .job import Store
 from .messages import unpack
 
@@ -22,9 +22,9 @@ _SHARED_KEYS = ("id", "roll", "news", "orders", "answer", "call", "left")
 class Peer:
     """The latest that a rank has sent."""
 
-    summary: Summary
-    status: Status
-    figures: Figures | None
+    summary: RankSummary
+    status: RankStatus
+    figures: MetricsMessage | None
     head: bytes  # the status as it came, behind a count for each of the other slots
 
 
@@ -79,12 +79,12 @@ class StoreKeys:
         peers = {}
         for rank, head in changed.items():
             sent_notes, sent_figures = (sent.get(f"{rank}/{slot}") for slot in _SLOTS)
-            status = unpack(head[len(_SLOTS) :], Status)
+            status = unpack(head[len(_SLOTS) :], RankStatus)
             earlier = known.get(rank)
-            notes = unpack(sent_notes, Notes) if sent_notes else known[rank].summary.notes
+            notes = unpack(sent_notes, RankInfo) if sent_notes else known[rank].summary.notes
             figures = earlier.figures if earlier else None
-            figures = unpack(sent_figures, Figures) if sent_figures else figures
-            peers[rank] = Peer(Summary(rank, notes, status.standing), status, figures, head)
+            figures = unpack(sent_figures, MetricsMessage) if sent_figures else figures
+            peers[rank] = Peer(RankSummary(rank, notes, status.standing), status, figures, head)
         return known | peers if peers else known
 
     def leave(self, leads: bool) -> None:

@@ -9,30 +9,30 @@ from ..analysis.job import held_share
 from ..analysis.run import Run
 from ..analysis.totals import Totals
 from ..records.findings import Finding
-from ..records.job import Notes, Standing, Summary, Waits
+from ..records.job import RankInfo, RankMetrics, RankSummary, Waits
 from ..records.thresholds import LIMITS
 from ..records.timing import PhaseKind
 from ..records.units import MIB
 from ..rules.diagnose.verdict import has_unjudged_cpu_work
 
 
-def summarize(run: Run, findings: Sequence[Finding]) -> Summary:
+def summarize(run: Run, findings: Sequence[Finding]) -> RankSummary:
     """Returns the summary of the rank whose run and own `findings` these are."""
     pipeline = run.pipelines.get("train")
-    notes = Notes(
+    notes = RankInfo(
         host=run.start.host,
         devices=", ".join(run.placement.devices) or None if run.placement else None,
-        card_ids=tuple(card.device.uuid for card in run.cards if card.device.uuid),
-        card_name=next((card.name or card.device.name for card in run.cards), None),
+        card_ids=tuple(gpu.device.uuid for gpu in run.gpus if gpu.device.uuid),
+        card_name=next((gpu.name or gpu.device.name for gpu in run.gpus), None),
         batch_size=pipeline.batch_size if pipeline else None,
         strangers=max((use.strangers for use in run.uses.values()), default=0),
         findings=tuple(findings),
         unjudged_cpu_work=has_unjudged_cpu_work(run),
     )
-    return Summary(run.start.rank, notes, _standing(run))
+    return RankSummary(run.start.rank, notes, _standing(run))
 
 
-def _standing(run: Run) -> Standing:
+def _standing(run: Run) -> RankMetrics:
     trace = run.traces.get("train")
     step_s = run.steady.step_s or run.warm_up.step_s
     # A rank that has only now become slow would be lost in the whole run's shares.
@@ -50,13 +50,13 @@ def _standing(run: Run) -> Standing:
     )
 
 
-def _time_shares(run: Run, steady: Totals, waits: Waits | None) -> Standing:
+def _time_shares(run: Run, steady: Totals, waits: Waits | None) -> RankMetrics:
     """How the time in `steady` divides between input, collectives and other waits."""
     held = held_share(steady, waits) if waits else None
     held_s = waits.held if waits else {}
     for_input = steady.host_s("input", "epoch-start") - held_s.get("epoch-start", 0)
     input_known = steady.input_seen and steady.steps > 0 and steady.seconds > 0
-    standing = Standing(
+    standing = RankMetrics(
         steps=steady.steps,
         steady_s=steady.seconds,
         on_gpu=run.on_gpu if run.placement else None,

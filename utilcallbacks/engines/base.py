@@ -59,19 +59,19 @@ class Tracer:
 class DeviceStream:
     """The stream in which a GPU's work is queued. This base class knows nothing about it."""
 
-    def mark(self) -> Any:
+    def record_event(self) -> Any:
         """Record a timing event in the stream and return it, or None if that cannot be done."""
         return None
 
-    def between(self, first: Any, last: Any) -> float | None:
+    def elapsed_s(self, first: Any, last: Any) -> float | None:
         """Return the GPU's seconds between two events, or None until it has reached `last`."""
         return None
 
-    def is_empty(self) -> bool | None:
+    def is_idle(self) -> bool | None:
         """Whether the GPU has finished all the queued work; None if that is not known."""
         return None
 
-    def watcher(self) -> Callable[[], bool | None]:
+    def idle_query(self) -> Callable[[], bool | None]:
         """Return a form of `is_idle` that is safe on the background thread that calls this."""
         return lambda: None
 
@@ -104,7 +104,7 @@ class Engine:
         """Read the allocator's statistics. Also called on a background thread."""
         return None
 
-    def queue(self) -> DeviceStream:
+    def stream(self) -> DeviceStream:
         """Return the stream that training runs on. Called once, after `devices`."""
         return DeviceStream()
 

@@ -79,7 +79,7 @@ class Workers:
         self._at = 0.0
         self._counters: dict[int, _Counters] = {}
 
-    def look(self) -> LoaderLoad | None:
+    def read(self) -> LoaderLoad | None:
         """What the workers that were there at the last call have done since."""
         now = clock.now()
         seconds = now - self._at

@@ -11,9 +11,9 @@ from ..runtime import clock, gil
 from ..runtime.flag import Flag
 from . import vendors
 from .backend import GpuBackend
-from .card import GpuReader
 from .machine import survey
-from .others import OtherGpuReader
+from .other_gpus import OtherGpuReader
+from .reader import GpuReader
 from .utilization import mean
 
 _STOP_TIMEOUT_S = 0.25
@@ -27,7 +27,7 @@ _MAX_PUBLICATION_AGE_S = 5.0  # an older one no longer tells when the next will 
 class GpuSampler:
     """Surveys the machine, then reads the GPUs that it is told to `watch` until it is stopped.
 
-    Its thread owns the backend and the readers. It publishes `machine`, `readers`, `other_cards`
+    Its thread owns the backend and the readers. It publishes `machine`, `readers`, `other_gpus`
     and `failed` by replacing them with immutable values, which any thread may read. The caller
     hands devices and the request to stop over in the same way. `on_error` runs on the sampler's
     thread.
@@ -44,7 +44,7 @@ class GpuSampler:
         # Written by the sampler's thread.
         self.machine: Machine | None = None
         self.readers: tuple[GpuReader, ...] = ()
-        self.other_cards: tuple[OtherGpu, ...] = ()
+        self.other_gpus: tuple[OtherGpu, ...] = ()
         self.failed = False
         self.surveyed = Flag()  # set once `machine` is known, or never will be
         self.reading = Flag()  # set once the GPUs have been read for the first time
@@ -110,7 +110,7 @@ class GpuSampler:
                 return
             self._read_gpus(backend, due)
             if not self._stopped:
-                self.other_cards = others.read([reader.card for reader in self.readers])
+                self.other_gpus = others.read([reader.gpu for reader in self.readers])
             due = self._next_publication()
             delay = self._interval if due is None else max(due - clock.now(), 0)
             gil.relax(self)
@@ -126,7 +126,7 @@ class GpuSampler:
 
     def _read_gpus(self, backend: GpuBackend, due: float | None) -> None:
         """Read each GPU once. A new reader is published only after its first reading."""
-        known = {reader.card.device for reader in self.readers}
+        known = {reader.gpu.device for reader in self.readers}
         readers = self.readers + tuple(
             GpuReader(backend, device, interval=self._interval, detailed=self._detailed)
             for device in self._devices

@@ -60,7 +60,7 @@ class Tenants:
         self._process_tree: set[int] = set()
         self._tenancies: dict[_Candidate, Tenancy] = {}
 
-    def look(self) -> list[Tenancy]:
+    def read(self) -> list[Tenancy]:
         """The GPUs that the command has used so far."""
         if not self._candidates:
             return []

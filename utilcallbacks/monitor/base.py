@@ -122,4 +122,4 @@ def _log_failure(failure: Degraded) -> None:
     from ..outputs.console import Console
     from ..rules.monitor_degraded import degraded_finding
 
-    Console().say(text.clause(degraded_finding(failure)))
+    Console().log(text.clause(degraded_finding(failure)))

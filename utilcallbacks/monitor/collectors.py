@@ -62,6 +62,7 @@ class Collectors:
             on_error=partial(guard.fail, Part.GPU_READINGS),
         )
         self.start_sampler = wrap(Part.GPU_READINGS, self.sampler.start)
+        self.watch_gpus = wrap(Part.GPU_READINGS, self.sampler.watch)
         self.gpu = protect(Part.GPU_READINGS, GpuAggregator(self.sampler, started_at))
         self.host = protect(Part.HOST_READINGS, ProcessUse())
 
@@ -73,7 +74,7 @@ class Collectors:
         )
 
         # Time.
-        self.read_stream = wrap(Part.STEP_TIMING, engine.queue)
+        self.read_stream = wrap(Part.STEP_TIMING, engine.stream)
         self.gpu_waits = protect(Part.STEP_TIMING, GpuWaitTimer())
         self.phases = PhaseTimer(self.gpu_waits)
         self.take_phases = wrap(Part.STEP_TIMING, self.phases.take)

@@ -93,7 +93,7 @@ class Readings:
         devices = collectors.read_devices(placement.devices) or tuple(
             Device(label) for label in placement.devices
         )
-        collectors.sampler.watch(devices)
+        collectors.watch_gpus(devices)
         if not known:
             if stream := collectors.read_stream():
                 collectors.gpu_waits.use_stream(stream)

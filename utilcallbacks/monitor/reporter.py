@@ -77,8 +77,7 @@ class LiveReporter:
         """Logs the findings that have settled. With `now`, none waits for other ranks' news."""
         with self.lock:
             found = self._job.findings_to_log(self.own_findings(), now)
-            traces_ops = self._options.trace_ops
-            self._log_findings([f for f in found if is_settled(f, self.run, traces_ops)])
+            self._log_findings(self._guard.run(Part.SETTLING, self._settled, found) or [])
 
     def log_epoch(self, line: str) -> None:
         with self.lock:
@@ -131,8 +130,15 @@ class LiveReporter:
         self._log.log_warnings(self._unknown_codes() or ())
         self._log.log_findings(findings)
         if not self.failing:
-            named = self._job.fail_on.union(self._options.fail_on)
-            self.failing = [finding for finding in findings if fails(finding, named)]
+            self.failing = self._guard.run(Part.FAIL_ON, self._named_by_fail_on, findings) or []
+
+    def _settled(self, findings: list[Finding]) -> list[Finding]:
+        traces_ops = self._options.trace_ops
+        return [finding for finding in findings if is_settled(finding, self.run, traces_ops)]
+
+    def _named_by_fail_on(self, findings: list[Finding]) -> list[Finding]:
+        named = self._job.fail_on.union(self._options.fail_on)
+        return [finding for finding in findings if fails(finding, named)]
 
 
 def _findings(run: Run, guard: Guard) -> list[Finding]:

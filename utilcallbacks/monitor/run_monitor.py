@@ -353,7 +353,7 @@ class RunMonitor:
 
     def warn(self, text: str) -> None:
         """Logs a warning that is no finding."""
-        self._console.say(text, logging.WARNING)
+        self._console.log(text, logging.WARNING)
 
     def log_within(self, context: Callable[[], AbstractContextManager[None]]) -> None:
         """Has each line logged within `context()`, which keeps a progress bar whole."""

@@ -1,5 +1,6 @@
 """Runs the work that is due only now and then: reading the model, closing windows, the rules."""
 
+from ..analysis.run import Run
 from ..collectors.steps import Step
 from ..distributed.single_process import SingleProcess
 from ..outputs.metrics import Metrics
@@ -209,16 +210,14 @@ class Scheduler:
         at = clock.now()
         overdue = at - self._started_at > _DRIVER_OVERDUE_S
         self._readings.read_news(overdue)
-        answered = run.cards if run.on_gpu else run.build
+        answered = run.gpus if run.on_gpu else run.build
         may_log = answered or needs_first_line or (overdue and run.placement)
         if not may_log and not self._reporter.has_first_line:
             return
         self._rules_ran_at = at
         self._has_news = False
-        # The rules then take the idle share from the samples, or may put a cost on any line.
-        blind = any(gpu.index is None or gpu.unreadable for gpu in run.cards)
-        on_cpu = any(rule_for(seen.work.code).makes_mixed for seen in run.work())
-        self._collectors.stacks.set_thorough(blind or on_cpu)
+        thorough = self._guard.run(Part.STACK_SAMPLING, _needs_every_sample, run)
+        self._collectors.stacks.set_thorough(bool(thorough))
         self._reporter.run_rules(now)
 
     def _rules_are_due(self) -> bool:
@@ -230,3 +229,9 @@ class Scheduler:
         now = clock.now()
         gap_s = share_of(now - self._steady_from, _CHECK_SHARE, _MIN_CHECK_S, _MAX_CHECK_S)
         return now - last_at >= gap_s
+
+
+def _needs_every_sample(run: Run) -> bool:
+    """Whether the rules take the idle share from the samples, or may put a cost on any line."""
+    has_no_utilization = any(gpu.index is None or gpu.unreadable for gpu in run.gpus)
+    return has_no_utilization or any(rule_for(seen.work.code).makes_mixed for seen in run.work())

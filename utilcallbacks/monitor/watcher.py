@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from ..hardware.card import CLOSELY_FOR_S, LATER_GAPS
+from ..hardware.reader import DENSE_SAMPLING_S, SPARSE_SAMPLING_TICKS
 from ..records.events import Stall
 from ..records.thresholds import LIMITS
 from ..runtime import clock, gil
@@ -12,7 +12,7 @@ from ..runtime.guard import Guard, Part
 from .collectors import Collectors
 from .readings import Readings
 
-# Each waking takes the GIL, so after `CLOSELY_FOR_S` there are fewer.
+# Each waking takes the GIL, so after `DENSE_SAMPLING_S` there are fewer.
 _CHECK_EVERY_S = 0.2
 _LATER_CHECKS_S = 1.0
 _NEARLY_DUE = 0.75
@@ -45,7 +45,7 @@ class Watcher:
         self._extra_checks: tuple[Callable[[], None], ...] = ()
         self._checked_at = 0.0
         self._memory_read_at = 0.0
-        self._closely_until = clock.now() + CLOSELY_FOR_S
+        self._closely_until = clock.now() + DENSE_SAMPLING_S
         self._gpu_idles = True
         self._stop = Flag()
         self._thread = threading.Thread(target=self._run, name="utilcallbacks-watcher", daemon=True)
@@ -94,7 +94,7 @@ class Watcher:
         memory_s = self._memory_interval_s
         if now > self._closely_until:
             check_s = min(max(collectors.stalls.longest_gap_s, _CHECK_EVERY_S), _LATER_CHECKS_S)
-            memory_s *= LATER_GAPS
+            memory_s *= SPARSE_SAMPLING_TICKS
         if now - self._memory_read_at >= memory_s * _NEARLY_DUE:
             self._memory_read_at = now
             collectors.memory.publish()

@@ -102,7 +102,7 @@ class Windows:
             syncs_seen=collectors.stack_reader.knows_of_syncs,
             measured_s=gpu.measured_s,
             busy_s=gpu.busy_s,
-            cards=gpu.cards,
+            cards=gpu.uses,
             moments=gpu.moments,
             allocator=memory.allocator,
             peak_bytes=memory.peak_bytes,

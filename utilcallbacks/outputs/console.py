@@ -51,7 +51,7 @@ class Console:
             contextlib.nullcontext
         )
 
-    def say(self, text: str, level: int = logging.INFO) -> None:
+    def log(self, text: str, level: int = logging.INFO) -> None:
         if LOGGER.isEnabledFor(level):
             with self.make_room(), _writing, _bars_cleared():
                 LOGGER.log(level, "utilcallbacks: %s", text)

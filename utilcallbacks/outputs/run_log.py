@@ -50,9 +50,9 @@ class RunLog:
             self._logged.add(key)
             if finding.severity == "warning":
                 self._warned[finding.code] = None
-                self._console.say(text.warning(finding), logging.WARNING)
+                self._console.log(text.warning(finding), logging.WARNING)
             elif rule_for(finding.code).reports_failure:
-                self._console.say(text.clause(finding))
+                self._console.log(text.clause(finding))
             else:
                 self._clauses.append(text.clause(finding))
 
@@ -61,7 +61,7 @@ class RunLog:
         for line in lines:
             if line not in self._logged and not self.quiet:
                 self._logged.add(line)
-                self._console.say(text.plain(line), logging.WARNING)
+                self._console.log(text.plain(line), logging.WARNING)
 
     def log_first_line(self, line: str) -> None:
         self.has_first_line = True
@@ -71,7 +71,7 @@ class RunLog:
         """Logs a regular line, with the info findings that have been waiting for one."""
         clauses, self._clauses = self._clauses, []
         if self._verbose and not self.quiet:
-            self._console.say(" | ".join([line, *clauses]))
+            self._console.log(" | ".join([line, *clauses]))
 
     def log_epoch(self, line: str) -> None:
         """Logs an epoch's line. After the first few, those of short epochs are thinned out."""
@@ -94,4 +94,4 @@ class RunLog:
         if self._skipped_epoch:
             self.log_line(self._skipped_epoch)
         if self._verbose and not self.quiet:
-            self._console.say(text.verdict_lines(verdict, findings, clauses))
+            self._console.log(text.verdict_lines(verdict, findings, clauses))

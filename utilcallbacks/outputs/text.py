@@ -31,7 +31,7 @@ def _where_it_trains(run: Run) -> str:
     weights = f"{amount(placement.weights)} weights"
     if not run.on_gpu:
         return f"training on the CPU, with {weights}"
-    gpus = [(gpu.device.label, gpu.name or gpu.device.name, gpu.capacity) for gpu in run.cards] or [
+    gpus = [(gpu.device.label, gpu.name or gpu.device.name, gpu.capacity) for gpu in run.gpus] or [
         (label, None, None) for label in placement.devices
     ]
     labels = ", ".join(label for label, _, _ in gpus) or "the GPU"

@@ -18,7 +18,7 @@ class DriverError(IntEnum):
     VERSION_MISMATCH = 18
 
 
-class Gpu(Part, frozen=True):
+class ListedGpu(Part, frozen=True):
     """A GPU that a driver lists."""
 
     name: str | None = None
@@ -34,7 +34,7 @@ class Machine(Entry, frozen=True, tag="machine"):
     wsl: bool = False
     container: bool = False
     nvml_error: int | None = None  # NVML's code if it could not start, or could reach no GPU
-    cards: tuple[Gpu, ...] = ()  # of one vendor, in its driver's order
+    cards: tuple[ListedGpu, ...] = ()  # of one vendor, in its driver's order
     driver: str | None = None
     driver_cuda: tuple[int, int] | None = None  # the newest CUDA that the driver supports
     variables: dict[str, str] = msgspec.field(default_factory=dict)  # that hide or choose a GPU

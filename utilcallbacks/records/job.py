@@ -45,7 +45,7 @@ class Hang(Entry, frozen=True, tag="hang"):
     stall: Stall  # of the first of `ranks` if it could tell, or else of one that waits
 
 
-class Whereabouts(Part, frozen=True):
+class RankPosition(Part, frozen=True):
     """Where a rank's training thread is. `stall.seconds` is the time since its last step."""
 
     stall: Stall
@@ -54,7 +54,7 @@ class Whereabouts(Part, frozen=True):
     excused: bool = False  # compiling or saving, which may rightly take long
 
 
-class Notes(Part, frozen=True):
+class RankInfo(Part, frozen=True):
     """The part of a rank's summary that seldom changes."""
 
     host: str | None = None
@@ -68,7 +68,7 @@ class Notes(Part, frozen=True):
     unjudged_cpu_work: bool = False  # some was seen, and the rule that judges it has failed
 
 
-class Standing(Part, frozen=True, array_like=True):
+class RankMetrics(Part, frozen=True, array_like=True):
     """A rank's metrics so far. Shares are of its steady time, from 0 to 1."""
 
     steps: int = 0
@@ -85,35 +85,35 @@ class Standing(Part, frozen=True, array_like=True):
     lost: dict[PhaseKind, float] = msgspec.field(default_factory=dict)  # the GPU's other waits
     outcome: Literal["finished", "failed", "interrupted"] | None = None
     error: str | None = None
-    lately: "Standing | None" = None  # since its steps became slower, if they did
+    lately: "RankMetrics | None" = None  # since its steps became slower, if they did
 
 
-class Summary(Part, frozen=True):
+class RankSummary(Part, frozen=True):
     """All that the job's rules know of one rank."""
 
     rank: int
-    notes: Notes
-    standing: Standing
+    notes: RankInfo
+    standing: RankMetrics
 
 
-class Status(Part, frozen=True, array_like=True):
+class RankStatus(Part, frozen=True, array_like=True):
     """The message that a rank sends most often: its metrics, and whether it is stalled."""
 
-    standing: Standing
+    standing: RankMetrics
     stalls: int = 0
-    stalled: Whereabouts | None = None  # at its latest stall, for a while after it
+    stalled: RankPosition | None = None  # at its latest stall, for a while after it
     call: int = 0  # the latest request for its position that it has answered
-    now: Whereabouts | None = None  # the answer
+    now: RankPosition | None = None  # the answer
 
 
-class Figures(Part, frozen=True):
+class MetricsMessage(Part, frozen=True):
     """The metrics of an epoch, or of a stretch of one: a rank's, or the whole job's."""
 
     turn: tuple[int, int]  # epochs finished, and interim lines since
     metrics: dict[str, float | None]
 
 
-class Orders(Part, frozen=True):
+class LeaderMessage(Part, frozen=True):
     """The message from the job's leader to all the other ranks."""
 
     leader: int

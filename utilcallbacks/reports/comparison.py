@@ -124,7 +124,7 @@ def _notes(before: RunResults, after: RunResults, samples: Change) -> Iterator[s
 
 
 def _gpu_names(report: RunResults) -> str:
-    names = {gpu.name or gpu.device.name for gpu in report.run.cards}
+    names = {gpu.name or gpu.device.name for gpu in report.run.gpus}
     return ", ".join(sorted(filter(None, names)))
 
 

@@ -8,7 +8,7 @@ from ..analysis.time_split import time_split
 from ..distributed.ranks import rank_rows
 from ..distributed.summary import summarize
 from ..records.findings import Finding, Verdict
-from ..records.job import Summary
+from ..records.job import RankSummary
 from ..rules.core.parts import Attempt
 from ..rules.diagnose.job import job_findings
 from ..rules.diagnose.verdict import verdict
@@ -19,7 +19,7 @@ _NO_VERDICT = Verdict("unknown", None, "the monitor failed to reach a verdict.")
 
 
 def conclude(
-    run: Run, own: list[Finding], others: Sequence[Summary], attempt: Attempt, path: Path | None
+    run: Run, own: list[Finding], others: Sequence[RankSummary], attempt: Attempt, path: Path | None
 ) -> RunReport:
     """Merge the findings of a job's ranks, reach the verdict, and return the report.
 

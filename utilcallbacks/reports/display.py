@@ -46,7 +46,7 @@ def about(report: RunResults) -> list[str]:
     """Return phrases that say what ran, on what, when and for how long."""
     run = report.run
     start = run.start
-    gpus = dict.fromkeys(map(_describe_gpu, run.cards))
+    gpus = dict.fromkeys(map(_describe_gpu, run.gpus))
     outside = run.framework.watched_from_outside
     dated = 0 < start.started_at < _MAX_TIMESTAMP_S
     parts = [

@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..capabilities import engine_named, framework_named
-from ..records.environment import Build, DriverError, Gpu, Machine
+from ..records.environment import Build, DriverError, ListedGpu, Machine
 from ..records.findings import Finding
 from .core.context import Context
 from .core.rule import Check, Rule, Stage, Topic, one_per_run
@@ -361,7 +361,7 @@ def _missing_library(machine: Machine, build: Build) -> Obstacle | None:
     )
 
 
-def _visible_gpus(machine: Machine) -> list[Gpu]:
+def _visible_gpus(machine: Machine) -> list[ListedGpu]:
     """The GPUs that this process may use, or all of them if it may use none."""
     return [gpu for gpu in machine.cards if gpu.visible] or list(machine.cards)
 

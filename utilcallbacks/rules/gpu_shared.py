@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from ..analysis.idle_time import severity
 from ..analysis.job import JobView
 from ..records.findings import Finding
-from ..records.job import Summary
+from ..records.job import RankSummary
 from ..records.units import size
 from .core.context import Context
 from .core.rule import Check, Rule, Topic
@@ -50,7 +50,7 @@ def check(context: Context) -> Iterator[Finding]:
         yield Finding(code=CODE, severity="info", message=message, advice=_ADVICE)
 
 
-def _stands_in_job(finding: Finding, rank: Summary, job: JobView) -> bool:
+def _stands_in_job(finding: Finding, rank: RankSummary, job: JobView) -> bool:
     """Where the driver hides PIDs, a rank takes the job's other ranks for other processes."""
     notes = rank.notes
     ours = max((job.ranks_by_gpu[notes.host, gpu] - 1 for gpu in notes.card_ids), default=0)

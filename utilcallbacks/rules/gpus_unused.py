@@ -73,7 +73,7 @@ def _given_weights(run: Run) -> Finding | None:
 
 def _left_free(run: Run) -> Finding | None:
     """GPUs that a lone process was given, and never opened."""
-    gpus = [gpu for gpu in run.other_cards if gpu.free]
+    gpus = [gpu for gpu in run.other_gpus if gpu.free]
     if not gpus or run.start.world_size > 1:
         return None
     return Finding(

@@ -39,7 +39,7 @@ MIN_FRAGMENTED_SHARE = 0.20
 def check_spill(context: Context) -> Iterator[Finding]:
     """Find memory that Windows has moved to the host."""
     run = context.run
-    can_spill = any(gpu.wddm for gpu in run.cards) or bool(run.machine and run.machine.wsl)
+    can_spill = any(gpu.wddm for gpu in run.gpus) or bool(run.machine and run.machine.wsl)
     taken = max(run.reserved_bytes or 0, run.peak_bytes or 0)
     if _needs_a_cause(context) and can_spill and run.capacity and taken > run.capacity:
         yield Finding(

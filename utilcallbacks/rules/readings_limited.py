@@ -56,12 +56,12 @@ _WORDING = {
 def check(context: Context) -> Iterator[Finding]:
     """Find each reason that a reading is missing."""
     run = context.run
-    if not run.on_gpu or all(gpu.unanswered for gpu in run.cards):
+    if not run.on_gpu or all(gpu.unanswered for gpu in run.gpus):
         return
     for cause in _platform_limits(run):
         yield _finding(cause, *_WORDING[cause])
-    known = [gpu for gpu in run.cards if gpu.index is not None]
-    if len(known) < len(run.cards):
+    known = [gpu for gpu in run.gpus if gpu.index is not None]
+    if len(known) < len(run.gpus):
         why = "NVML does not know this device"
         if run.machine and run.machine.nvml_error is not None:
             why = "NVML, NVIDIA's driver library, did not start"
@@ -86,20 +86,20 @@ def check(context: Context) -> Iterator[Finding]:
 
 def _platform_limits(run: Run) -> list[str]:
     """The causes that come with the system or the kind of GPU."""
-    wddm = any(gpu.wddm for gpu in run.cards)
-    mig = any(gpu.mig for gpu in run.cards)
+    wddm = any(gpu.wddm for gpu in run.gpus)
+    mig = any(gpu.mig for gpu in run.gpus)
     wsl = bool(run.machine and run.machine.wsl)
     in_container = bool(run.machine and run.machine.container)
     is_unlisted = any(
         gpu.listed is False or (gpu.listed is None and in_container)
-        for gpu in run.cards
+        for gpu in run.gpus
         if gpu.index is not None
     )
     applies = {
         "wsl": wsl,
         "wddm": wddm and not wsl,
         "mig": mig,
-        "unified-memory": any(gpu.unified_memory for gpu in run.cards),
+        "unified-memory": any(gpu.unified_memory for gpu in run.gpus),
         "container": is_unlisted and not (wsl or wddm or mig),
     }
     return [cause for cause, holds in applies.items() if holds]

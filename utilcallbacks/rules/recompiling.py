@@ -52,7 +52,7 @@ _WORDING = {
 def check(context: Context) -> Iterator[Finding]:
     """Find compiles past the first few, which every healthy fit has."""
     timing = context.timing
-    use = timing.steady.cards
+    use = timing.steady.gpu_use
     # The GPU may work through its queue while the host compiles.
     is_measured = context.run.on_gpu and use.measured_s >= LIMITS.min_measured_s
     idle_share = round(max(1 - use.busy_s / use.measured_s, 0), 4) if is_measured else 1

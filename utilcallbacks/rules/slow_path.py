@@ -105,7 +105,7 @@ def check_precision(context: Context) -> Iterator[Finding]:
     """Find slow arithmetic, which matters only when the GPU is the limit."""
     run = context.run
     timing = context.timing
-    capability = next((gpu.capability for gpu in run.cards if gpu.capability), None)
+    capability = next((gpu.capability for gpu in run.gpus if gpu.capability), None)
     is_limit = timing.idle_share is not None and 1 - timing.idle_share >= LIMITS.gpu_bound_util
     if not (is_limit and capability and run.placement):
         return

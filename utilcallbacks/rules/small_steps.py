@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from ..analysis.job import JobView
 from ..analysis.run import Run
 from ..records.findings import Finding
-from ..records.job import Summary
+from ..records.job import RankSummary
 from ..records.thresholds import LIMITS
 from ..records.units import amount
 from .core.context import Candidate, Context, total_cost
@@ -71,7 +71,7 @@ def _finding(run: Run, cost: float) -> Finding:
     )
 
 
-def _stands_in_job(finding: Finding, rank: Summary, job: JobView) -> bool:
+def _stands_in_job(finding: Finding, rank: RankSummary, job: JobView) -> bool:
     """A hang explains the idle time of the rank that hung."""
     return rank.rank not in job.hung_ranks
 

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from ..analysis.job import JobView
 from ..records.events import Stall
 from ..records.findings import Finding, at
-from ..records.job import IN_A_COLLECTIVE, Hang, Summary
+from ..records.job import IN_A_COLLECTIVE, Hang, RankSummary
 from ..records.units import duration, ranks
 from .core.context import Context
 from .core.rule import Check, JobCheck, Rule, Topic
@@ -115,7 +115,7 @@ def hang_finding(hang: Hang) -> Finding:
     return finding
 
 
-def _stands_in_job(finding: Finding, rank: Summary, job: JobView) -> bool:
+def _stands_in_job(finding: Finding, rank: RankSummary, job: JobView) -> bool:
     """Each rank's own stall gives way to the finding that says whom they wait for."""
     return not job.hangs
 

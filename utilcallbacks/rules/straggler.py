@@ -23,7 +23,7 @@ from msgspec.structs import replace
 from ..analysis.idle_time import severity
 from ..analysis.job import cycle_s, min_wait_s, timed_ranks
 from ..records.findings import Finding
-from ..records.job import Summary
+from ..records.job import RankSummary
 from ..records.thresholds import LIMITS
 from ..records.timing import PhaseKind
 from ..records.units import duration, ranks
@@ -58,7 +58,7 @@ class Lag(NamedTuple):
     waiting: dict[int, float]  # for each rank that waits, the share of its time that it waits
 
 
-def find_lag(summaries: Sequence[Summary]) -> Lag | None:
+def find_lag(summaries: Sequence[RankSummary]) -> Lag | None:
     """Find the slow ranks of the whole run, or else those since its steps became slower.
 
     This is not a `JobCheck`, because the merging of the ranks' findings needs more than a finding.
@@ -74,7 +74,7 @@ def find_lag(summaries: Sequence[Summary]) -> Lag | None:
     return Lag(replace(late.finding, message=message), late.because, whole.waiting if whole else {})
 
 
-def _lag(summaries: Sequence[Summary]) -> Lag | None:
+def _lag(summaries: Sequence[RankSummary]) -> Lag | None:
     """Compare the rank that waits least with the median one.
 
     More than half of the job being slow is no lag: those ranks' own findings say so.
@@ -115,12 +115,12 @@ def _lag(summaries: Sequence[Summary]) -> Lag | None:
     return Lag(finding, because, {rank.rank: _in_collectives(rank) - floor for rank in waiting})
 
 
-def _in_collectives(rank: Summary) -> float:
+def _in_collectives(rank: RankSummary) -> float:
     return rank.standing.in_collectives or 0
 
 
 def _who_waits(
-    waiting: Sequence[Summary], slow: Sequence[Summary], typical: Summary, gap: float
+    waiting: Sequence[RankSummary], slow: Sequence[RankSummary], typical: RankSummary, gap: float
 ) -> str:
     """The message's first sentence."""
     is_one = len(waiting) == 1
@@ -134,7 +134,7 @@ def _who_waits(
     return f"{text}."
 
 
-def _own_finding(slow: Summary, typical: Summary, gap: float) -> Finding | None:
+def _own_finding(slow: RankSummary, typical: RankSummary, gap: float) -> Finding | None:
     """The slow rank's finding that costs it most beyond what it costs a rank that waits."""
     theirs = {subject(finding): finding.cost or 0 for finding in typical.notes.findings}
     beyond = [
@@ -153,7 +153,7 @@ def _quote(finding: Finding) -> Explanation:
     return Explanation(finding.code, f"The cause is {title}: {finding.message}", finding.advice)
 
 
-def _explain(slow: Summary, typical: Summary, gap: float) -> Explanation:
+def _explain(slow: RankSummary, typical: RankSummary, gap: float) -> Explanation:
     """Why a rank is slow, from how it differs from a typical one."""
     excess = {
         kind: share - typical.standing.lost.get(kind, 0)
@@ -187,7 +187,7 @@ def _explain(slow: Summary, typical: Summary, gap: float) -> Explanation:
     return Explanation(None, f"{why}.", advice)
 
 
-def _own_work(rank: Summary) -> str:
+def _own_work(rank: RankSummary) -> str:
     """A rank's time for each step outside collectives."""
     return duration(cycle_s(rank) * (1 - _in_collectives(rank)))
 

@@ -30,7 +30,7 @@ def check(context: Context) -> Iterator[Finding]:
     gpus = [gpu for gpu in idle_gpus(run) if is_stray(run, gpu)]
     if not gpus or not can_judge_use(run):
         return
-    own = run.cards[0].device.label if run.cards else "device"
+    own = run.gpus[0].device.label if run.gpus else "device"
     device = "local_rank" if run.start.world_size > 1 else repr(own)
     yield Finding(
         code=CODE,

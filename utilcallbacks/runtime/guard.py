@@ -48,6 +48,8 @@ class Part(str, Enum):
 
     RECORD = "the record"
     LOG = "the log"
+    SETTLING = "the logging of findings during the fit"
+    FAIL_ON = "fail_on"
     IGNORE_COMMENTS = "the check of ignore comments"
     FIRST_LINE = "the first line"
     EPOCH_METRICS = "epoch figures"

@@ -33,7 +33,7 @@ def frames_of(thread: int, *attributes: str) -> list[Any]:
     return found
 
 
-def is_in(thread: int, frame: FrameType | None) -> bool:
+def is_on_stack(thread: int, frame: FrameType | None) -> bool:
     """Whether `frame` is on that thread's stack, which may be the caller's own."""
     matches = map(operator.is_, _outwards(thread), repeat(frame))
     return bool(_uninterrupted(partial(any, matches)))

@@ -20,7 +20,7 @@ from utilcallbacks.collectors.phases import PhaseTimer
 from utilcallbacks.distributed.collective_timer import CollectiveTimer
 from utilcallbacks.distributed.torch.collectives import Collectives
 from utilcallbacks.engines.torch.devices import Gpus
-from utilcallbacks.engines.torch.stream import queue_of
+from utilcallbacks.engines.torch.stream import stream_of
 from utilcallbacks.runtime.guard import Guard
 from utilcallbacks.torch import GPUMonitor
 
@@ -43,24 +43,24 @@ def slowly(batch, steps, seconds=0.02):
 def test_each_call_on_each_thread(trains_on, captured, on_other_thread, mode):
     streams = {"default": None, "side": torch.cuda.Stream(), "blocking": blocking_stream()}
     with torch.cuda.stream(streams[trains_on]):
-        queue = queue_of(DEVICE)
-    marks = [queue.mark(), queue.mark()]
+        queue = stream_of(DEVICE)
+    events = [queue.record_event(), queue.record_event()]
     torch.cuda.synchronize()
     with capture(streams[captured], mode, on_other_thread), ThreadPoolExecutor(1) as background:
-        queue.is_empty()
-        if (mark := queue.mark()) is not None:
-            queue.between(marks[0], mark)
-        queue.between(*marks)
-        background.submit(lambda: queue.watcher()()).result()
+        queue.is_idle()
+        if (event := queue.record_event()) is not None:
+            queue.elapsed_s(events[0], event)
+        queue.elapsed_s(*events)
+        background.submit(lambda: queue.idle_query()()).result()
         background.submit(Gpus(["cuda:0"]).allocator).result()
-        del mark, marks[:]
-    assert queue.is_empty()
+        del event, events[:]
+    assert queue.is_idle()
 
 
 def test_a_capture_that_begins_on_our_stream_as_an_event_is_recorded(monkeypatch):
     stream, record = torch.cuda.Stream(), torch.cuda.Event.record
     with torch.cuda.stream(stream):
-        queue = queue_of(DEVICE)
+        queue = stream_of(DEVICE)
 
     def record_late(event, on):
         monkeypatch.undo()
@@ -69,7 +69,7 @@ def test_a_capture_that_begins_on_our_stream_as_an_event_is_recorded(monkeypatch
 
     with ExitStack() as stack:
         monkeypatch.setattr(torch.cuda.Event, "record", record_late)
-        assert queue.mark() is None
+        assert queue.record_event() is None
 
 
 def test_steps_are_still_timed_while_another_thread_captures():
@@ -132,7 +132,7 @@ def test_a_loader_that_captures_a_blocking_stream():
 def test_collectives_are_timed_while_another_thread_captures(on_side_stream):
     guard = Guard()
     gpu_waits = GpuWaitTimer()
-    gpu_waits.use_stream(queue_of(DEVICE))
+    gpu_waits.use_stream(stream_of(DEVICE))
     timer = CollectiveTimer(PhaseTimer(gpu_waits), guard)
     timer.warm_up_ended()
     collectives = Collectives(timer, lambda: DEVICE, lambda time: None)
@@ -178,8 +178,8 @@ def test_the_threads_capture_mode_stays_as_it_was(mode):
 
 
 def test_an_interrupt_leaves_the_threads_capture_mode_as_it_was():
-    queue = queue_of(DEVICE)
-    sweep = Sweep(type(queue).is_empty, ["utilcallbacks.engines.torch"])
-    while sweep.interrupts(queue.is_empty):
+    queue = stream_of(DEVICE)
+    sweep = Sweep(type(queue).is_idle, ["utilcallbacks.engines.torch"])
+    while sweep.interrupts(queue.is_idle):
         assert captures.current_mode() == captures.GLOBAL
     assert len(sweep.tried) > 5

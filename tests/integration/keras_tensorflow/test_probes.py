@@ -31,7 +31,7 @@ def test_a_function_that_is_called_many_times_is_read_once(calls_of):
     for _ in range(10):
         function = twice(function)
     read = calls_of(graphs, "_called")
-    seen = placed.Seen()
+    seen = placed.StepOps()
     seen.compiled(function.get_concrete_function(tf.TensorSpec([2])).graph)
     assert seen.gpu_ops == 2**10 and len(read) < 100
 

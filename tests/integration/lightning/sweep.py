@@ -23,7 +23,7 @@ from torch.testing._internal.common_optimizers import optim_db
 from torch.utils._pytree import tree_leaves
 
 from tools.device import DEVICE
-from utilcallbacks.engines.torch.tracing import TorchTracer, look
+from utilcallbacks.engines.torch.tracing import TorchTracer, session
 from utilcallbacks.runtime.sites import Sources
 
 FOREACH = [op for name, db in vars(ops).items() if name.endswith("_op_db") for op in db]
@@ -185,7 +185,7 @@ def main():
     first, stride = map(int, arguments.part.split("/"))
     limit = SAMPLED_CASES if arguments.sample else 1_000_000
     warnings.simplefilter("ignore")
-    look.WATCH_SECONDS = look.READ_SECONDS = 3600  # so that all of each case is traced
+    session.MAX_HOOK_SECONDS = session.MAX_READ_SECONDS = 3600  # so that all of each case is traced
 
     # For each entry torch searches the stack for a unittest case, which takes most of the time.
     common_utils.extract_test_fn = lambda: None

@@ -40,13 +40,15 @@ SWEPT = tuple(
         "runtime.",
     )
 )
-# These carry the user's own calls, take the monitor out of their way, or are the guard itself.
+# These carry the user's own calls, take the monitor out of their way, stop its threads, or are the
+# guard itself.
 CARRIERS = (
+    "utilcallbacks.runtime.flag.",
     "utilcallbacks.runtime.guard.",
     "utilcallbacks.runtime.interrupts.",
     "utilcallbacks.runtime.patches.",
     "Hooks.",
-    "Look.",
+    "TraceSession.",
     "Profiler.",
     "is_enabled",
     "outwards",
@@ -57,7 +59,7 @@ ENTRIES = (
     "TorchEngine.placement",
     "TorchEngine.devices",
     "TorchEngine.allocator",
-    "TorchEngine.queue",
+    "TorchEngine.stream",
     "TorchEngine.tracer",
     "TorchEngine.settings",
     "TorchEngine.pipeline",
@@ -67,8 +69,8 @@ ENTRIES = (
     "EventBuilder._record",
     "Calls.enter",
     "OpReader.read",
-    "_Stream.mark",
-    "_Stream.between",
+    "_Stream.record_event",
+    "_Stream.elapsed_s",
     "GpuReader.read",
     "machine.survey",
     "diagnose",
@@ -78,6 +80,9 @@ ENTRIES = (
     "core_metrics",
     "RecordWriter.write",
     "first_line",
+    "policy.is_settled",
+    "policy.fails",
+    "GpuSampler.watch",
     "StepTimer.add",
     "MemoryCollector.take",
     "StackCollector.take",
@@ -157,9 +162,10 @@ def test_any_function_that_a_fit_calls_may_raise(part, tmp_path):
     assert len(used) > 150
     harmful = {}
     for function in used[part::4]:
+        monitor = GPUMonitor(output_dir=tmp_path, metrics="all")
         with broken(function):
             try:
-                train(GPUMonitor(output_dir=tmp_path, metrics="all"))
+                train(monitor)
             except Exception as error:
                 harmful[full_name(function)] = repr(error)[:60]
     assert not harmful, "\n".join(harmful)

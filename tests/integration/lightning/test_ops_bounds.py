@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.integration.lightning.ops_kit import Head, Net, fit, is_traced, only
-from utilcallbacks.engines.torch.tracing import holders, look, objects
+from utilcallbacks.engines.torch.tracing import holders, objects, session
 
 pytestmark = pytest.mark.harmless
 
@@ -20,7 +20,7 @@ def test_a_step_too_long_for_a_look_is_seen_in_part_and_not_again_soon(monkeypat
         return h
 
     looks = []
-    monkeypatch.setattr(look, "WATCH_SECONDS", 0.3)
+    monkeypatch.setattr(session, "MAX_HOOK_SECONDS", 0.3)
     report = fit(Net(Head(never_ends)), steps=5, epochs=4)
     assert (only(report).op, only(report).severity) == ("tanh", "warning")
     assert "Not seen: ops late in a step, as tracing has a limit of time" in report.verdict.summary
@@ -32,26 +32,26 @@ def test_a_look_that_runs_out_in_backward_ends_after_it(tracer, x, monkeypatch):
         for _ in range(10_000):
             abs(1)
 
-    monkeypatch.setattr(look, "WATCH_SECONDS", 0.005)
+    monkeypatch.setattr(session, "MAX_HOOK_SECONDS", 0.005)
     result = torch.ones(4, requires_grad=True).sin()
     result.register_hook(spends)
     loss = result.sum()
     tracer.begin("train", x)
     loss.backward()
     assert not is_traced()
-    assert tracer.end().unseen == look.TOO_LONG
+    assert tracer.end().unseen == session.TOO_LONG
 
 
 def test_reading_the_ops_has_a_budget_too(tracer, x, monkeypatch):
-    monkeypatch.setattr(look, "READ_SECONDS", 0)
+    monkeypatch.setattr(session, "MAX_READ_SECONDS", 0)
     tracer.begin("train", x)
     x.sin()
     trace = tracer.end()
-    assert (trace.on_gpu_pct, trace.unseen) == (None, look.TOO_LONG)
+    assert (trace.on_gpu_pct, trace.unseen) == (None, session.TOO_LONG)
 
 
 def test_so_has_the_search_of_the_model(monkeypatch):
-    monkeypatch.setattr(holders, "SEARCH_SECONDS", 0)
+    monkeypatch.setattr(holders, "MAX_SEARCH_SECONDS", 0)
     assert "Not seen: some of the CPU data that the model keeps" in fit(Net()).verdict.summary
 
 

@@ -27,7 +27,7 @@ from tests.integration.lightning.ops_kit import (
 )
 from tests.marks import not_on_simcuda
 from tools.device import DEVICE, gpu
-from utilcallbacks.engines.torch.tracing import TorchTracer, look
+from utilcallbacks.engines.torch.tracing import TorchTracer, session
 from utilcallbacks.engines.torch.tracing.calls import Calls
 from utilcallbacks.runtime.sites import Sources
 
@@ -281,7 +281,7 @@ def test_what_a_signal_handler_raises_in_a_hook_reaches_the_user(tracer, x, monk
     try:
         tracer.begin("train", x)
         with pytest.raises(error):
-            monkeypatch.setattr(look.Look, "on_builtin", interrupt)
+            monkeypatch.setattr(session.TraceSession, "on_builtin", interrupt)
             x.sin()
     finally:
         signal.signal(signal.SIGUSR1, before)

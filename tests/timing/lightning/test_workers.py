@@ -40,10 +40,10 @@ def test_a_workers_threads_and_reads(tmp_path, threads, file_bytes):
     worker.start()
     workers = Workers()
     ours.recv()
-    assert workers.look() is None
+    assert workers.read() is None
     ours.send("go")
     ours.recv()
-    load = workers.look()
+    load = workers.read()
     ours.send("end")
     worker.join()
     assert load.busy_threads == threads

@@ -4,9 +4,9 @@ import pytest
 
 from utilcallbacks.cli.doctor import judge
 from utilcallbacks.cli.probe import ProbeResult
-from utilcallbacks.records.environment import Build, Gpu, Machine
+from utilcallbacks.records.environment import Build, ListedGpu, Machine
 
-WITH_GPU = Machine("Linux", cards=(Gpu("NVIDIA A100", (8, 0)),), driver_cuda=(11, 4))
+WITH_GPU = Machine("Linux", cards=(ListedGpu("NVIDIA A100", (8, 0)),), driver_cuda=(11, 4))
 NO_GPU = Machine("Linux", nvml_error=12, nvidia_on_bus=0)
 
 

@@ -12,7 +12,7 @@ from utilcallbacks.distributed.follower import Follower
 from utilcallbacks.distributed.job import Job
 from utilcallbacks.distributed.messages import Outbox, pack_notes, unpack
 from utilcallbacks.distributed.store_client import StoreClient
-from utilcallbacks.records.job import Notes, Status
+from utilcallbacks.records.job import RankInfo, RankStatus
 
 
 def many_findings(count, seed):
@@ -30,14 +30,14 @@ def test_a_rank_sends_at_most_4_kb_an_epoch(findings):
         sent = sum(map(len, outbox.post(notes, status, figures).values()))
         for review in range(300):
             notes = replace(notes, findings=many_findings(findings, 300 * epoch + review))
-            status = Status(replace(status.standing, steady_s=status.standing.steady_s * 1.5))
+            status = RankStatus(replace(status.standing, steady_s=status.standing.steady_s * 1.5))
             sent += sum(map(len, outbox.post(notes, status).values()))
         assert 0 < sent <= 4000
 
 
 def test_the_findings_that_fit_are_the_first():
     findings = many_findings(50, 0)
-    kept = unpack(pack_notes(Notes(findings=findings)), Notes).findings
+    kept = unpack(pack_notes(RankInfo(findings=findings)), RankInfo).findings
     assert kept and kept == findings[: len(kept)]
 
 

@@ -9,7 +9,7 @@ from utilcallbacks.distributed.hang import blame
 from utilcallbacks.distributed.metrics import job_metrics, shared
 from utilcallbacks.records.events import Stall
 from utilcallbacks.records.findings import Finding
-from utilcallbacks.records.job import Notes, Standing, Summary, Whereabouts
+from utilcallbacks.records.job import RankInfo, RankMetrics, RankPosition, RankSummary
 from utilcallbacks.records.units import ranks
 from utilcallbacks.rules.diagnose.job import job_findings
 from utilcallbacks.rules.diagnose.verdict import verdict
@@ -17,8 +17,8 @@ from utilcallbacks.rules.diagnose.verdict import verdict
 
 def rank(number, held, *findings, notes=None, **standing):
     usual = {"steps": 100, "steady_s": 10, "on_gpu": True, "util_pct": 99, "in_collectives": held}
-    notes = replace(notes or Notes("node"), findings=findings)
-    return Summary(number, notes, Standing(held=held, **usual | standing))
+    notes = replace(notes or RankInfo("node"), findings=findings)
+    return RankSummary(number, notes, RankMetrics(held=held, **usual | standing))
 
 
 def warning(code, cost=None, **fields):
@@ -56,13 +56,13 @@ def test_the_cost_is_the_gap_to_the_next_slowest():
         ({"lost": {"input": 0.4}}, "input-bound", "40 ms a step longer waiting for its input"),
         ({"lost": {"logging": 0.4}}, "loop-overhead", "longer logging"),
         ({"steps": 170}, "uneven-inputs", "more batches"),
-        ({"notes": Notes(card_name="T4")}, "gpu-work", "T4, against A100"),
-        ({"notes": Notes(batch_size=64)}, "uneven-inputs", "64, against 32"),
+        ({"notes": RankInfo(card_name="T4")}, "gpu-work", "T4, against A100"),
+        ({"notes": RankInfo(batch_size=64)}, "uneven-inputs", "64, against 32"),
         ({"util_pct": 50}, None, "98 ms a step, against 58 ms"),
     ],
 )
 def test_why_a_rank_is_slow(slow, cause, words):
-    job = [rank(0, 0.42, notes=Notes(card_name="A100", batch_size=32)), rank(1, 0.02, **slow)]
+    job = [rank(0, 0.42, notes=RankInfo(card_name="A100", batch_size=32)), rank(1, 0.02, **slow)]
     (finding,) = job_findings(run_of_rank_0(2), job)
     assert finding.cause == cause
     assert words in finding.message
@@ -103,7 +103,7 @@ def test_waiting_is_not_put_down_to_the_network_while_a_rank_is_unseen():
 
 @pytest.mark.parametrize(("strangers", "expected"), [(1, []), (2, [("gpu-shared", [0, 1])])])
 def test_ranks_on_one_card_are_no_strangers(strangers, expected):
-    notes = Notes("node", card_ids=("card",), strangers=strangers)
+    notes = RankInfo("node", card_ids=("card",), strangers=strangers)
     assert (
         told(*(rank(n, 0.02, warning("gpu-shared", 0.4), notes=notes) for n in (0, 1))) == expected
     )
@@ -116,7 +116,7 @@ def test_a_rank_on_the_cpu_makes_the_job_mixed():
 
 
 def at(step, collectives=0, waiting=False, excused=False):
-    return Whereabouts(Stall(40, step, "step"), collectives, waiting, excused)
+    return RankPosition(Stall(40, step, "step"), collectives, waiting, excused)
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ class FakeBackend(GpuBackend):
         self.closed = False
 
     def survey(self, machine):
-        return replace(machine, cards=tuple(environment.Gpu("Fake") for _ in self.gpus))
+        return replace(machine, cards=tuple(environment.ListedGpu("Fake") for _ in self.gpus))
 
     def open(self, device):
         return self.gpus[int(device.uuid)]

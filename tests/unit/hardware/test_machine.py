@@ -8,7 +8,7 @@ import pytest
 from tools.simgpu import nvml
 from utilcallbacks.hardware.machine import VARIABLES, survey
 from utilcallbacks.hardware.vendors import open_backend
-from utilcallbacks.records.environment import Gpu, Machine
+from utilcallbacks.records.environment import ListedGpu, Machine
 
 NO_DRIVER = {"fail.nvmlInitWithFlags": 9}
 
@@ -43,7 +43,7 @@ def pci(address, vendor, kind, **more):
 
 def test_gpus_and_driver(look):
     machine = look({"count": 2, "1.name": "Tesla K80", "1.major": 3, "1.minor": 7, "cuda": 11040})
-    assert machine.cards == (Gpu("Simulated GPU", (8, 0)), Gpu("Tesla K80", (3, 7)))
+    assert machine.cards == (ListedGpu("Simulated GPU", (8, 0)), ListedGpu("Tesla K80", (3, 7)))
     assert (machine.driver, machine.driver_cuda) == ("580.65.06", (11, 4))
     assert (machine.nvml_error, machine.container, machine.wsl) == (None, False, False)
     assert msgspec.json.decode(msgspec.json.encode(machine), type=Machine) == machine
@@ -69,7 +69,7 @@ def test_the_mask(look, monkeypatch, mask, visible):
 def test_a_failing_query_leaves_a_gap(look, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-f00d")
     fails = {"fail.nvmlDeviceGetCudaComputeCapability": 3, "fail.nvmlDeviceGetUUID": 999}
-    assert look({"badname": 1, **fails}).cards == (Gpu(),)
+    assert look({"badname": 1, **fails}).cards == (ListedGpu(),)
 
 
 def test_a_lost_gpu_is_the_drivers_error_only_if_none_is_left(look):

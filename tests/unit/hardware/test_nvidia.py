@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from utilcallbacks.hardware.card import GpuReader
 from utilcallbacks.hardware.machine import survey
 from utilcallbacks.hardware.nvidia import NvidiaBackend
+from utilcallbacks.hardware.reader import GpuReader
 from utilcallbacks.records.gpus import ThrottleReason
 from utilcallbacks.records.placement import Device
 
@@ -34,7 +34,7 @@ def test_the_gpu_is_found_by_identity(nvml):
     nvml.put("count", 3)
     nvml.put("2.used", 3 << 30)
     reader = read(uuid=nvml.uuid(2))
-    assert (reader.card.index, reader.card.guessed) == (2, False)
+    assert (reader.gpu.index, reader.gpu.guessed) == (2, False)
     assert reader.latest.used_bytes == 3 << 30
 
 
@@ -42,18 +42,18 @@ def test_the_mask_is_a_last_resort_and_a_guess(nvml, monkeypatch):
     nvml.put("count", 3)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,1")
     reader = read(cuda_ordinal=1)
-    assert (reader.card.index, reader.card.guessed) == (1, True)
+    assert (reader.gpu.index, reader.gpu.guessed) == (1, True)
 
 
 def test_a_gpu_that_nvml_lacks_is_none_of_the_others(nvml):
     reader = read(uuid=nvml.uuid(5), cuda_ordinal=0)
-    assert reader.card.index is None
+    assert reader.gpu.index is None
     assert reader.latest is None
 
 
 def test_another_vendors_device_is_left_alone(nvml):
-    assert read(cuda_ordinal=0).card.index == 0
-    assert read(cuda_ordinal=0, nvidia=False).card.index is None
+    assert read(cuda_ordinal=0).gpu.index == 0
+    assert read(cuda_ordinal=0, nvidia=False).gpu.index is None
 
 
 def test_every_call_may_fail_with_every_code(nvml):
@@ -81,7 +81,7 @@ def test_garbage_is_no_reading(nvml):
     reader = read(uuid=nvml.uuid(0))
     latest = reader.latest
     assert {latest.used_bytes, latest.clock_mhz, latest.temperature_c, latest.power_w} == {None}
-    assert set(reader.card.unreadable) == {"utilization", "memory"}
+    assert set(reader.gpu.unreadable) == {"utilization", "memory"}
 
 
 @pytest.mark.parametrize(

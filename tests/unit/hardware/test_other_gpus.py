@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tests.unit.hardware.fakes import DEVICE, TOTAL_BYTES, FakeBackend
-from utilcallbacks.hardware.others import OtherGpuReader
+from utilcallbacks.hardware.other_gpus import OtherGpuReader
 from utilcallbacks.hardware.tenants import Tenants
 from utilcallbacks.records.environment import Machine
 from utilcallbacks.records.gpus import Gpu, OtherGpu
@@ -52,10 +52,10 @@ def test_a_command_is_found_on_the_gpu_that_it_uses(pid, listed):
     for gpu in backend.gpus:
         gpu.processes = {1: 300}
     tenants = Tenants(backend, backend.survey(Machine("Linux", container=not listed)))
-    assert tenants.look() == []
+    assert tenants.read() == []
     backend.gpus[1].processes[pid] = 700
-    (tenancy,) = tenants.look()
+    (tenancy,) = tenants.read()
     assert (tenancy.device.label, tenancy.listed, tenancy.own_bytes) == ("GPU 1", listed, 700)
     assert (tenancy.strangers, tenancy.strangers_bytes) == (1, 300)
     backend.gpus[1].processes[pid] = 900
-    assert [tenancy.own_bytes, tenants.look()[0].own_bytes] == [700, 900]
+    assert [tenancy.own_bytes, tenants.read()[0].own_bytes] == [700, 900]

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.unit.hardware.fakes import DEVICE, FakeBackend
-from utilcallbacks.hardware.card import GpuReader
+from utilcallbacks.hardware.reader import GpuReader
 from utilcallbacks.records.gpus import ThrottleReason
 
 INTERVAL_S = 0.25
@@ -63,7 +63,7 @@ def test_a_reading_is_given_up_after_three_failures(gpu, reader, tick, failures,
     for pct in [50, *[None] * failures, 50]:
         gpu.pct = pct
         tick()
-    assert reader.card.unreadable == unreadable
+    assert reader.gpu.unreadable == unreadable
 
 
 def test_processes_are_listed_every_two_seconds(gpu, tick):

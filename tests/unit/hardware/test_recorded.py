@@ -26,7 +26,7 @@ def epoch_util(load, history, phase):
             due += 0.2
     if history:
         series.add_history([(START + at, pct) for at, pct in load["history"] if at <= end])
-    reader = SimpleNamespace(utilization=series, card=Gpu(Device("cuda:0")), latest=None)
+    reader = SimpleNamespace(utilization=series, gpu=Gpu(Device("cuda:0")), latest=None)
     return (
         GpuAggregator(SimpleNamespace(readers=[reader]), START)
         .epoch(START + end)["cuda:0"]

@@ -51,7 +51,7 @@ READ_NEW_VENDOR = f"""
     sampler.stop()
     (reader,) = sampler.readers
     pct = round(sampler.recent_util_pct(1))
-    print(reader.card.name, pct, sampler.used_bytes(), reader.latest.power_w, sep=", ")
+    print(reader.gpu.name, pct, sampler.used_bytes(), reader.latest.power_w, sep=", ")
 """
 
 
@@ -105,7 +105,7 @@ def test_readings_are_published_and_the_backend_is_closed(sample):
 
 def test_the_empty_backend_gives_no_reading_and_no_error(sample):
     sampler, errors = sample(GpuBackend)
-    assert [reader.card for reader in sampler.readers] == [Gpu(DEVICE)]
+    assert [reader.gpu for reader in sampler.readers] == [Gpu(DEVICE)]
     assert sampler.recent_util_pct(1) is None
     assert sampler.used_bytes() is None
     assert sampler.machine.cards == ()

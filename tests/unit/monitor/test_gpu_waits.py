@@ -17,14 +17,14 @@ class Timeline(DeviceStream):
     now = free = 0.0
     events = 0
 
-    def mark(self):
+    def record_event(self):
         self.events += 1
         return [max(self.free, self.now)]
 
-    def is_empty(self):
+    def is_idle(self):
         return self.free <= self.now
 
-    def between(self, first, last):
+    def elapsed_s(self, first, last):
         return last[0] - first[0] if last[0] <= self.now else None
 
 

@@ -7,7 +7,7 @@ from utilcallbacks.outputs import text
 from utilcallbacks.outputs.console import Console
 from utilcallbacks.outputs.run_log import RunLog
 
-SAY = "from utilcallbacks.outputs.console import Console; Console().say('hello')"
+SAY = "from utilcallbacks.outputs.console import Console; Console().log('hello')"
 
 
 def test_it_shows_once_with_or_without_a_logging_set_up(tmp_path):
@@ -40,7 +40,7 @@ def test_a_tqdm_bar_is_cleared_and_drawn_again(monkeypatch):
     monkeypatch.setattr("sys.stderr", screen)
     monkeypatch.setattr(logging.getLogger("utilcallbacks"), "propagate", False)
     with tqdm(total=3, desc="bar", file=screen):
-        Console().say("hello")
+        Console().log("hello")
     first, second = screen.getvalue().split("\n")[:2]
     assert first.split("\r")[-1] == "utilcallbacks: hello"
     assert "bar" in second

@@ -16,7 +16,7 @@ from utilcallbacks.outputs.console import Console
 from utilcallbacks.outputs.text import plain
 from utilcallbacks.records.events import Stall
 from utilcallbacks.records.findings import Finding
-from utilcallbacks.records.job import Notes
+from utilcallbacks.records.job import RankInfo
 from utilcallbacks.reports.html import page
 from utilcallbacks.reports.notebook import fragment
 from utilcallbacks.runtime.guard import Guard
@@ -57,8 +57,8 @@ def test_the_record_the_log_and_the_page_go_on(tmp_path, caplog):
 def test_a_ranks_messages_go_on():
     stall = Stall(1.0, 2, "step", replace(SVD, file=ODD))
     assert unpack(pack(stall), Stall) == replace(stall, site=replace(SVD, file=SHOWN))
-    notes = Notes(findings=(Finding(code="cpu-op", severity="info", message=ODD, ranks=[1]),))
-    assert unpack(pack(notes), Notes).findings[0].message == SHOWN
+    notes = RankInfo(findings=(Finding(code="cpu-op", severity="info", message=ODD, ranks=[1]),))
+    assert unpack(pack(notes), RankInfo).findings[0].message == SHOWN
 
 
 def test_a_line_of_the_log_can_be_written_to_any_utf_8_file():

@@ -4,10 +4,10 @@ import pytest
 from msgspec.structs import replace
 
 from tests.unit.rules.builder import ON_CPU, run_of, training
-from utilcallbacks.records.environment import Build, Gpu, Machine
+from utilcallbacks.records.environment import Build, ListedGpu, Machine
 from utilcallbacks.rules.diagnose import diagnose
 
-A100 = Gpu("NVIDIA A100", (8, 0))
+A100 = ListedGpu("NVIDIA A100", (8, 0))
 SOUND = Machine("Linux", cards=(A100,), driver="580.65.06", driver_cuda=(13, 0))
 BARE = Machine("Linux", nvml_error=12, nvidia_on_bus=0)
 BOXED = replace(BARE, container=True)
@@ -18,7 +18,7 @@ HIDDEN = replace(
     SOUND, cards=(replace(A100, visible=False),), variables={"CUDA_VISIBLE_DEVICES": "1"}
 )
 OLD_DRIVER = replace(SOUND, driver="470.82.01", driver_cuda=(11, 4))
-OLD_GPU = replace(SOUND, cards=(Gpu("Tesla K80", (3, 7)),))
+OLD_GPU = replace(SOUND, cards=(ListedGpu("Tesla K80", (3, 7)),))
 WINDOWS = replace(SOUND, system="Windows")
 AMD = replace(BARE, other_gpu="AMD", other_nodes=True)
 MAC = Machine("Darwin", nvml_error=12, nvidia_on_bus=0, other_gpu="Apple")
@@ -124,7 +124,7 @@ def test_a_machine_with_no_gpu_gets_one_calm_line(machine, build):
         (replace(SOUND, driver_cuda=(12, 0)), TORCH, None),  # a minor version behind is fine
         (replace(BARE, nvidia_nodes=True), TORCH, None),  # a Jetson has no NVML
         (replace(DRIVERLESS, nvml_error=None), TORCH, None),  # a job that asked for no GPU
-        (replace(SOUND, cards=(Gpu(),)), TORCH, None),
+        (replace(SOUND, cards=(ListedGpu(),)), TORCH, None),
     ],
 )
 def test_precedence(machine, build, cause):
@@ -163,7 +163,7 @@ def test_a_framework_that_sees_a_gpu_is_believed(machine):
     ],
 )
 def test_a_gpu_that_would_raise_is_not_recommended(capabilities, kernels, cause):
-    machine = replace(SOUND, cards=tuple(Gpu("Card", each) for each in capabilities))
+    machine = replace(SOUND, cards=tuple(ListedGpu("Card", each) for each in capabilities))
     assert explain(machine, replace(SEEING, kernels=kernels)).cause == cause
 
 
@@ -197,7 +197,9 @@ def test_a_model_that_was_moved_to_the_gpu_after_the_start_has_no_finding():
 
 @pytest.mark.parametrize("container", [False, True])
 def test_a_gpu_that_another_vendors_driver_lists_is_not_taken_for_nvidias(container):
-    machine = replace(BARE, cards=(Gpu("Instinct MI300X", vendor="AMD"),), container=container)
+    machine = replace(
+        BARE, cards=(ListedGpu("Instinct MI300X", vendor="AMD"),), container=container
+    )
     finding = explain(machine, TORCH_CPU)
     assert "MI300X" in finding.message and "ROCm" in finding.advice
     assert "CUDA" not in text(finding) and "container" not in text(finding)

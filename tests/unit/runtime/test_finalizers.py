@@ -68,7 +68,7 @@ def test_within_our_own_work_on_a_collection(gpu_waits, handler, error, at):
     class Signalling(DeviceStream):
         events = 0
 
-        def mark(self):
+        def record_event(self):
             self.events += 1
             if self.events == at:
                 send()

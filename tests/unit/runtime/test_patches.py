@@ -130,7 +130,7 @@ def test_a_fork_waits_for_a_line_that_another_thread_writes(monkeypatch):
                 forking.wait()
 
     monkeypatch.setattr(LOGGER, "handlers", [Slow()])
-    thread = threading.Thread(target=Console().say, args=("a line",))
+    thread = threading.Thread(target=Console().log, args=("a line",))
     thread.start()
     writing.wait()
     assert in_a_fork(lock.locked) is False

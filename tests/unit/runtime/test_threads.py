@@ -6,7 +6,7 @@ import threading
 import weakref
 
 from tests.integration.kit import run_script
-from utilcallbacks.runtime.threads import frames_of, is_in, other_threads
+from utilcallbacks.runtime.threads import frames_of, is_on_stack, other_threads
 
 
 def test_collections_in_the_middle_of_a_read_do_not_crash(tmp_path):
@@ -53,7 +53,7 @@ def test_the_other_threads_locals_are_freed_at_once():
 
     def step():
         batch = Batch()
-        assert is_in(threading.get_ident(), sys._getframe())
+        assert is_on_stack(threading.get_ident(), sys._getframe())
         watcher = threading.Thread(target=look, args=(threading.get_ident(),))
         watcher.start()
         watcher.join()

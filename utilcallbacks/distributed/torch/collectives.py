@@ -13,7 +13,7 @@ import torch
 
 from ...engines.base import DeviceStream
 from ...engines.torch.devices import module_of
-from ...engines.torch.stream import queue_of
+from ...engines.torch.stream import stream_of
 from ...runtime.patches import Patches
 from ..collective_timer import CollectiveTimer
 from . import private
@@ -79,7 +79,7 @@ class Collectives:
         side_stream = None
         if self._main is not None and stream != self._main:
             if stream not in self._side_streams:
-                self._side_streams[stream] = queue_of(self._device())
+                self._side_streams[stream] = stream_of(self._device())
             side_stream = self._side_streams[stream]
         return timer.timestamp(side_stream), side_stream
 

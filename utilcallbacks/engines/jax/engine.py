@@ -103,7 +103,7 @@ class JaxEngine(keras_model.KerasEngine):
         return allocator(self._devices)
 
     @override
-    def queue(self) -> DeviceStream:
+    def stream(self) -> DeviceStream:
         return _ResultStream(lambda: self._result)
 
     @override
@@ -137,7 +137,7 @@ class _ResultStream(DeviceStream):
         self._latest_result = latest_result
 
     @override
-    def is_empty(self) -> bool | None:
+    def is_idle(self) -> bool | None:
         result = self._latest_result()
         # Only the logs: the state is donated to the next step, at any moment.
         for value in jax.tree_util.tree_leaves(result[0]) if result else ():
@@ -146,5 +146,5 @@ class _ResultStream(DeviceStream):
         return None
 
     @override
-    def watcher(self) -> Callable[[], bool | None]:
-        return self.is_empty
+    def idle_query(self) -> Callable[[], bool | None]:
+        return self.is_idle

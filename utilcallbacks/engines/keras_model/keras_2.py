@@ -10,7 +10,7 @@ from ...runtime.weak import WeakKeys
 from . import private
 
 
-class Queued(NamedTuple):
+class Keras2Source(NamedTuple):
     """A source of batches, with the arguments of `fit` that say how to read it."""
 
     source: Any
@@ -18,7 +18,7 @@ class Queued(NamedTuple):
     processes: bool
 
     @classmethod
-    def of(cls, source: Any, arguments: Mapping[str, Any]) -> "Queued | None":
+    def of(cls, source: Any, arguments: Mapping[str, Any]) -> "Keras2Source | None":
         """Pair `source` with the arguments of `fit`. Return None if there is no source."""
         workers = arguments.get("workers")
         processes = arguments.get("use_multiprocessing")

@@ -18,14 +18,14 @@ from . import private
 from .devices import is_cpu
 from .graphs import PYTHON_OPS
 from .ops import HostOp, Value, belongs_on_host, is_structural, within_step
-from .placed import Seen
+from .placed import StepOps
 
 
 class EagerWatch:
     """Watches the calling thread's ops from its creation until `stop`. It keeps no tensor."""
 
     def __init__(self, names: LayerNames, sources: Sources) -> None:
-        self._ops = Seen()
+        self._ops = StepOps()
         self._names = names
         self._sources = sources
         self._producers: dict[tuple[int, Value], HostOp] = {}  # by the id of each host op's outputs
@@ -46,7 +46,7 @@ class EagerWatch:
                 private.constant_op, "convert_to_eager_tensor", self._around_conversion
             )
 
-    def result(self) -> Seen | None:
+    def result(self) -> StepOps | None:
         """Return the step's ops, or None if this TensorFlow has no op callbacks."""
         if self._error:
             raise self._error

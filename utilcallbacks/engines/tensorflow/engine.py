@@ -12,7 +12,7 @@ from ...records.setup import Compile, Pipeline
 from ...runtime.sites import Sources
 from .. import keras_model
 from ..base import Tracer
-from ..keras_model.keras_2 import Queued
+from ..keras_model.keras_2 import Keras2Source
 from . import build
 from .compiles import Compiles
 from .devices import Gpus, locate
@@ -60,7 +60,7 @@ class TensorFlowEngine(keras_model.KerasEngine):
 
     @override
     def pipeline(self, mode: Mode, source: object) -> Pipeline:
-        if isinstance(source, Queued):
+        if isinstance(source, Keras2Source):
             return source.adjust(self.pipeline(mode, source.source))
         if isinstance(source, tf.data.Dataset | tf.distribute.DistributedDataset):
             return describe(mode, source, self._sources)

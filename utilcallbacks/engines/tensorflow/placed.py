@@ -22,7 +22,7 @@ _MIN_MATCHING_NAMES = 3
 
 
 @dataclass
-class Seen:
+class StepOps:
     """The ops of one step: counts of those on the GPU, and a list of those on the host."""
 
     gpu_ops: int = 0
@@ -44,7 +44,7 @@ class Seen:
                 self.count_gpu_op(op.type, op.outputs[0].dtype.as_datatype_enum, count)
 
 
-def read(collected: list[Any], traces: list[Any], names: LayerNames) -> Seen | None:
+def read(collected: list[Any], traces: list[Any], names: LayerNames) -> StepOps | None:
     """Read the first of `traces` that is among the collected graphs. Return None if none is."""
     partitions = [graph for graphs in collected for graph in graphs.partition_graphs]
     for trace in traces:
@@ -78,7 +78,7 @@ def _with_linked(own: list[Any], partitions: list[Any]) -> list[Any]:
     return [graph for graph in partitions if known & edges(graph) or graph in own]
 
 
-def probe(trace: Any, names: LayerNames) -> Seen | None:
+def probe(trace: Any, names: LayerNames) -> StepOps | None:
     """Have TensorFlow place a step without running it, and read the result.
 
     Graphs are collected only at a function's first call. So the step is put in a new function, in a
@@ -129,9 +129,9 @@ class _Reader:
         known = sum(name in self._traced for name in scoped)
         return known >= max(_MIN_MATCHING_NAMES, len(scoped) / 4)
 
-    def read(self, partitions: Any) -> Seen:
+    def read(self, partitions: Any) -> StepOps:
         """Count the partitions' GPU ops, and describe those on the host."""
-        step_ops = Seen()
+        step_ops = StepOps()
         nodes = [node for graph in partitions for node in graph.node]
         host: dict[str, HostOp] = {}
         for node in nodes:

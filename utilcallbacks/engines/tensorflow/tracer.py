@@ -119,7 +119,7 @@ class StepTracer(GraphTracer):
         traced = [(f, traces) for f in self._functions if (traces := private.traces(f))]
         if xla := next((traces for f, traces in traced if private.uses_xla(f)), None):
             # It is one program, which XLA refuses to make if an op or a variable is elsewhere.
-            whole = placed.Seen()
+            whole = placed.StepOps()
             whole.compiled(xla[-1].graph)
             return self._trace(whole)
         if collected is None or not traced:
@@ -131,7 +131,7 @@ class StepTracer(GraphTracer):
             step_ops = placed.probe(max(reversed(step), key=_known_shapes), names)
         return self._trace(step_ops)
 
-    def _trace(self, step_ops: placed.Seen | None) -> Trace:
+    def _trace(self, step_ops: placed.StepOps | None) -> Trace:
         """Explain a step's host ops. None stands for ops that TensorFlow did not show."""
         if step_ops is None:
             return Trace(self._mode, unseen="ops, as this TensorFlow does not show their places")

@@ -18,7 +18,7 @@ from ..pools import other_pools
 from . import build, loaders, private, tensors
 from .compiles import Compiles
 from .devices import Gpus
-from .stream import queue_of
+from .stream import stream_of
 from .tracing import TorchTracer
 
 
@@ -54,8 +54,8 @@ class TorchEngine(Engine):
         return self._gpus.allocator() if self._gpus else None
 
     @override
-    def queue(self) -> DeviceStream:
-        return queue_of(self._gpus.devices[0]) if self._gpus else DeviceStream()
+    def stream(self) -> DeviceStream:
+        return stream_of(self._gpus.devices[0]) if self._gpus else DeviceStream()
 
     @override
     def tracer(self) -> Tracer:

@@ -14,7 +14,7 @@ from .devices import module_of
 _Result = TypeVar("_Result")
 
 
-def queue_of(device: Any) -> DeviceStream:
+def stream_of(device: Any) -> DeviceStream:
     """Return the calling thread's current stream on `device`."""
     module = module_of(device)
     if not (hasattr(module, "current_stream") and hasattr(module, "Event")):
@@ -36,7 +36,7 @@ class _Stream(DeviceStream):
         self._capturing = getattr(module, "is_current_stream_capturing", bool)
 
     @override
-    def mark(self) -> Any:
+    def record_event(self) -> Any:
         if self._capturing():
             return None
         event = self._event(enable_timing=True)
@@ -44,17 +44,17 @@ class _Stream(DeviceStream):
         return event
 
     @override
-    def between(self, first: Any, last: Any) -> float | None:
+    def elapsed_s(self, first: Any, last: Any) -> float | None:
         if self._capturing() or not last.query():
             return None
         return max(float(first.elapsed_time(last)), 0) / 1e3
 
     @override
-    def is_empty(self) -> bool | None:
+    def is_idle(self) -> bool | None:
         return None if self._capturing() else bool(self.stream.query())
 
     @override
-    def watcher(self) -> Callable[[], bool | None]:
+    def idle_query(self) -> Callable[[], bool | None]:
         query: Callable[[], bool] = self.stream.query
         return query
 
@@ -69,28 +69,28 @@ class _CudaStream(DeviceStream):
         self._can_be_captured = plain.stream != torch.cuda.default_stream(device)
 
     @override
-    def mark(self) -> Any:
-        event = self._unless_capturing(self._plain.mark)
+    def record_event(self) -> Any:
+        event = self._unless_capturing(self._plain.record_event)
         # A capture that began meanwhile is unharmed by the event, but would be by a query of it.
         if self._can_be_captured and self._driver.is_capturing(self._plain.stream):
             return None
         return event
 
     @override
-    def between(self, first: Any, last: Any) -> float | None:
-        return self._unless_capturing(self._plain.between, first, last)
+    def elapsed_s(self, first: Any, last: Any) -> float | None:
+        return self._unless_capturing(self._plain.elapsed_s, first, last)
 
     @override
-    def is_empty(self) -> bool | None:
-        return self._unless_capturing(self._plain.is_empty)
+    def is_idle(self) -> bool | None:
+        return self._unless_capturing(self._plain.is_idle)
 
     @override
-    def watcher(self) -> Callable[[], bool | None]:
+    def idle_query(self) -> Callable[[], bool | None]:
         """Return a query for the default stream only.
 
         The training thread could begin to capture a side stream between a check and a query.
         """
-        return super().watcher() if self._can_be_captured else self.is_empty
+        return super().idle_query() if self._can_be_captured else self.is_idle
 
     def _unless_capturing(self, call: Callable[..., _Result], *args: Any) -> _Result | None:
         with torch.cuda.device(self._device):

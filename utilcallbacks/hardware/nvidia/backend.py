@@ -60,9 +60,9 @@ class NvidiaBackend(GpuBackend):
     def close(self) -> None:
         self._nvml.close()
 
-    def _describe(self, handle: object, visible: bool) -> environment.Gpu:
+    def _describe(self, handle: object, visible: bool) -> environment.ListedGpu:
         capability = self._nvml.call("nvmlDeviceGetCudaComputeCapability", handle)
-        return environment.Gpu(
+        return environment.ListedGpu(
             name=_text(self._nvml.call("nvmlDeviceGetName", handle)),
             capability=(capability[0], capability[1]) if capability else None,
             visible=visible,

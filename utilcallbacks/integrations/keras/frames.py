@@ -39,7 +39,7 @@ def find_fit(callback: object, model: object) -> FitCall:
             data = [names.get("x"), names.get("val_x")]
             iterator = names.get("epoch_iterator")
             if "data_handler" in names:
-                data = [keras_2.Queued.of(source, names) for source in data]
+                data = [keras_2.Keras2Source.of(source, names) for source in data]
                 iterator = keras_2.epoch_iterator(names["data_handler"])
             return FitCall(frame, callback_list, data[0], data[1], iterator)
         if isinstance(siblings, list) and any(sibling is callback for sibling in siblings):

@@ -21,7 +21,7 @@ from ...records.base import Mode
 from ...runtime.attributes import has
 from ...runtime.guard import Part
 from ...runtime.sites import Sources
-from ...runtime.threads import is_in
+from ...runtime.threads import is_on_stack
 from .frames import FitCall, error_ends, find_fit, runs_within, validation_iterator
 from .framework import FRAMEWORK
 from .siblings import time_callbacks
@@ -134,7 +134,7 @@ class KerasLoop:
         own_runs = ["evaluate"] if self._validates else []
         if threading.get_ident() == self._thread and runs_within(frame) == own_runs:
             return False
-        return is_in(self._thread, frame)
+        return is_on_stack(self._thread, frame)
 
     def epoch_begin(self) -> None:
         """Wraps the step function, anew if a callback has compiled the model again."""
@@ -184,7 +184,7 @@ class KerasLoop:
             raise
 
     def _fit_has_returned(self) -> bool:
-        return not is_in(self._thread, self._call.frame)
+        return not is_on_stack(self._thread, self._call.frame)
 
     def _finish_if_uncaught(self, error: BaseException) -> None:
         if error_ends(self._call.frame):

@@ -2,7 +2,7 @@
 
 import threading
 
-from ...runtime.threads import is_in
+from ...runtime.threads import is_on_stack
 from ..calls import calls_of, frames_until, package_of
 
 _PACKAGES = frozenset({"lightning", "pytorch_lightning"})
@@ -23,7 +23,7 @@ class FitCall:
         """Whether the caller works for another run, which began while this fit is under way."""
         if threading.get_ident() == self._thread and not calls_of(_RUNS, _PACKAGES, self._frame):
             return False
-        return is_in(self._thread, self._frame)
+        return is_on_stack(self._thread, self._frame)
 
 
 def callback_being_called() -> object:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...analysis.job import JobView
 from ...records.findings import Finding
-from ...records.job import Summary
+from ...records.job import RankSummary
 from ...records.timing import PhaseKind
 from .context import Candidate, Context
 from .settling import Progress, if_warning
@@ -126,7 +126,7 @@ class Rule:
 
     # -- In a job
     # Whether one rank's finding still stands once all ranks are in view.
-    stands_in_job: Callable[[Finding, Summary, JobView], bool] = lambda finding, rank, job: True
+    stands_in_job: Callable[[Finding, RankSummary, JobView], bool] = lambda finding, rank, job: True
     # Ranks with different causes get a finding each, although the subject is the same.
     splits_job_by_cause: bool = False
     # It is held until a roll call of the ranks has said whose it is, and then logged at once.

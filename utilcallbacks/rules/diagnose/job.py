@@ -9,7 +9,7 @@ from ...analysis.ignoring import is_ignored, without_ignored
 from ...analysis.job import JobView
 from ...analysis.run import Run
 from ...records.findings import Finding
-from ...records.job import Summary
+from ...records.job import RankSummary
 from .. import straggler
 from ..core.parts import Attempt, directly
 from ..core.policy import discounted, ranked, subject
@@ -18,7 +18,7 @@ from ..core.rule import JobCheck
 
 
 def job_findings(
-    run: Run, summaries: Sequence[Summary], attempt: Attempt = directly
+    run: Run, summaries: Sequence[RankSummary], attempt: Attempt = directly
 ) -> list[Finding]:
     """The findings that stand for the whole job, ranked.
 

@@ -8,7 +8,7 @@ from ...analysis.ignoring import is_ignored, without_ignored
 from ...analysis.job import missing_ranks
 from ...analysis.run import Run
 from ...records.findings import Finding, RanOn, Verdict
-from ...records.job import Summary
+from ...records.job import RankSummary
 from ...records.thresholds import LIMITS
 from ...records.units import coverage, percent, plural, ranks
 from ..core.parts import ALL_RULES, OP_COSTS, OP_GROUPS, SPEED_RULES, TIME_SHARES
@@ -18,7 +18,7 @@ _MAX_UNSEEN = 3
 _ENDINGS = {"failed": "Stopped by {error}.", "interrupted": "Interrupted.", "finished": ""}
 
 
-def verdict(run: Run, findings: Sequence[Finding], job: Sequence[Summary] = ()) -> Verdict:
+def verdict(run: Run, findings: Sequence[Finding], job: Sequence[RankSummary] = ()) -> Verdict:
     """Sum up a run from the findings that stand. `job` has the known ranks of its job."""
     warnings = [finding for finding in findings if finding.severity == "warning"]
     ran_on = _ran_on(run, warnings, job)
@@ -62,7 +62,7 @@ def has_unjudged_cpu_work(run: Run) -> bool:
     )
 
 
-def _ran_on(run: Run, warnings: Sequence[Finding], job: Sequence[Summary]) -> RanOn:
+def _ran_on(run: Run, warnings: Sequence[Finding], job: Sequence[RankSummary]) -> RanOn:
     on_gpu = {rank.standing.on_gpu for rank in job} | {run.on_gpu if run.placement else None}
     if True not in on_gpu:
         return "cpu" if False in on_gpu else "unknown"
@@ -76,7 +76,7 @@ def _ran_on(run: Run, warnings: Sequence[Finding], job: Sequence[Summary]) -> Ra
     return "mixed" if False in on_gpu or has_cpu_work or unjudged else "gpu"
 
 
-def _where(run: Run, ran_on: RanOn, job: Sequence[Summary]) -> str:
+def _where(run: Run, ran_on: RanOn, job: Sequence[RankSummary]) -> str:
     """The first sentence: where it ran, with the evidence."""
     if run.framework.watched_from_outside:
         return (
@@ -107,7 +107,7 @@ def _lowest(own: float | None, others: Iterable[float | None]) -> float | None:
     return min((value for value in (own, *others) if value is not None), default=None)
 
 
-def _how_busy(run: Run, job: Sequence[Summary]) -> str:
+def _how_busy(run: Run, job: Sequence[RankSummary]) -> str:
     by_rank = {r.rank: r.standing.util_pct for r in job if r.standing.util_pct is not None}
     if len(by_rank) < 2:
         util = next(iter(by_rank.values()), run.util_pct)
@@ -119,7 +119,7 @@ def _how_busy(run: Run, job: Sequence[Summary]) -> str:
     )
 
 
-def _held_back_by(top: Finding, job: Sequence[Summary]) -> str:
+def _held_back_by(top: Finding, job: Sequence[RankSummary]) -> str:
     cause = f"/{top.cause}" if top.cause else ""
     on = f" on {ranks(top.ranks)}" if top.ranks and len(top.ranks) < len(job) else ""
     return f"Held back most by {top.code}{cause}{on}, at about {top.cost:.0%} of the run."
@@ -127,12 +127,12 @@ def _held_back_by(top: Finding, job: Sequence[Summary]) -> str:
 
 def _not_seen(run: Run) -> str:
     unseen = run.unseen[:_MAX_UNSEEN]
-    if any(gpu.unanswered for gpu in run.cards):
+    if any(gpu.unanswered for gpu in run.gpus):
         unseen.append("the card's readings, as its driver had not answered")
     return f"Not seen: {'; '.join(unseen).rstrip('.')}." if unseen else ""
 
 
-def _other_endings(run: Run, job: Sequence[Summary]) -> list[str]:
+def _other_endings(run: Run, job: Sequence[RankSummary]) -> list[str]:
     """A sentence for each way in which other ranks ended differently from this one."""
     own = (run.end.outcome, run.end.error) if run.end else (None, None)
     by_ending: dict[str, list[int]] = {}

@@ -13,7 +13,7 @@ def memory_limit(run: Run) -> int | None:
     room = run.capacity
     if room and run.device_bytes and run.reserved_bytes:
         room = max(room - max(run.device_bytes - run.reserved_bytes, 0), run.peak_bytes or 0)
-    engine_total = sum(gpu.device.total_bytes or 0 for gpu in run.cards)
+    engine_total = sum(gpu.device.total_bytes or 0 for gpu in run.gpus)
     allocator_cap = run.allocator.limit_bytes if run.allocator else None
     return min(filter(None, (room, engine_total, allocator_cap)), default=None)
 

@@ -19,7 +19,7 @@ def can_judge_use(run: Run) -> bool:
 def idle_gpus(run: Run) -> list[OtherGpu]:
     """The GPUs on which this process has a context and does no work."""
     is_rank = run.start.world_size > 1
-    held = (gpu for gpu in run.other_cards if gpu.held)
+    held = (gpu for gpu in run.other_gpus if gpu.held)
     # A rank's context on a busy GPU is idle unless the driver says that the work is its own.
     return [gpu for gpu in held if gpu.worked is False or (is_rank and not gpu.worked)]
 

@@ -17,7 +17,7 @@ from .events import Holder, HolderKind, TensorInfo
 from .layers import Layer, modules_in
 from .objects import is_a, is_array, is_data, is_plain_on_host, leaves
 
-SEARCH_SECONDS = 0.5
+MAX_SEARCH_SECONDS = 0.5
 
 _Item = tuple[Any, HolderKind, str]  # a value, and the kind and name of its holder
 
@@ -35,7 +35,7 @@ class HolderIndex:
         self._by_memory: dict[int, Holder | None] = {}
         self._adopted: set[int] = set()
         self._seen: set[int] = set()
-        self._seconds_left = SEARCH_SECONDS
+        self._seconds_left = MAX_SEARCH_SECONDS
         self._add(
             itertools.chain(
                 ((part, "batch", "") for part in batch),

@@ -22,10 +22,10 @@ from .hints import SpeedHints
 from .holders import HolderIndex
 from .layers import layers_of
 from .locator import OpLocator
-from .look import COMPILED, TOO_LONG, Look
 from .objects import batch_parts, is_array
 from .profiler import OtherProfilers
 from .recurrence import FollowUpPlanner, RepeatedUploads
+from .session import COMPILED, TOO_LONG, TraceSession
 from .work import Classified, classify, merge
 
 _MODES: tuple[Mode, ...] = ("train", "validation")
@@ -43,7 +43,7 @@ class _Step(NamedTuple):
     """The state of the step that is being traced."""
 
     mode: Mode
-    session: Look
+    session: TraceSession
     calls: Calls
     holders: HolderIndex
     hints: SpeedHints
@@ -93,7 +93,12 @@ class TorchTracer(Tracer):
             self.wanted.discard(mode)
             return False
         self.wanted.add(mode)
-        if self._step or Look.is_under_way() or private.is_capturing() or private.in_backward():
+        if (
+            self._step
+            or TraceSession.is_under_way()
+            or private.is_capturing()
+            or private.in_backward()
+        ):
             return False
         if mode == "validation" and self._may_compile_for_validation():
             return False
@@ -149,7 +154,7 @@ class TorchTracer(Tracer):
         holders = HolderIndex(parts, layers, self._optimizers)
         calls = Calls(self._sources, layers, holders)
         has_profiler = not self._other_profilers.are_open()
-        session = Look(self._sources, calls, self.on_peak, has_profiler)
+        session = TraceSession(self._sources, calls, self.on_peak, has_profiler)
         return _Step(
             mode=mode,
             session=session,

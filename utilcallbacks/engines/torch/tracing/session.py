@@ -25,8 +25,8 @@ from .op_reader import OpReader
 from .profiler import Profiler, Recording
 from .timeline import Timeline
 
-WATCH_SECONDS = 3.0  # that the hooks may cost, by their own estimate, before tracing ends
-READ_SECONDS = 2.0  # for reading the profiler's events, those of backward too
+MAX_HOOK_SECONDS = 3.0  # that the hooks may cost, by their own estimate, before tracing ends
+MAX_READ_SECONDS = 2.0  # for reading the profiler's events, those of backward too
 _HANDOVER_SECONDS = 2.0  # that another thread waits for the training thread to end the session
 _READINGS_AT_EACH_RATE = 8  # of the allocator, before they become half as frequent
 
@@ -38,13 +38,13 @@ HOOKS_LOST = "ops after tracing lost Python's hooks, as to a debugger or a Recur
 IN_THE_WAY = "ops after a fork or a swap of tensors during backward"
 
 
-class Look:
+class TraceSession:
     """The tracing of one step. It ends early rather than disturb the user's code.
 
     A process has one at a time. Every method but `abandon` is called on the thread that starts it.
     """
 
-    _current: ClassVar["Look | None"] = None
+    _current: ClassVar["TraceSession | None"] = None
     _claiming: ClassVar[threading.Lock] = threading.Lock()
 
     def __init__(
@@ -53,11 +53,11 @@ class Look:
         self.thread = threading.current_thread()
         self.unseen: str | None = None  # why it ended before the step did
         self.error: Exception | None = None
-        self.budget_ns = WATCH_SECONDS * 1e9  # negative once it has been abandoned
+        self.budget_ns = MAX_HOOK_SECONDS * 1e9  # negative once it has been abandoned
         self._calls = calls
         self._on_peak = on_peak
         self._c_calls = CCalls(sources, has_profiler)
-        self._reader = OpReader(threading.get_ident(), READ_SECONDS)
+        self._reader = OpReader(threading.get_ident(), MAX_READ_SECONDS)
         self._profiler = Profiler() if has_profiler else None
         self._hooks = Hooks(calls, self)
         self._backward_hooks: list[tuple[Any, Hooks]] = []  # with their device
@@ -93,10 +93,10 @@ class Look:
 
     def claim(self) -> bool:
         """Become the process's session, unless another thread has been quicker."""
-        with Look._claiming:
-            if Look._current is not None:
+        with TraceSession._claiming:
+            if TraceSession._current is not None:
                 return False
-            Look._current = self
+            TraceSession._current = self
             return True
 
     def start(self, devices: Sequence[Any]) -> None:
@@ -265,8 +265,8 @@ class Look:
     def _release(self) -> None:
         self._patches.undo()
         self._stopped.set()
-        if Look._current is self:
-            Look._current = None
+        if TraceSession._current is self:
+            TraceSession._current = None
 
     @classmethod
     def _forget_in_child(cls) -> None:
@@ -278,4 +278,4 @@ class Look:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=Look._forget_in_child)
+    os.register_at_fork(after_in_child=TraceSession._forget_in_child)

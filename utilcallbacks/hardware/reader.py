@@ -14,8 +14,8 @@ from .processes import GpuProcesses, read_processes
 from .utilization import Utilization
 
 # Memory is read at every tick for this long, and then at every fifth while it does not change.
-CLOSELY_FOR_S = 10.0
-LATER_GAPS = 5
+DENSE_SAMPLING_S = 10.0
+SPARSE_SAMPLING_TICKS = 5
 # These calls are slow, and hold up the training thread's allocations while they run.
 _HISTORY_EVERY_S = 1.0
 _PROCESSES_EVERY_S = 2.0
@@ -37,7 +37,7 @@ class Reading(NamedTuple):
     power_w: float | None
     sm_active_pct: float | None
     tensor_active_pct: float | None
-    neighbours: GpuProcesses | None
+    processes: GpuProcesses | None
 
 
 class _State(NamedTuple):
@@ -50,7 +50,7 @@ class _State(NamedTuple):
 class GpuReader:
     """Reads one of the run's GPUs, of any vendor.
 
-    The sampler's thread owns it, and alone calls its methods. That thread publishes `card` and
+    The sampler's thread owns it, and alone calls its methods. That thread publishes `gpu` and
     `latest` by replacing them with new immutable values. Any thread may read those, and query
     `utilization`. Every reading is handed over in the queue `readings`, which one consumer empties.
     """
@@ -60,7 +60,7 @@ class GpuReader:
     ) -> None:
         self._handle = backend.open(device)
         self._detailed = detailed
-        self.card = self._handle.describe(device) if self._handle else Gpu(device)
+        self.gpu = self._handle.describe(device) if self._handle else Gpu(device)
         self.utilization = Utilization(interval)
         self.latest: Reading | None = None
         self.readings: deque[Reading] = deque(maxlen=_MAX_READINGS)
@@ -74,7 +74,7 @@ class GpuReader:
         self._ticks = 0
         self._state = _State()
         self._state_changed = True
-        self._every_tick_until = clock.now() + CLOSELY_FOR_S
+        self._every_tick_until = clock.now() + DENSE_SAMPLING_S
 
         self._processes: GpuProcesses | None = None
         self._processes_read_at = -math.inf
@@ -104,7 +104,7 @@ class GpuReader:
             power_w=power_w,
             sm_active_pct=activity.sm_pct,
             tensor_active_pct=activity.tensor_pct,
-            neighbours=processes,
+            processes=processes,
         )
         self.readings.append(self.latest)
 
@@ -116,13 +116,13 @@ class GpuReader:
         pct = handle.utilization_pct()
         now = clock.now()
         self._nonzero_seen |= bool(pct)
-        if self.card.unified_memory and not self._nonzero_seen:
+        if self.gpu.unified_memory and not self._nonzero_seen:
             self._track_failures("utilization", worked=False)  # Jetson answers 0% under load
             return
         if pct is not None:
             self._polling_works = True
             self.utilization.add_poll(now, pct, just_published)
-        if now - self._history_read_at >= _HISTORY_EVERY_S and not self.card.mig:
+        if now - self._history_read_at >= _HISTORY_EVERY_S and not self.gpu.mig:
             self._history_read_at = now
             samples = handle.utilization_history(self.utilization.period + _MAX_HISTORY_DELAY_S)
             self.utilization.add_history(samples)
@@ -139,13 +139,13 @@ class GpuReader:
         """
         self._ticks += 1
         settled = clock.now() > self._every_tick_until and not self._state_changed
-        if settled and self._ticks % LATER_GAPS:
+        if settled and self._ticks % SPARSE_SAMPLING_TICKS:
             return self._state
         memory = handle.memory()
         self._track_failures("memory", worked=memory is not None)
         state = _State(memory.used_bytes if memory else None, handle.throttle_reasons())
         if state.throttle_reasons:  # throttling may flicker
-            self._every_tick_until = clock.now() + CLOSELY_FOR_S
+            self._every_tick_until = clock.now() + DENSE_SAMPLING_S
         self._state_changed = state != self._state
         self._state = state
         return state
@@ -161,15 +161,15 @@ class GpuReader:
             self._processes_read_at = now
             self._process_reads += 1
             self._processes = read_processes(handle)
-            if self._processes and not self.card.listed:
-                self.card = replace(self.card, listed=self._processes.listed)
+            if self._processes and not self.gpu.listed:
+                self.gpu = replace(self.gpu, listed=self._processes.listed)
         return self._processes
 
     def _track_failures(self, what: str, *, worked: bool) -> None:
         """List `what` as unreadable once it has failed often enough in a row. It stays listed."""
         self._failures[what] = 0 if worked else self._failures[what] + 1
         limit = _FAILURES_TO_REPORT
-        if self.card.unified_memory and what == "utilization":
+        if self.gpu.unified_memory and what == "utilization":
             limit *= 5  # its 0% may only mean that it is idle
-        if self._failures[what] >= limit and what not in self.card.unreadable:
-            self.card = replace(self.card, unreadable=(*self.card.unreadable, what))
+        if self._failures[what] >= limit and what not in self.gpu.unreadable:
+            self.gpu = replace(self.gpu, unreadable=(*self.gpu.unreadable, what))
