@@ -23,17 +23,21 @@ HANDLERS = [(signal.default_int_handler, KeyboardInterrupt), (time_out, TimeoutE
 def handled_by(handler):
     """Within the block, `handler` gets the signal.
 
-    JAX's callback for collections is set aside meanwhile. What a handler raises within that
-    callback is lost, with or without a monitor.
+    JAX's and Hypothesis's callbacks for collections are set aside meanwhile. What a handler raises
+    within those is lost, with or without a monitor.
     """
-    of_jax = [one for one in gc.callbacks if str(getattr(one, "__module__", "")).startswith("jax")]
-    for callback in of_jax:
+    foreign = [
+        callback
+        for callback in gc.callbacks
+        if str(getattr(callback, "__module__", "")).startswith(("jax", "hypothesis"))
+    ]
+    for callback in foreign:
         gc.callbacks.remove(callback)
     before = signal.signal(SIGNAL, handler)
     try:
         yield
     finally:
-        gc.callbacks[:0] = of_jax
+        gc.callbacks[:0] = foreign
         signal.signal(SIGNAL, before)
 
 
