@@ -14,7 +14,7 @@ NO_GC = "import gc; gc.disable()\n"
 
 def environment(*first_on_path, **variables):
     """Return this process's environment, less what would change the answer on some machines."""
-    dropped = ("CUDA_VISIBLE_DEVICES", "NVIDIA_", "UTILCALLBACKS_", "SIMGPU_", "FORCE_COLOR")
+    dropped = ("CUDA_VISIBLE_", "NVIDIA_", "KERAS_", "UTILCALLBACKS_", "SIMGPU_", "FORCE_COLOR")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
     path = os.pathsep.join(map(str, [*first_on_path, ROOT]))
     return kept | {"PYTHONPATH": path} | variables

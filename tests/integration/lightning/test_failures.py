@@ -52,6 +52,7 @@ CARRIERS = (
     "Profiler.",
     "is_enabled",
     "outwards",
+    "GpuSampler.stop",
     "TorchTracer._stop",
     "TorchTracer.close",
 )
