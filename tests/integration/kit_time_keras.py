@@ -17,10 +17,14 @@ from tests.integration.kit_time import (
     silent,
 )
 from tests.integration.kit_time_callbacks import Plots, SlowCheckpoint
+from tests.marks import needs
 
 GPU_S = 0.1
 
 pytestmark = in_virtual_time
+virtual_time_reaches_the_pipeline = needs(
+    "keras", "3.16", "fetches beside TensorFlow's kernels, which virtual time cannot order"
+)
 
 
 @pytest.fixture(autouse=True)
@@ -43,6 +47,7 @@ def no_prefetching_thread(monkeypatch):
 
 
 @needs_two_cores
+@virtual_time_reaches_the_pipeline
 def test_a_pydataset_with_no_workers(caplog):
     finding = blamed(fit(model(GPU_S), Batches(16, 0.3)), "input-bound/no-workers")
     assert "workers=" in finding.advice

@@ -16,6 +16,8 @@ BATCH = 16
 WIDTH = 32
 WAYS = [{}, {"steps_per_execution": 3}, {"run_eagerly": True}, {"jit_compile": False}]
 names_layers = needs("keras", "3.12", "may not name layers to JAX")
+# An older JAX gives a callback in a custom gradient the line of the forward call.
+GRADIENT_LINE = "np.tanh, gradient" if jax.__version_info__ >= (0, 12, 2) else "self.function(h)"
 
 
 @pytest.fixture(autouse=True)
@@ -140,7 +142,7 @@ in_the_gradient.defvjp(lambda h: (h, None), _backward)
         (mapped, "pure_callback", "vmap_method"),
         (jax.jit(pure), "pure_callback", "np.sort"),
         (jax.checkpoint(pure), "pure_callback", "np.sort"),
-        (in_the_gradient, "pure_callback", "self.function(h)"),  # JAX gives it the call's line
+        (in_the_gradient, "pure_callback", GRADIENT_LINE),
     ],
 )
 @names_layers

@@ -6,6 +6,7 @@ from jax._src import monitoring
 
 from tests.integration.kit import in_a_fork
 from tests.integration.kit_keras import model
+from tests.marks import needs
 from utilcallbacks.engines.jax import program
 from utilcallbacks.engines.jax.compiles import Compiles
 from utilcallbacks.engines.keras_model import LayerNames, pipeline
@@ -30,6 +31,7 @@ def test_samples_that_are_nested_without_end():
     assert pipeline("train", nested, Sources()).kind == "arrays"
 
 
+@needs("jax", "0.6", "does not announce compiles")
 def test_a_forked_child_has_no_listener():
     def listeners():
         return len(monitoring.get_event_time_span_listeners())

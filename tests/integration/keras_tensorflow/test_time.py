@@ -12,7 +12,7 @@ from tests.integration.kit_keras import BATCH, Batches, arrays, fit, model
 from tests.integration.kit_time import about, blamed, needs_two_cores, said, silent
 from tests.integration.kit_time_callbacks import SlowCheckpoint
 from tests.integration.kit_time_keras import *  # noqa: F403
-from tests.integration.kit_time_keras import GPU_S
+from tests.integration.kit_time_keras import GPU_S, virtual_time_reaches_the_pipeline
 from tests.marks import needs
 from tests.virtual.libraries import dispatch
 from tools.simgpu import tf_device
@@ -72,6 +72,7 @@ def test_an_iterator_is_left_as_it_was_after_its_epoch():
     assert left == [[], []]
 
 
+@virtual_time_reaches_the_pipeline
 def test_python_in_a_pipeline():
     data = batches(12).map(in_python(0.3)).prefetch(2)
     finding = blamed(fit(model(GPU_S), data), "input-bound/python-in-pipeline")
@@ -121,6 +122,7 @@ def test_a_dataloader_gets_a_dataloaders_advice():
     assert "num_workers=" in blamed(fit(model(0.02), loader), "input-bound/no-workers").advice
 
 
+@virtual_time_reaches_the_pipeline
 def test_input_inside_the_graph_is_inferred_from_idle_time():
     data = batches(24).map(in_python(0.15)).prefetch(2)
     report = fit(model(0.02, steps_per_execution=4), data)
@@ -198,6 +200,7 @@ def test_steps_that_take_longer_to_launch_than_to_run():
 
 
 @pytest.mark.usefixtures("slow_graph_calls")
+@fetches_in_python
 def test_xla_compiles_for_each_new_length():
     pool = keras.layers.GlobalAveragePooling1D()
     net = keras.Sequential([keras.Input((None, 4)), pool, keras.layers.Dense(4)])
@@ -213,6 +216,7 @@ def test_a_short_last_batch_is_not_recompiling():
 
 
 @needs_two_cores
+@virtual_time_reaches_the_pipeline
 def test_a_starved_cnn_is_shown_to_run_on_the_gpu():
     def images():
         while True:

@@ -109,9 +109,15 @@ def fit(seen, net, data, epochs=1, busy=True, on=(0, 1), callbacks=(), **options
     seen.hooks = sum(len(w._post_accumulate_grad_hooks or ()) for w in net.parameters())
 
 
+def _keep_pace(net, loss):
+    """Wait for the GPU. On an older torch nothing else does, and the fit would end ahead of it."""
+    loss.item()  # utilcallbacks: ignore
+
+
 def healthy(seen):
     """Each epoch outlasts a few of the driver's readings, so that it has every metric."""
-    fit(seen, Net(0.05), loader(15), epochs=3, metrics="all", output_dir=seen.folder)
+    net = Net(0.05, after=_keep_pace)
+    fit(seen, net, loader(15), epochs=3, metrics="all", output_dir=seen.folder)
 
 
 def slow_input(seen):
@@ -195,7 +201,7 @@ def cpu_ops(seen):
 
 
 def long_epoch(seen):
-    fit(seen, Net(0.03), loader(30), report_interval=0.3)
+    fit(seen, Net(0.03, after=_keep_pace), loader(30), report_interval=0.3)
 
 
 def callbacks_on_our_key(seen):

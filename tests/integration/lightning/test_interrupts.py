@@ -80,8 +80,14 @@ def test_within_a_call_to_the_engine(handler, error, monkeypatch):
     assert whole(monitor.report).outcome != "finished"
 
 
+outlives_the_workers = pytest.mark.skipif(
+    sys.version_info[:3] == (3, 13, 0),
+    reason="on Python 3.13.0 the loader's finalizer drops the interrupt, as with no monitor",
+)
+
+
 @each_handler
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=outlives_the_workers)])
 @pytest.mark.parametrize("last", [True, False], ids=["of the last loop", "of an earlier one"])
 def test_at_a_break(handler, error, workers, last):
     def train():

@@ -19,6 +19,7 @@ def prepared_in_python(count, work, **options):
     return data.map(stage, **options).prefetch(2)
 
 
+@needs("keras", "3.16", "fetches in the graph")
 def test_a_prefetched_pipeline_is_healthy_and_the_pool_is_explained():
     report = fit(model(0.2), prepared_in_python(10, lambda: time.sleep(0.05)))
     silent(report)

@@ -60,8 +60,11 @@ class Segment(NamedTuple):
         if self.one_line or not has_end:
             line = line_at(code, self.start)
             found = list(itertools.takewhile(lambda at: line_at(code, at) == line, found))
-        # The calls at either end have events of their own.
-        ends = {position(code, at) for at in (self.start, self.end if has_end else self.start)}
+        # The calls at either end have events of their own. A return is no call, though from
+        # Python 3.13 a lambda's return has the position of its body.
+        ends = {position(code, self.start)}
+        if has_end and dis.opname[instructions[self.end]] != "RETURN_VALUE":
+            ends.add(position(code, self.end))
         is_call = [dis.opname[instructions[offset]].startswith("CALL") for offset in found]
         return [
             offset
