@@ -56,6 +56,7 @@ def test_a_pydataset_with_no_workers(caplog):
 
 
 @needs_two_cores
+@virtual_time_reaches_the_pipeline
 def test_a_generator():
     def batches():
         while True:

@@ -92,6 +92,7 @@ def test_saving_hides_a_part_of_the_wait_for_prefetched_input(tmp_path):
     assert "Fix the input too" in find(report, "loop-overhead").advice
 
 
+@virtual_time_reaches_the_pipeline
 def test_a_pipeline_that_does_not_run_ahead():
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False

@@ -227,10 +227,13 @@ def test_a_random_permutation_is_small_change():
     assert (found.code, found.op, found.severity) == ("cpu-op", "randperm", "info")
 
 
+# It lasts as long as the process: once it is freed, torch 2.6 can no longer compile.
+LIBRARY = torch.library.Library("ops_scenario", "DEF")
+
+
 def test_an_op_with_no_kernel_is_not_told_to_move():
-    library = torch.library.Library("ops_scenario", "DEF")
-    library.define("blur(Tensor x) -> Tensor")
-    library.impl("blur", lambda x: x * 0.5, "CPU")
+    LIBRARY.define("blur(Tensor x) -> Tensor")
+    LIBRARY.impl("blur", lambda x: x * 0.5, "CPU")
     layer = Head(lambda _, h: h + torch.ops.ops_scenario.blur(h.detach().cpu()).to(h.device))
     found = only(fit(Net(layer)))
     assert (found.cause, found.op) == ("no-gpu-kernel", "blur")
