@@ -34,6 +34,16 @@ class Sample(NamedTuple):
     seconds: float
 
 
+class _Look(NamedTuple):
+    """Where the training thread was at one moment."""
+
+    at: float
+    phase: Phase
+    boundaries: int
+    paused: bool
+    stack: Snapshot
+
+
 class SamplingOrders(NamedTuple):
     """What the training thread asks of the sampler. It is replaced as a whole."""
 
@@ -73,14 +83,26 @@ class StackSampler:
         self._count = 0
         self._placed_at = clock.now()
         self._counted_to = (self._placed_at, 0.0)
+        self._skipping = True
+        self._handed_over: _Look | None = None  # written by the GPU sampler's thread
 
     @property
     def is_overdue(self) -> bool:
         """Whether a call that held the GIL for long has just returned, and is to be sampled now."""
         return clock.now() >= self.due_at + _LEAD_S
 
+    def look_if_overdue(self) -> None:
+        """Keeps the stack for the next `sample`. The GPU sampler's thread calls it as it wakes.
+
+        After a call that held the GIL, either thread may get it first. If that is not the watcher,
+        training has gone on to its next line by the watcher's turn.
+        """
+        if self.is_overdue and not self._skipping:
+            self._handed_over = self._look()
+
     def skip(self) -> None:
         """The GPU has been busy since the last call, so no line is to blame for that time."""
+        self._skipping = True
         seconds = self._elapsed()
         if not self._orders().paused:
             self.unsampled_s += seconds
@@ -90,6 +112,7 @@ class StackSampler:
 
         All else is done first, since the GIL changes hands often while this thread hurries.
         """
+        self._skipping = False
         if self._gpu_is_idle is None:
             self._gpu_is_idle = self._timer.stream.idle_query()
         gap_s = self._next_gap_s()
@@ -101,19 +124,27 @@ class StackSampler:
                 gil.hurry(self)
                 if stop.wait(self.due_at + _LEAD_S - clock.now()):
                     return
-            phase = self._timer.current
-            boundaries = self._timer.boundaries
-            paused = self._orders().paused
-            stack = self._reader.snapshot()
+            look = self._handed_over
+            if look is None or look.at < max(self.due_at, self._counted_to[0]):
+                look = self._look()
             gpu_is_idle = self._gpu_is_idle()
         finally:
             gil.relax(self)
         seconds = self._elapsed()
-        if not paused:
+        if not look.paused:
             self._count += 1
-            sample = Sample(self._count, phase, boundaries, gpu_is_idle, seconds)
-            self.unplaced = (*self.unplaced, (sample, stack))
+            sample = Sample(self._count, look.phase, look.boundaries, gpu_is_idle, seconds)
+            self.unplaced = (*self.unplaced, (sample, look.stack))
         self.due_at = self._counted_to[0] + gap_s - _LEAD_S
+
+    def _look(self) -> _Look:
+        return _Look(
+            at=clock.now(),
+            phase=self._timer.current,
+            boundaries=self._timer.boundaries,
+            paused=self._orders().paused,
+            stack=self._reader.snapshot(),
+        )
 
     def _next_gap_s(self) -> float:
         orders = self._orders()

@@ -29,16 +29,21 @@ class GpuSampler:
 
     Its thread owns the backend and the readers. It publishes `machine`, `readers`, `other_gpus`
     and `failed` by replacing them with immutable values, which any thread may read. The caller
-    hands devices and the request to stop over in the same way. `on_error` runs on the sampler's
-    thread.
+    hands devices and the request to stop over in the same way. The callbacks run on the sampler's
+    thread. `on_woken` runs after each sleep, before any call that gives up the GIL.
     """
 
     def __init__(
-        self, interval: float, detailed: bool, on_error: Callable[[Exception], None]
+        self,
+        interval: float,
+        detailed: bool,
+        on_error: Callable[[Exception], None],
+        on_woken: Callable[[], object] = lambda: None,
     ) -> None:
         self._interval = interval
         self._detailed = detailed
         self._on_error = on_error
+        self._on_woken = on_woken
         self._thread = threading.Thread(target=self._run, name="utilcallbacks-sampler", daemon=True)
 
         # Written by the sampler's thread.
@@ -120,6 +125,7 @@ class GpuSampler:
         started = clock.now()
         if self._wake.wait(seconds):
             self._wake.clear()
+        self._on_woken()
         overslept = seconds is not None and clock.now() - started - seconds > _STARVED_S
         if overslept and not self._stopped:
             gil.hurry(self)

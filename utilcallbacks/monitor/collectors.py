@@ -60,6 +60,7 @@ class Collectors:
             interval=options.sample_interval,
             detailed=options.metrics == "all",
             on_error=partial(guard.fail, Part.GPU_READINGS),
+            on_woken=lambda: self.stack_sampler.look_if_overdue(),
         )
         self.start_sampler = wrap(Part.GPU_READINGS, self.sampler.start)
         self.watch_gpus = wrap(Part.GPU_READINGS, self.sampler.watch)

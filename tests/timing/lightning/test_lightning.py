@@ -63,8 +63,8 @@ def test_one_call_that_holds_the_gil_throughout():
 
     began = time.thread_time()
     sum(range(1_000_000))
-    count = int(1_000_000 * 0.08 / (time.thread_time() - began))
-    finding = find(fit(Net(0.004, hold), 25), "host-code")
+    count = int(1_000_000 * 0.04 / (time.thread_time() - began))
+    finding = find(fit(Net(0.004, hold), 70), "host-code")
     assert finding.source == "sum(range(count))"
 
 

@@ -31,6 +31,32 @@ def test_each_stack_sample_counts_once_in_its_own_window(time, samples_a_window)
         assert [place.seconds for place in stacks.take().times] == [samples_a_window]
 
 
+@pytest.mark.parametrize(("skipped_since", "blamed"), [(False, "code"), (True, "launch")])
+def test_the_stack_that_the_gpu_sampler_saw_first_is_used_once(time, skipped_since, blamed):
+    """Code holds the GIL for 3 s. By the watcher's turn, training has gone on to launching."""
+    stack = ["framework"]
+    reader = SimpleNamespace(snapshot=stack.copy, place=lambda stack: Place(stack[0], (), None))
+    stacks = StackCollector(timer_on(time), reader)
+    stacks.set_paused(False)
+
+    def sample():
+        stacks.sampler.sample(stop=None)
+        return [place.activity for place in stacks.take().times]
+
+    time.now += 1
+    assert sample() == ["framework"]
+    stack[0] = "code"
+    time.now += 3
+    stacks.sampler.look_if_overdue()
+    stack[0] = "launch"
+    time.now += 0.001
+    if skipped_since:
+        stacks.sampler.skip()
+    assert sample() == [blamed]
+    time.now += 1
+    assert sample() == ["launch"]
+
+
 def test_a_peak_that_only_the_watcher_saw_is_the_windows(time):
     in_use = iter([10, 70, 20, 30])
     memory = MemoryCollector(lambda: Allocator(in_use_bytes=next(in_use), peak_bytes=99))
