@@ -13,7 +13,8 @@ from .pairs import format_added, interleave, print_row, silence_logs
 
 MB = 1e6
 IMPORTS = """
-import time, {framework}
+import gc, time, {framework}
+gc.collect()  # or the one that the framework has made due may fall in the timed part
 started = time.perf_counter()
 from utilcallbacks.{framework} import GPUMonitor
 GPUMonitor()
