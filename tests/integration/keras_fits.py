@@ -234,7 +234,7 @@ def test_two_monitors_at_once():
 
 
 @pytest.mark.parametrize("monitored", [False, True])
-@needs("keras", "3.12", "may keep the data itself")
+@needs("keras", "3.16", "may keep the data itself")
 def test_the_data_is_freed_as_the_fit_returns(monitored):
     """It must not wait for a garbage collection, as its iterators hold threads and batches."""
     net = model()

@@ -122,7 +122,7 @@ WORDS = ["red", "green", "blue", "dark red"]
         pytest.param(
             lambda: layers.Discretization([6.0, 8.0], output_mode="one_hot"),
             [5.0, 9.0, 7.0, 5.0],
-            marks=needs("keras", "3.12", "may not run it at all"),
+            marks=needs("keras", "3.16", "may not run it at all"),
         ),
     ],
     ids=["strings", "text", "hashing", "integers", "categories", "buckets"],
