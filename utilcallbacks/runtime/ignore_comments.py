@@ -1,6 +1,5 @@
 """Finds the `# utilcallbacks: ignore[code, ...]` comments in a source file."""
 
-import ast
 import re
 import tokenize
 from collections.abc import Sequence
@@ -10,6 +9,13 @@ from .interrupts import suppress
 # What follows "ignore", up to the closing bracket, another comment, or a reason after a dash.
 _COMMENT = re.compile(r"#\s*utilcallbacks:\s*ignore(.*?)(?:\]|#|\s[-\u2013\u2014]+\s|$)")
 _AROUND_A_CODE = " \t[(){}:='\""
+_BETWEEN_STATEMENTS = (
+    tokenize.COMMENT,
+    tokenize.DEDENT,
+    tokenize.INDENT,
+    tokenize.NEWLINE,
+    tokenize.NL,
+)
 
 
 def find_comments(lines: Sequence[str]) -> dict[int, tuple[str, ...]]:
@@ -43,20 +49,25 @@ def ignored_by_line(
     if not comments:
         return {}
     by_line = dict(comments)
-    for statement in _simple_statements("".join(lines)):
+    for statement in _statements(lines):
         if codes := tuple(code for number in statement for code in comments.get(number, ())):
             by_line.update(dict.fromkeys(statement, codes))
     return by_line
 
 
-def _simple_statements(source: str) -> list[range]:
-    """The line numbers of each statement that has no body."""
-    try:
-        tree = ast.parse(source)
-    except (SyntaxError, ValueError):  # a cell with magics, or a file edited since
-        return []
-    return [
-        range(node.lineno, (node.end_lineno or node.lineno) + 1)
-        for node in ast.walk(tree)
-        if isinstance(node, ast.stmt) and not hasattr(node, "body") and not hasattr(node, "cases")
-    ]
+def _statements(lines: Sequence[str]) -> list[range]:
+    """The line numbers of each simple statement, and of each header such as `if ...:`.
+
+    This may run on a background thread, so it must not use `ast`: on Python 3.11 two threads that
+    parse at once can raise SystemError in each other.
+    """
+    statements = []
+    first = None
+    with suppress(tokenize.TokenError, SyntaxError):  # a cell with magics, or a file edited since
+        for token in tokenize.generate_tokens(iter(lines).__next__):
+            if token.type == tokenize.NEWLINE and first:
+                statements.append(range(first, token.start[0] + 1))
+                first = None
+            elif token.type not in _BETWEEN_STATEMENTS:
+                first = first or token.start[0]
+    return statements

@@ -87,9 +87,9 @@ def test_a_file_is_searched_for_ignore_comments_once(tmp_path, monkeypatch):
     file = tmp_path / "long.py"
     file.write_text("f(x)\n" * 50 + "f(\n  x,  # utilcallbacks: ignore[cpu-op, host-sync]\n)\n")
     parsed = []
-    parse = ignore_comments._simple_statements
+    parse = ignore_comments._statements
     monkeypatch.setattr(
-        ignore_comments, "_simple_statements", lambda text: parsed.append(1) or parse(text)
+        ignore_comments, "_statements", lambda text: parsed.append(1) or parse(text)
     )
     sources = Sources()
     ignored = [sources.site(str(file), line).ignored for line in range(1, 53)]
@@ -137,3 +137,21 @@ def test_a_string_is_no_ignore_comment():
 def test_an_ignore_comment_holds_in_source_that_is_not_python():
     lines = ["!echo (\n", "f(x)  # utilcallbacks: ignore[cpu-op]\n"]
     assert ignore_comments.find_comments(lines) == {2: ("cpu-op",)}
+
+
+def test_a_comment_covers_its_statement_without_the_parser_that_threads_share(monkeypatch):
+    lines = [
+        "# utilcallbacks: ignore[stalled]\n",
+        "if ready(  # utilcallbacks: ignore[host-sync]\n",
+        "    loss,\n",
+        "):\n",
+        "    y = svd(\n",
+        "        x,\n",
+        "    )  # utilcallbacks: ignore[cpu-op]\n",
+        "    z = y\n",
+    ]
+    with monkeypatch.context() as patch:
+        patch.delattr("ast.parse")
+        ignored = ignore_comments.ignored_by_line(lines, ignore_comments.find_comments(lines))
+    header = dict.fromkeys((2, 3, 4), ("host-sync",))
+    assert ignored == {1: ("stalled",)} | header | dict.fromkeys((5, 6, 7), ("cpu-op",))
