@@ -36,6 +36,11 @@ class Net(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.01, momentum=0.9)
 
 
+def paced(net, loss):
+    """An `after` that waits for the GPU, so that the fit does not end ahead of it."""
+    loss.item()  # utilcallbacks: ignore
+
+
 def fit(model=None, train=10, validation=None, monitor=None, callbacks=(), **options):
     """Train and return the report. `train` and `validation` are loaders, or numbers of steps."""
     monitor = monitor or GPUMonitor()

@@ -23,7 +23,9 @@ GPU_S = 0.1
 
 pytestmark = in_virtual_time
 virtual_time_reaches_the_pipeline = needs(
-    "keras", "3.16", "fetches beside TensorFlow's kernels, which virtual time cannot order"
+    "keras",
+    "3.16" if BACKEND == "tensorflow" else "3",
+    "fetches beside TensorFlow's kernels, which virtual time cannot order",
 )
 
 

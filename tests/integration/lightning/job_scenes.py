@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 import utilcallbacks.torch
 from tests.integration.kit import wait_until
 from tests.integration.kit_job import RANK
-from tests.integration.kit_lightning import QUIET, Net, loader
+from tests.integration.kit_lightning import QUIET, Net, loader, paced
 from tools.device import DEVICE, gpu
 from tools.simgpu import nvml
 from utilcallbacks.distributed.store_client import StoreClient
@@ -109,14 +109,9 @@ def fit(seen, net, data, epochs=1, busy=True, on=(0, 1), callbacks=(), **options
     seen.hooks = sum(len(w._post_accumulate_grad_hooks or ()) for w in net.parameters())
 
 
-def _keep_pace(net, loss):
-    """Wait for the GPU. On an older torch nothing else does, and the fit would end ahead of it."""
-    loss.item()  # utilcallbacks: ignore
-
-
 def healthy(seen):
     """Each epoch outlasts a few of the driver's readings, so that it has every metric."""
-    net = Net(0.05, after=_keep_pace)
+    net = Net(0.05, after=paced)
     fit(seen, net, loader(15), epochs=3, metrics="all", output_dir=seen.folder)
 
 
@@ -201,7 +196,7 @@ def cpu_ops(seen):
 
 
 def long_epoch(seen):
-    fit(seen, Net(0.03, after=_keep_pace), loader(30), report_interval=0.3)
+    fit(seen, Net(0.03, after=paced), loader(30), report_interval=0.3)
 
 
 def callbacks_on_our_key(seen):

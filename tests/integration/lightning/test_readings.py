@@ -6,16 +6,12 @@ import pynvml
 import pytest
 
 from tests.integration.kit import find, name, warnings
-from tests.integration.kit_lightning import Net, fit, loader
+from tests.integration.kit_lightning import Net, fit, loader, paced
 from tests.integration.kit_time import in_virtual_time
 from tools.simgpu.nvml import Process
 from utilcallbacks.lightning import GPUMonitor
 
 pytestmark = in_virtual_time
-
-
-def paced(module, loss):
-    loss.item()  # utilcallbacks: ignore
 
 
 def healthy(steps=12, **options):

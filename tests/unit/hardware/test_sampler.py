@@ -60,10 +60,10 @@ def sample(monkeypatch, clock):
     """Runs a sampler until its first reading, and returns it with the errors that it reported."""
     monkeypatch.setattr("utilcallbacks.hardware.sampler._STOP_TIMEOUT_S", HANG_S)
 
-    def sample(open_backend):
+    def sample(open_backend, **callbacks):
         monkeypatch.setattr(vendors, "open_backend", open_backend)
         errors = []
-        sampler = GpuSampler(0.2, False, errors.append)
+        sampler = GpuSampler(0.2, False, errors.append, **callbacks)
         sampler.watch((DEVICE,))
         sampler.start()
         assert sampler.reading.wait(HANG_S)
@@ -89,6 +89,15 @@ def test_a_vendor_with_no_gpu_leaves_anothers_listed():
     backend = vendors._AllVendors([listing, empty])
     assert len(backend.survey(Machine("Linux")).cards) == 1
     assert backend.open_index(0) is listing.gpus[0]
+
+
+def test_its_waking_is_announced_before_the_driver_is_called(sample):
+    events = []
+    backend = FakeBackend()
+    open_gpu = backend.open
+    backend.open = lambda device: events.append("driver") or open_gpu(device)
+    sample(lambda: backend, on_woken=lambda: events.append("woken"))
+    assert events[:2] == ["woken", "driver"]
 
 
 def test_readings_are_published_and_the_backend_is_closed(sample):
