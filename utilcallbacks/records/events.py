@@ -11,6 +11,10 @@ from .placement import Allocator
 FORMAT = "utilcallbacks"
 FORMAT_VERSION = 1
 
+# The call that ran. In any but "fit" nothing is trained: its one pass over the data is recorded
+# as an epoch, and its steps have the mode "train".
+Task = Literal["fit", "validate", "test", "evaluate", "predict"]
+
 
 class Start(Entry, frozen=True, tag="start"):
     """The first line of every record."""
@@ -29,6 +33,8 @@ class Start(Entry, frozen=True, tag="start"):
     rank: int = 0
     world_size: int = 1
     host: str | None = None  # recorded for a job only
+    name: str | None = None  # the user's label for the run
+    task: Task = "fit"
 
 
 class Epoch(Entry, frozen=True, tag="epoch"):
