@@ -19,6 +19,7 @@ CORE_METRICS = {
     "gpu/ops_on_gpu_pct",
     "gpu/step_ms",
     "gpu/input_wait_pct",
+    "host/ram_mib",
 }
 # A busy machine can make any fit slow in these ways.
 TIMED_CODES = {

@@ -21,6 +21,7 @@ from tests.integration.kit import whole
 from tests.virtual import fake_gpu
 from tests.virtual.clock import VirtualClock
 from utilcallbacks.engines.base import Engine, Tracer
+from utilcallbacks.hardware import ram
 from utilcallbacks.monitor.options import Options
 from utilcallbacks.monitor.run_monitor import RunMonitor
 from utilcallbacks.records.ops import HostWork, Trace
@@ -32,6 +33,7 @@ from utilcallbacks.runtime.sites import Sources
 
 MIB = 1 << 20
 CORES = 8
+HOST_BYTES = 16 << 30
 
 
 @contextmanager
@@ -45,6 +47,9 @@ def fake_torch():
         patch.setattr("utilcallbacks.hardware.vendors.open_backend", lambda: backend)
         patch.setattr("utilcallbacks.monitor.run_monitor.usable_cores", lambda: torch.cores)
         patch.setattr("os.cpu_count", lambda: CORES)
+        patch.setattr(ram, "of_this_process", lambda: ram.Ram(torch.ram_bytes, torch.ram_bytes))
+        patch.setattr(ram, "available_bytes", lambda: HOST_BYTES - torch.ram_bytes)
+        patch.setattr("utilcallbacks.collectors.host_ram.worker_pids", list)
         yield torch
         clock.close()
 
@@ -94,6 +99,7 @@ class FakeTorch:
     def __init__(self, clock):
         self.clock = clock
         self.cores = CORES  # that the process may use
+        self.ram_bytes = 500 * MIB  # that it holds
         self.gpu = fake_gpu.FakeGpu(clock)
         self.sources = _Sources()
         self.engine = _Engine(self)
@@ -186,6 +192,7 @@ class _Engine(Engine):
         self.compile = None
         self.slow_settings = ()
         self.in_use_bytes = 100 * MIB
+        self._peak_bytes = 0
         self._gpu = torch.gpu
 
     def placement(self):
@@ -195,7 +202,8 @@ class _Engine(Engine):
         return tuple(Device(label, cuda_ordinal=0) for label in labels)
 
     def allocator(self):
-        return Allocator(self.in_use_bytes, reserved_bytes=self.in_use_bytes)
+        self._peak_bytes = max(self._peak_bytes, self.in_use_bytes)
+        return Allocator(self.in_use_bytes, self._peak_bytes, reserved_bytes=self.in_use_bytes)
 
     def stream(self):
         return self._gpu

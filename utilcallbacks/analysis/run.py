@@ -18,11 +18,14 @@ from ..records.placement import Allocator, Placement, ValidationMemory
 from ..records.setup import Pipeline, Settings
 from ..records.thresholds import LIMITS
 from ..records.timing import Window
+from .peak import Peak
+from .ram import RamHistory
 from .series import Chart, EpochTable, Thinned
 from .totals import Latest, Totals, add_uses, highest
 
 _MAX_KEPT = 200  # pieces of work, stalls or failures; more would only repeat them
 _MAX_POINTS = 64
+_RECENT_WINDOWS = 5
 
 
 class SeenWork(NamedTuple):
@@ -70,8 +73,12 @@ class Run:
         self.uses: dict[str, GpuUse] = {}  # by the GPU's label, over the whole run
         self.allocator: Allocator | None = None
         self.steady_retries = 0  # of the allocator, after warm-up
-        self.peak_bytes: int | None = None
+        self.peak = Peak()
+        self.steady_peak = Peak()  # without first steps, and those that compiled or tuned
         self.reserved_bytes: int | None = None
+        # What the GPUs held outside the allocator's pool, in each of the latest windows.
+        self.outside_pool: deque[int] = deque(maxlen=_RECENT_WINDOWS)
+        self.ram = RamHistory()
         # Memory in use after steps: through each of the latest epochs, and at each epoch's end.
         self.in_epochs: deque[Thinned[tuple[int, int]]] = deque([Thinned(_MAX_POINTS)], maxlen=4)
         self.across_epochs: Thinned[tuple[int, int]] = Thinned(_MAX_POINTS)
@@ -86,6 +93,7 @@ class Run:
         self.degraded: list[Degraded] = []
         self.end: End | None = None
         self.elapsed_s = 0.0
+        self._epoch_peak = Peak()
         self._sightings: dict[object, _Sightings] = {}
         self._traced: dict[Mode, int] = {"train": 0, "validation": 0}
         self._bursts = dict(self._traced)
@@ -96,11 +104,7 @@ class Run:
             case Window():
                 self._add_window(entry)
             case Epoch():
-                self.epochs.add(entry)
-                self.leads |= entry.of_job
-                if points := self.in_epochs[-1].items():
-                    self.across_epochs.add(points[-1])
-                    self.in_epochs.append(Thinned(_MAX_POINTS))
+                self._add_epoch(entry)
             case Trace():
                 self._add_trace(entry)
             case Placement():
@@ -146,6 +150,22 @@ class Run:
     def capacity(self) -> int | None:
         """The memory of the run's GPUs, in bytes."""
         return sum(gpu.capacity or 0 for gpu in self.gpus) or None
+
+    @property
+    def peak_bytes(self) -> int | None:
+        """The most that the run's tensors held."""
+        return self.peak.bytes
+
+    @property
+    def peak_is_lower_bound(self) -> bool:
+        """Whether they may have held more, as when something before the fit went higher."""
+        return self.peak.is_lower_bound
+
+    @property
+    def ops_not_counted(self) -> str | None:
+        """What the latest traced training step ran that its share of ops leaves out."""
+        trace = self.traces.get("train")
+        return trace.not_counted if trace else None
 
     @property
     def device_bytes(self) -> int | None:
@@ -209,12 +229,28 @@ class Run:
             if self.allocator and not window.warm_up:
                 self.steady_retries += max((now.retries or 0) - (self.allocator.retries or 0), 0)
             self.allocator = now
-        self.peak_bytes = highest(self.peak_bytes, window.peak_bytes)
-        self.reserved_bytes = highest(self.reserved_bytes, reserved_bytes(window))
+            self.reserved_bytes = highest(self.reserved_bytes, now.reserved_bytes)
+        self.peak.add(window)
+        self.steady_peak.add_steady(window)
+        self._epoch_peak.add(window)
+        if (outside := _outside_pool(window)) is not None:
+            self.outside_pool.append(outside)
+        if window.ram:
+            self.ram.add(window.ram, window.warm_up)
         for point in window.after_steps:
             self.in_epochs[-1].add(point)
         for moment in window.moments:
             self.chart.add(moment)
+
+    def _add_epoch(self, epoch: Epoch) -> None:
+        is_lower_bound = epoch.peak_is_lower_bound or self._epoch_peak.is_lower_bound
+        self.epochs.add(replace(epoch, peak_is_lower_bound=is_lower_bound))
+        self._epoch_peak = Peak()
+        self.leads |= epoch.of_job
+        self.ram.end_epoch()
+        if points := self.in_epochs[-1].items():
+            self.across_epochs.add(points[-1])
+            self.in_epochs.append(Thinned(_MAX_POINTS))
 
     def _add_placement(self, placement: Placement) -> None:
         self.placement = placement
@@ -247,13 +283,14 @@ class Run:
             seen.burst = (mode, self._bursts[mode])
 
 
-def reserved_bytes(window: Window) -> int | None:
-    """The allocator's pool. Where the engine does not say, the driver's figure for the process."""
-    if window.allocator is None:
-        return None
-    if window.allocator.reserved_bytes is not None:
-        return window.allocator.reserved_bytes
-    return sum(use.own_bytes or 0 for use in window.cards) or None
+def _outside_pool(window: Window) -> int | None:
+    """What CUDA's context and other programs held. Without the pool's size, only the latter."""
+    used = sum(use.used_bytes or 0 for use in window.cards)
+    pool = window.allocator.reserved_bytes if window.allocator else None
+    if pool is None:
+        pool = sum(use.own_bytes or 0 for use in window.cards) or None
+    # The driver is read at other moments, so it may have missed a pool that came and went.
+    return used - pool if used and pool is not None and used >= pool else None
 
 
 def _stray_bytes(placement: Placement) -> int:

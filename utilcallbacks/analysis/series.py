@@ -80,6 +80,7 @@ class EpochTable:
     def __init__(self) -> None:
         self._numbers = array("q")
         self._values = array("d")
+        self._lower_bounds = bytearray()
         self._layouts: list[tuple[int, tuple[str, ...]]] = []  # (first row, its keys)
 
     def add(self, epoch: Epoch) -> None:
@@ -87,6 +88,7 @@ class EpochTable:
         if not self._layouts or self._layouts[-1][1] != keys:
             self._layouts.append((len(self._numbers), keys))
         self._numbers.append(epoch.epoch)
+        self._lower_bounds.append(epoch.peak_is_lower_bound)
         self._values.append(epoch.end_s)
         self._values.extend(math.nan if v is None else v for v in epoch.metrics.values())
 
@@ -101,4 +103,5 @@ class EpochTable:
             keys = layouts.get(row, keys)
             end_s = next(values)
             pairs = zip(keys, values, strict=False)
-            yield Epoch(number, end_s, {k: None if math.isnan(v) else v for k, v in pairs})
+            metrics = {key: None if math.isnan(value) else value for key, value in pairs}
+            yield Epoch(number, end_s, metrics, peak_is_lower_bound=bool(self._lower_bounds[row]))

@@ -90,7 +90,11 @@ def _print_report(out: Console, report: RunReport) -> None:
         out.print()
         _print_finding(out, finding)
     out.print()
-    print_table(out, None, display.headline(report))
+    print_table(out, None, [(name, text.plain(value)) for name, value in display.headline(report)])
+    if memory := display.memory_rows(report):
+        out.print()
+        out.print(f"{display.MEMORY_TITLE}{display.of_rank(report)}", style="dim")
+        print_table(out, None, memory)
     if rows := display.time_rows(report):
         out.print()
         print_table(out, display.TIME_COLUMNS, [display.time_cells(row) for row in rows])

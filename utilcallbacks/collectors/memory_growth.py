@@ -17,12 +17,14 @@ Points = tuple[tuple[int, int], ...]  # each a step's number, and the bytes in u
 class GrowthReadings:
     """Decides after which steps to read, and keeps the readings.
 
-    `due` has the step count of each mode from which the next reading is wanted.
+    `due` has the step count of each mode from which the next reading is wanted. `read_ram` is
+    called at the end of each epoch, which is where the host's RAM can be compared.
     """
 
-    def __init__(self, read: Callable[[], Allocator | None]) -> None:
+    def __init__(self, read: Callable[[], Allocator | None], read_ram: Callable[[], None]) -> None:
         self.due: dict[Mode, float] = {"train": 0, "validation": math.inf}
         self._read = read
+        self._read_ram = read_ram
         self._epochs_ended = 0
         self._first_step: dict[Mode, int] = {"train": 0, "validation": 0}
         self._last_epoch_steps = 0
@@ -37,9 +39,12 @@ class GrowthReadings:
         """An epoch too short for a reading of its own gets one here."""
         if not warm_up and done - self._first_step["train"] < 2:
             self.after_training_step(done, warm_up)
+        self._read_ram()
         self._epochs_ended += 1
 
     def validation_begin(self, done: int) -> None:
+        if not done:  # or training's latest peak would be set apart with validation's first step
+            self._read()
         self._first_step["validation"] = done
         self.due["validation"] = done if self._reads_closely else math.inf
 

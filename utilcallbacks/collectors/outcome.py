@@ -2,13 +2,17 @@
 
 import re
 
+from msgspec.structs import replace
+
 from ..engines.base import Engine
 from ..records.base import Site
 from ..records.events import End, OutOfMemory
+from ..records.placement import Allocator
 from ..runtime.sites import Sources
 from .memory import MemoryCollector
 
-_REQUEST = re.compile(r"(?i)(?:tried|trying) to allocate ([\d.]+) ?([KMGT]?)i?B")
+_SIZE = r"(\d+(?:\.\d+)?) ?([KMGT]?)i?B(?:ytes)?"
+_REQUEST = rf"(?:(?:tried|trying) to allocate|requested size:) {_SIZE}"
 _POWERS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
 
 
@@ -29,13 +33,38 @@ def end_entry(end_s: float, error: BaseException | None, out_of_memory: OutOfMem
 def read_out_of_memory(
     engine: Engine, memory: MemoryCollector, sources: Sources, error: BaseException
 ) -> OutOfMemory | None:
-    """The allocator, the request and the user's line, if `error` says that memory ran out."""
+    """The allocator, the request and the user's line, if `error` says that memory ran out.
+
+    By now the failed op's tensors are free, so only the error's text has that moment's figures.
+    """
     if not engine.is_out_of_memory(error):
         return None
-    request = _REQUEST.search(str(error))
-    requested = int(float(request[1]) * 1024 ** _POWERS[request[2].upper()]) if request else None
+    text = str(error)
     memory.fold()
-    return OutOfMemory(memory.latest, requested, _innermost_own_line(error, sources))
+    allocator = memory.latest and replace(memory.latest, devices=())
+    in_use = _size_in(text, rf"{_SIZE} is allocated by PyTorch")
+    unused = _size_in(text, rf"{_SIZE} is reserved by PyTorch but unallocated")
+    if in_use is not None and unused is not None:
+        allocator = Allocator(
+            in_use_bytes=in_use,
+            reserved_bytes=in_use + unused,
+            limit_bytes=_size_in(text, rf"{_SIZE} allowed"),
+            expandable=bool(allocator and allocator.expandable),
+        )
+    return OutOfMemory(
+        allocator=allocator,
+        requested_bytes=_size_in(text, _REQUEST),
+        site=_innermost_own_line(error, sources),
+        read_later=in_use is None or unused is None,
+        total_bytes=_size_in(text, rf"total capaci?ty of {_SIZE}"),
+        free_bytes=_size_in(text, rf"of which {_SIZE} is free"),
+        cap_setting=engine.cap_setting,
+    )
+
+
+def _size_in(text: str, pattern: str) -> int | None:
+    found = re.search(pattern, text, re.IGNORECASE)
+    return int(float(found[1]) * 1024 ** _POWERS[found[2].upper()]) if found else None
 
 
 def _innermost_own_line(error: BaseException, sources: Sources) -> Site | None:

@@ -19,6 +19,7 @@ def rank_rows(summaries: Sequence[RankSummary], world_size: int) -> list[RankRep
             mem_peak_mib=s.standing.mem_peak_mib,
             wait_pct=None if s.standing.held is None else round(100 * s.standing.held, 2),
             outcome=s.standing.outcome or "unfinished",
+            peak_is_lower_bound=s.standing.peak_is_lower_bound,
         )
         for s in summaries
     }

@@ -44,6 +44,8 @@ def _standing(run: Run) -> RankMetrics:
         util_pct=run.util_pct,
         step_ms=None if step_s is None else 1e3 * step_s,
         mem_peak_mib=None if run.peak_bytes is None else run.peak_bytes / MIB,
+        peak_is_lower_bound=run.peak_is_lower_bound,
+        ops_not_counted=run.ops_not_counted,
         outcome=run.end.outcome if run.end else None,
         error=run.end.error if run.end else None,
         lately=_time_shares(run, run.latest.totals, run.latest_waits) if has_slowed else None,

@@ -5,8 +5,8 @@ monitor's guard then turns that part off and logs it. All are called on the trai
 they say otherwise, and none may wait for the GPU.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from ..records.base import Mode
 from ..records.environment import Build
@@ -39,6 +39,10 @@ class Tracer:
         self.syncs: set[Position] = set()
         # Called where the step's memory use may be at its highest. It takes about 100 µs.
         self.on_peak: Callable[[], None] = lambda: None
+        # Called after a step with a device's label, and the most bytes that it had in use there.
+        self.on_level: Callable[[str, int], None] = lambda label, in_use_bytes: None
+        # Why `begin` last declined a step, as in "ops, as ...". It is shown if none is ever traced.
+        self.declined: str | None = None
 
     def begin(self, mode: Mode, batch: object) -> bool:
         """Start tracing the next step. Return False to decline; `end` is then not called."""
@@ -76,6 +80,20 @@ class DeviceStream:
         return lambda: None
 
 
+class ResetListener(NamedTuple):
+    """What to call on each side of the user's reset of a peak counter, on the user's thread."""
+
+    before: Callable[[], None]
+    after: Callable[[], None]
+
+    def around(self, reset: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `reset` between the two. It has the form that `Patches.wrap` takes."""
+        self.before()
+        result = reset(*args, **kwargs)
+        self.after()
+        return result
+
+
 class Engine:
     """Answers questions about one model, using the framework that trains it."""
 
@@ -84,6 +102,8 @@ class Engine:
     step_fetches_batch = False
     # Keras fetches the batch before the step begins, and passes it to the step function.
     step_takes_batch = False
+    # The call or variable with which the user caps the allocator.
+    cap_setting: str | None = None
 
     def note_result(self, result: object) -> None:
         """Receive what Keras's step function has just returned."""
@@ -103,6 +123,13 @@ class Engine:
     def allocator(self) -> Allocator | None:
         """Read the allocator's statistics. Also called on a background thread."""
         return None
+
+    def peak_counters(self) -> Mapping[str, int]:
+        """Read the GPUs' peak counters by label, if the first step is to make the weights."""
+        return {}
+
+    def watch_resets(self, listener: ResetListener) -> None:
+        """Report each reset of a peak counter until `close`. Called once, after `devices`."""
 
     def stream(self) -> DeviceStream:
         """Return the stream that training runs on. Called once, after `devices`."""

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..records.placement import LayerBytes, Placement, Stray, TensorKind
+from ..records.placement import Held, LayerBytes, Placement, Stray, TensorKind
 
 _MAX_LAYERS = 100  # keeps a record's line small, whatever the model
 
@@ -19,9 +19,12 @@ class TensorEntry(NamedTuple):
     elements: int
     float64: bool = False
     offloaded: bool = False
+    copies: float = 1  # how many times its bytes this process's GPUs hold between them
 
 
-def summarize(tensors: Iterable[TensorEntry], separator: str = ".") -> Placement | None:
+def summarize(
+    tensors: Iterable[TensorEntry], gradient_bytes: int, separator: str = "."
+) -> Placement | None:
     """Add the tensors up. Return None if the model has no weights yet."""
     entries = list(tensors)
     model = [tensor for tensor in entries if tensor.kind in ("weight", "buffer")]
@@ -41,7 +44,17 @@ def summarize(tensors: Iterable[TensorEntry], separator: str = ".") -> Placement
         strays=_strays(entries, model, separator) if uses_gpu else (),
         layers=_bytes_by_layer(model, separator),
         float64_bytes=sum(tensor.bytes for tensor in model if tensor.float64),
+        held=Held(
+            weight_bytes=held_bytes(model),
+            gradient_bytes=gradient_bytes,
+            optimizer_bytes=held_bytes(t for t in entries if t.kind == "optimizer-state"),
+        ),
     )
+
+
+def held_bytes(tensors: Iterable[TensorEntry]) -> int:
+    """The GPU memory that these tensors take, over all devices."""
+    return round(sum(tensor.bytes * tensor.copies for tensor in tensors if tensor.device))
 
 
 def _strays(

@@ -5,6 +5,7 @@ import math
 import multiprocessing.process
 import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,23 +24,28 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 
 def _quotas(root: Path) -> list[float]:
-    """The quotas, in cores, of this process's cgroup (version 2 or 1) and of those above it."""
-    mount = root / "sys/fs/cgroup"
+    """The quotas, in cores, of this process's cgroups."""
     quotas = []
-    for line in _text(root / "proc/self/cgroup").splitlines() or ["0::/"]:
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = Path(path.lstrip("/"))
-        for folder in (mount / controllers / part for part in (group, *group.parents)):
-            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            words = " ".join(_text(folder / name) for name in names).split()
+    for folder in cgroup_folders(root, "cpu"):
+        for names in (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us")):
+            words = " ".join(read_text(folder / name) for name in names).split()
             if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
                 quotas.append(int(words[0]) / int(words[1]))
     return quotas
 
 
-def _text(path: Path) -> str:
+def cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup (version 2 or 1), and of those above it."""
+    for line in read_text(root / "proc/self/cgroup").splitlines() or ["0::/"]:
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            for part in (group, *group.parents):
+                yield root / "sys/fs/cgroup" / controllers / part
+
+
+def read_text(path: Path) -> str:
+    """A system file's text, which is empty if it cannot be read."""
     try:
         return path.read_text(errors="replace")
     except OSError as error:
@@ -49,20 +55,20 @@ def _text(path: Path) -> str:
 
 
 class ProcessUse:
-    """Measures this process's CPU time and resident memory. One thread owns it."""
+    """Measures this process's CPU time. One thread owns it."""
 
     def __init__(self) -> None:
         self._at = clock.now()
         self._cpu_s = time.process_time()
 
-    def read(self) -> tuple[float, int]:
-        """Percent of one core since the last call, and bytes resident now."""
+    def read(self) -> float:
+        """Percent of one core since the last call."""
         at = clock.now()
         cpu_s = time.process_time()
         pct = 100 * (cpu_s - self._cpu_s) / max(at - self._at, 1e-9)
         self._at = at
         self._cpu_s = cpu_s
-        return pct, psutil.Process().memory_info().rss
+        return pct
 
 
 class _Counters(NamedTuple):
@@ -90,7 +96,7 @@ class Workers:
         read_bytes = 0
         busy_threads = 0
         waits_for_disk = []
-        for pid in _worker_pids():
+        for pid in worker_pids():
             with contextlib.suppress(psutil.Error, OSError):
                 worker = psutil.Process(pid)
                 counters = _read_counters(worker)
@@ -129,7 +135,7 @@ def _busy_threads(counters: _Counters) -> int:
     return sum(seconds > threshold_s for seconds in cpu_s)
 
 
-def _worker_pids() -> list[int]:
+def worker_pids() -> list[int]:
     """The PIDs of the loaders' workers, which are daemons started through `multiprocessing`.
 
     Other children may be ranks or loggers. `active_children` is not used, as it would also reap

@@ -5,6 +5,7 @@ from functools import partial
 from ..collectors.garbage import CollectionTimer
 from ..collectors.gpu import GpuAggregator
 from ..collectors.gpu_waits import GpuWaitTimer
+from ..collectors.host_ram import RamCollector
 from ..collectors.loader import LoaderCollector
 from ..collectors.memory import MemoryCollector
 from ..collectors.memory_growth import GrowthReadings
@@ -18,9 +19,11 @@ from ..collectors.stacks import StackCollector
 from ..collectors.stalls import StallDetector
 from ..collectors.step_times import StepTimer
 from ..collectors.steps import StepCounter
-from ..engines.base import Engine, Tracer
+from ..engines.base import Engine, ResetListener, Tracer
 from ..hardware.host import ProcessUse
 from ..hardware.sampler import GpuSampler
+from ..records.base import Mode
+from ..records.setup import Compile
 from ..runtime.garbage import FullCollections
 from ..runtime.guard import Guard, Part
 from ..runtime.sites import Sources
@@ -67,21 +70,15 @@ class Collectors:
         self.gpu = protect(Part.GPU_READINGS, GpuAggregator(self.sampler, started_at))
         self.host = protect(Part.HOST_READINGS, ProcessUse())
 
-        # Memory.
-        self.memory = protect(Part.MEMORY_READINGS, MemoryCollector(engine.allocator))
-        self.growth = GrowthReadings(self.memory.read)
-        self.read_out_of_memory = wrap(
-            Part.MEMORY_READINGS, partial(read_out_of_memory, engine, self.memory, sources)
-        )
-
         # Time.
         self.read_stream = wrap(Part.STEP_TIMING, engine.stream)
         self.gpu_waits = protect(Part.STEP_TIMING, GpuWaitTimer())
         self.phases = PhaseTimer(self.gpu_waits)
         self.take_phases = wrap(Part.STEP_TIMING, self.phases.take)
         self.steps = StepCounter(self.phases)
-        compiled = wrap(Part.COMPILES, engine.compiled)
-        self.step_times = protect(Part.STEP_TIMING, StepTimer(self.steps, self.phases, compiled))
+        self._read_compiled = wrap(Part.COMPILES, engine.compiled)
+        step_times = StepTimer(self.steps, self.phases, self._check_for_set_up)
+        self.step_times = protect(Part.STEP_TIMING, step_times)
         self.garbage = protect(
             Part.STEP_TIMING, CollectionTimer(self.phases, self.gpu_waits, sources)
         )
@@ -90,10 +87,23 @@ class Collectors:
         )
         self.loader = protect(Part.LOADER_READINGS, LoaderCollector(self.phases))
 
+        # Memory.
+        memory = MemoryCollector(engine.allocator, self._window_has_a_step)
+        self.memory = protect(Part.MEMORY_READINGS, memory)
+        self.memory.start_from(engine.peak_counters)
+        resets = ResetListener(self.memory.before_reset, self.memory.after_reset)
+        self.watch_resets = wrap(Part.MEMORY_READINGS, partial(engine.watch_resets, resets))
+        self.ram = protect(Part.HOST_READINGS, RamCollector(self.steps.done))
+        self.growth = GrowthReadings(self.memory.read, self.ram.read_own)
+        self.read_out_of_memory = wrap(
+            Part.MEMORY_READINGS, partial(read_out_of_memory, engine, self.memory, sources)
+        )
+
         # Ops. With `trace_ops` off, or if the engine has no tracer, it is one that sees nothing.
         tracer = wrap(Part.OP_TRACING, engine.tracer)() if options.trace_ops else None
         self.tracer = tracer or Tracer()
         self.tracer.on_peak = self.memory.publish
+        self.tracer.on_level = self.memory.note_level
         ops = OpCollector(
             self.tracer,
             recorder.run,
@@ -101,6 +111,7 @@ class Collectors:
             memory=self.memory,
             read_placement=wrap(Part.PLACEMENT, engine.placement),
             gpu_used_bytes=self.sampler.used_bytes,
+            steps_done=self.steps.done,
         )
         self.ops = protect(Part.OP_TRACING, ops)
 
@@ -113,3 +124,14 @@ class Collectors:
             options.stall_timeout, self.phases, self.steps, self.stack_reader, self.sampler
         )
         self.stalls = protect(Part.WATCHDOG, stalls)
+
+    def _window_has_a_step(self) -> bool:
+        """Whether a step has begun since the last window closed, which took the phases' times."""
+        phases = (own.in_step for own in self.steps.of.values())
+        return any(phase is self.phases.current or phase.seconds for phase in phases)
+
+    def _check_for_set_up(self, mode: Mode, batch: object) -> Compile | None:
+        """Asks what a first or slow step compiled. Neither its time nor its peak is then steady."""
+        compiled = self._read_compiled(mode, batch)
+        self.memory.after_step(mode, compiled is not None)
+        return compiled

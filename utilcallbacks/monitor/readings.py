@@ -98,4 +98,5 @@ class Readings:
             if stream := collectors.read_stream():
                 collectors.gpu_waits.use_stream(stream)
             collectors.memory.read()
+            collectors.watch_resets()
         self.devices = devices  # last: the watcher's thread starts to sample once it sees them

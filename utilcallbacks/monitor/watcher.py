@@ -98,6 +98,7 @@ class Watcher:
         if now - self._memory_read_at >= memory_s * _NEARLY_DUE:
             self._memory_read_at = now
             collectors.memory.publish()
+            collectors.ram.sample()
         if now - self._checked_at >= check_s * _NEARLY_DUE:
             self._checked_at = now
             self._gpu_idles = bool(self._read_gpu_idles())

@@ -80,7 +80,7 @@ class Windows:
         steps = collectors.step_times.take() or StepTimes()
         memory = collectors.memory.take() or MemoryUse()
         stacks = collectors.stacks.take() or Stacks()
-        gpu = collectors.gpu.window(now, steps.pauses, memory.peak_bytes) or GpuWindow()
+        gpu = collectors.gpu.window(now, steps.pauses, memory.charted_bytes) or GpuWindow()
         paused_s = sum(pause.end - pause.start for pause in steps.pauses)
         return Window(
             end_s=round(now - self._started_at, 4),
@@ -106,6 +106,8 @@ class Windows:
             moments=gpu.moments,
             allocator=memory.allocator,
             peak_bytes=memory.peak_bytes,
+            peak_bounds=memory.peak_bounds,
+            ram=collectors.ram.take(),
             after_steps=collectors.growth.take("train"),
             loader=collectors.loader.take(),
         )

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from ..analysis.run import Run, reserved_bytes
+from ..analysis.peak import Peak
+from ..analysis.run import Run
 from ..analysis.totals import Totals, highest
 from ..records.timing import Window
 from ..records.units import MIB
@@ -50,14 +51,23 @@ class Stretch:
 
     warm_up: Totals = field(default_factory=Totals)
     steady: Totals = field(default_factory=Totals)
-    peak_bytes: int | None = None
+    peak: Peak = field(default_factory=Peak)
     reserved_bytes: int | None = None
+    ram_bytes: int | None = None
     device_is_behind: bool = False  # so the host's time in a step says nothing of its length
 
     def add(self, window: Window) -> None:
         (self.warm_up if window.warm_up else self.steady).add(window)
-        self.peak_bytes = highest(self.peak_bytes, window.peak_bytes)
-        self.reserved_bytes = highest(self.reserved_bytes, reserved_bytes(window))
+        self.peak.add(window)
+        if window.allocator:
+            self.reserved_bytes = highest(self.reserved_bytes, window.allocator.reserved_bytes)
+        if window.ram:
+            self.ram_bytes = highest(self.ram_bytes, window.ram.peak_bytes)
+
+    @property
+    def peak_is_lower_bound(self) -> bool:
+        """Whether the true peak may be above `gpu/mem_peak_mib`."""
+        return self.peak.is_lower_bound
 
     @property
     def timed(self) -> Totals:
@@ -91,13 +101,14 @@ def core_metrics(run: Run, stretch: Stretch, gpus: Mapping[str, GpuMetrics]) -> 
         {
             "gpu/util_pct": _mean(gpu.util_pct for gpu in gpus.values()),
             "gpu/idle_pct": 100 * idle / sum(seconds_at.values()) if seconds_at else None,
-            "gpu/mem_peak_mib": _mib(stretch.peak_bytes),
+            "gpu/mem_peak_mib": _mib(stretch.peak.bytes),
             "gpu/mem_reserved_mib": _mib(stretch.reserved_bytes),
             "gpu/mem_device_mib": _mib(_sum(gpu.used_bytes for gpu in gpus.values())),
             "gpu/weights_on_gpu_pct": run.placement.on_gpu_pct if run.placement else None,
             "gpu/ops_on_gpu_pct": trace.on_gpu_pct if trace else None,
             "gpu/step_ms": None if step_s is None else 1e3 * step_s,
             "gpu/input_wait_pct": min(100 * waiting / timed.seconds, 100) if input_known else None,
+            "host/ram_mib": _mib(stretch.ram_bytes),
         }
     )
 
@@ -107,9 +118,9 @@ def extra_metrics(
     stretch: Stretch,
     gpus: Mapping[str, GpuMetrics],
     seconds: float,
-    host: tuple[float, int] | None,
+    cpu_pct: float | None,
 ) -> Metrics:
-    """What `metrics="all"` adds. `host` is this process's CPU percent and resident bytes."""
+    """What `metrics="all"` adds. `cpu_pct` is this process's use of the CPU."""
     seconds_at = _pooled(gpus.values())
     timed = stretch.timed
     each = gpus.values()
@@ -125,8 +136,7 @@ def extra_metrics(
         "gpu/sm_active_pct": _mean(gpu.mean("sm_active_pct") for gpu in each),
         "gpu/tensor_active_pct": _mean(gpu.mean("tensor_active_pct") for gpu in each),
         "gpu/samples_per_s": samples / timed.seconds if samples and timed.seconds > 0 else None,
-        "host/cpu_pct": host[0] if host else None,
-        "host/ram_mib": _mib(host[1]) if host else None,
+        "host/cpu_pct": cpu_pct,
     }
     labels = run.placement.devices if run.placement else ()
     for label in labels if len(labels) > 1 else ():

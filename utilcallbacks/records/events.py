@@ -44,6 +44,7 @@ class Epoch(Entry, frozen=True, tag="epoch"):
     end_s: float
     metrics: dict[str, float | None]
     of_job: bool = False  # they cover the job's ranks, and not this process alone
+    peak_is_lower_bound: bool = False  # on another rank; this one's windows tell of its own
 
 
 class Stall(Entry, frozen=True, tag="stall"):
@@ -73,6 +74,12 @@ class OutOfMemory(Part, frozen=True):
     allocator: Allocator | None = None
     requested_bytes: int | None = None
     site: Site | None = None
+    # The error gave no figures, so `allocator` was read once the failed op had freed its memory.
+    read_later: bool = False
+    # These two are from the error. They, and then `allocator`, are of the GPU that ran out.
+    total_bytes: int | None = None
+    free_bytes: int | None = None
+    cap_setting: str | None = None  # what sets `allocator.limit_bytes`
 
 
 class End(Entry, frozen=True, tag="end"):

@@ -62,6 +62,7 @@ class RankReport(msgspec.Struct, frozen=True, kw_only=True):
     mem_peak_mib: float | None = None
     wait_pct: float | None = None  # of its time, for which collectives held it up
     outcome: str | None = None  # as a report's
+    peak_is_lower_bound: bool = False  # `mem_peak_mib` is "at least"
 
 
 class FindingError(RuntimeError):

@@ -86,6 +86,8 @@ class RankMetrics(Part, frozen=True, array_like=True):
     outcome: Literal["finished", "failed", "interrupted"] | None = None
     error: str | None = None
     lately: "RankMetrics | None" = None  # since its steps became slower, if they did
+    peak_is_lower_bound: bool = False
+    ops_not_counted: str | None = None
 
 
 class RankSummary(Part, frozen=True):

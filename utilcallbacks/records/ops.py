@@ -47,6 +47,7 @@ class Trace(Entry, frozen=True, tag="trace"):
     float32_matmul_flops: float = 0  # on the GPU, without tensor cores
     per_sample_loop: Site | None = None  # a line that takes the batch apart, sample by sample
     anomaly: Site | None = None  # the first line that ran under torch's anomaly detection
+    not_counted: str | None = None  # what ran but is in neither count, as in "compiled code"
 
     @property
     def on_gpu_pct(self) -> float | None:

@@ -37,6 +37,14 @@ class LayerBytes(Part, frozen=True):
     cpu_bytes: int
 
 
+class Held(Part, frozen=True):
+    """The GPU memory that the model needs whatever its batch. Each device's copy counts."""
+
+    weight_bytes: int  # with buffers
+    gradient_bytes: int  # in a training step
+    optimizer_bytes: int
+
+
 class Placement(Entry, frozen=True, tag="placement"):
     """The bytes of weights and buffers on the GPU and on the CPU.
 
@@ -51,12 +59,21 @@ class Placement(Entry, frozen=True, tag="placement"):
     strays: tuple[Stray, ...] = ()  # empty when the whole model is on the CPU
     layers: tuple[LayerBytes, ...] = ()
     float64_bytes: int = 0
+    held: Held | None = None
 
     @property
     def on_gpu_pct(self) -> float | None:
         """The percentage of those bytes that are on the GPU, or None if there are none."""
         total = self.gpu_bytes + self.cpu_bytes
         return 100 * self.gpu_bytes / total if total else None
+
+
+class DeviceMemory(Part, frozen=True):
+    """One device's part of a reading of the allocator."""
+
+    label: str
+    in_use_bytes: int
+    peak_bytes: int | None = None
 
 
 class Allocator(Part, frozen=True):
@@ -70,6 +87,35 @@ class Allocator(Part, frozen=True):
     retries: int | None = None  # times it had to free its cache to serve a request
     device_frees: int | None = None  # segments given back to the driver
     preallocates: bool = False  # it takes its pool up front, whatever the model needs
+    limit_is_default: bool = False  # the limit is all that the GPU had free, and so is no cap
+    expandable: bool = False  # its segments grow in place, which is the cure for fragmentation
+    devices: tuple[DeviceMemory, ...] = ()  # left out of a window
+
+
+class PeakBounds(Part, frozen=True):
+    """How well a window's peak is known. Its `peak_bytes` is the highest that was measured."""
+
+    fit_bytes: int  # the highest that was measured in the fit so far
+    ceiling_bytes: int | None = None  # the most that the window's peak can have been, if known
+    # The window's two figures without first steps, and those that compiled or tuned.
+    steady_bytes: int | None = None
+    steady_ceiling_bytes: int | None = None
+
+
+class RamPoint(Part, frozen=True, array_like=True):
+    """The data in the host's RAM at one moment. Mapped files are left out."""
+
+    step: int
+    own_bytes: int
+    workers_bytes: int
+
+
+class HostRam(Part, frozen=True):
+    """The RAM of this process and its loader's workers over one window."""
+
+    peak_bytes: int  # resident, with a page that they share counted once
+    available_bytes: int | None = None  # how much more they could have had
+    points: tuple[RamPoint, ...] = ()
 
 
 class ValidationMemory(Entry, frozen=True, tag="validation-memory"):

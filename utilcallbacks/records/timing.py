@@ -6,7 +6,7 @@ from msgspec.structs import force_setattr
 
 from .base import Entry, Mode, Part, Site
 from .gpus import GpuUse
-from .placement import Allocator
+from .placement import Allocator, HostRam, PeakBounds
 from .setup import Compile
 
 PhaseKind = Literal[
@@ -120,3 +120,5 @@ class Window(Entry, frozen=True, tag="window"):
     after_steps: tuple[tuple[int, int], ...] = ()  # (step, bytes in use when it had ended)
     loader: LoaderLoad | None = None
     moments: tuple[Moment, ...] = ()
+    peak_bounds: PeakBounds | None = None
+    ram: HostRam | None = None

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..analysis.memory import memory_split
 from ..analysis.run import Run
 from ..analysis.time_split import time_split
 from ..distributed.ranks import rank_rows
@@ -48,4 +49,6 @@ def conclude(
         path=path,
         ranks=ranks or (),
         time=attempt(Part.TIME_SPLIT, time_split, run),
+        memory=attempt("the memory split", memory_split, run),
+        ops_not_counted=next(filter(None, (s.standing.ops_not_counted for s in summaries)), None),
     )

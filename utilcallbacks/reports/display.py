@@ -1,9 +1,11 @@
 """The text and table rows that the HTML page, the notebook and the terminal all show."""
 
 import time
+from functools import partial
 from typing import NamedTuple
 
 from ..outputs import text
+from ..outputs.memory import memory_parts
 from ..records.findings import Finding, RankReport
 from ..records.gpus import Gpu
 from ..records.units import duration, plural, ranks, size
@@ -21,6 +23,7 @@ RANK_COLUMNS = (
     "Peak memory",
     "Waits for others",
 )
+MEMORY_TITLE = "GPU memory at the steady peak"
 TIME_COLUMNS = ("Part of the loop", "Time", "GPU idle")
 _RANK_METRICS = ("util_pct", "step_ms", "input_wait_pct", "mem_peak_mib")
 _PART_LABELS = {"epoch_start": "epoch start", "step": "training step", "transfer": "batch transfer"}
@@ -82,11 +85,29 @@ def headline(report: RunResults) -> list[tuple[str, str]]:
     """
     known = run_metrics(report)
     always = ("step_ms",) if ran_on_cpu(report.run) else KEY_METRICS
-    return [
-        (label, format_metric(name, getattr(known, name)))
+    marked = partial(
+        format_metric,
+        peak_is_lower_bound=report.peak_is_lower_bound,
+        ops_not_counted=report.ops_not_counted,
+    )
+    rows = [
+        (label, marked(name, getattr(known, name)))
         for name, (label, _) in FORMATS.items()
         if getattr(known, name) is not None or name in always
     ]
+    if ram := report.run.ram.peak_bytes:
+        rows.append((f"Host RAM{of_rank(report)}", size(ram)))
+    return rows
+
+
+def memory_rows(report: RunResults) -> list[tuple[str, str]]:
+    """Return the known parts of the GPU's memory at the steady peak, as labels and values."""
+    return [(name.capitalize(), value) for name, value in memory_parts(report.memory)]
+
+
+def of_rank(report: RunResults) -> str:
+    """Return the words to add to a figure that covers only one rank of a job."""
+    return f" of rank {report.run.start.rank}" if report.ranks else ""
 
 
 def title(finding: Finding) -> str:
@@ -142,7 +163,8 @@ def rank_cells(rank: RankReport) -> list[str]:
     """Return a table row for `RANK_COLUMNS`."""
     if rank.missing:
         return [str(rank.rank), "", "", "missing", *[""] * (len(RANK_COLUMNS) - 4)]
-    values = [format_metric(name, getattr(rank, name)) for name in _RANK_METRICS]
+    marked = partial(format_metric, peak_is_lower_bound=rank.peak_is_lower_bound)
+    values = [marked(name, getattr(rank, name)) for name in _RANK_METRICS]
     words = [word or "" for word in (rank.host, rank.devices, rank.outcome)]
     waits = share(None if rank.wait_pct is None else rank.wait_pct / 100)
     return [str(rank.rank), *words, *values, waits]

@@ -17,7 +17,7 @@ _DIM = 'style="opacity:.7"'
 
 
 def fragment(report: RunResults) -> str:
-    """Return the verdict, metrics, findings, time split and ranks as one `<div>`."""
+    """Return the verdict, metrics, findings, memory, time split and ranks as one `<div>`."""
     labels, values = zip(*display.headline(report), strict=True)
     parts = [
         f'<div style="font-size:1.15em;font-weight:600">{_escape(display.summary(report))}</div>',
@@ -26,6 +26,10 @@ def fragment(report: RunResults) -> str:
         _table(labels, [values]),
         *map(_finding, report.findings),
     ]
+    if memory := display.memory_rows(report):
+        names, sizes = zip(*memory, strict=True)
+        parts.append(f"<div {_DIM}>{display.MEMORY_TITLE}{display.of_rank(report)}</div>")
+        parts.append(_table(names, [sizes]))
     if rows := display.time_rows(report):
         parts.append(_table(display.TIME_COLUMNS, map(display.time_cells, rows)))
     if report.ranks:

@@ -6,6 +6,7 @@ import msgspec
 from typing_extensions import override
 
 from ..outputs import text
+from ..outputs.memory import memory_line
 from .notebook import fragment
 from .results import RunResults
 
@@ -33,6 +34,11 @@ class RunReport(RunResults):
         epochs: each finished epoch's `epoch` and `metrics`. A missing reading is None.
         time: `steady_s`, with `warm_up_s`, `compile_s` and `traced_s` apart, and its shares from
             0 to 1 for each part of the loop in `host` and `gpu_wait`.
+        memory: `weights_mib`, `gradients_mib`, `optimizer_mib`, `activations_mib` and
+            `headroom_mib` at the steady peak, each None where the engine cannot tell. With
+            `is_bound`, activations are at least their figure, and the headroom at most.
+        peak_is_lower_bound: the true peak of GPU memory may be above the reported one.
+        ops_not_counted: what the share of ops leaves out, such as "compiled code", or None.
         outcome: "finished", "failed", "interrupted", or "unfinished" for a run that is still
             going or was killed.
         ranks: a row for each process of a distributed job; empty for a lone process.
@@ -41,8 +47,9 @@ class RunReport(RunResults):
 
     def to_dict(self) -> dict[str, Any]:
         """Return the attributes, less `path`, as plain data for `json.dumps`."""
-        names = ("verdict", "epochs", "findings", "time", "outcome", "ranks")
-        return {name: msgspec.to_builtins(getattr(self, name)) for name in names}
+        names = ("verdict", "epochs", "findings", "time", "memory", "outcome", "ranks")
+        marks = ("peak_is_lower_bound", "ops_not_counted")
+        return {name: msgspec.to_builtins(getattr(self, name)) for name in (*names, *marks)}
 
     @override
     def __eq__(self, other: object) -> bool:
@@ -54,7 +61,10 @@ class RunReport(RunResults):
             text.warning(finding) if finding.severity == "warning" else text.clause(finding)
             for finding in self.findings
         ]
-        return "\n".join([*lines, text.verdict_lines(self.verdict, self.findings)])
+        lines.append(text.verdict_lines(self.verdict, self.findings))
+        if memory := memory_line(self.memory):
+            lines.append(f"    {memory}")
+        return "\n".join(lines)
 
     @override
     def __repr__(self) -> str:

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..analysis.memory import MemorySplit
 from ..analysis.run import Run
 from ..analysis.time_split import TimeSplit, time_split
 from ..records.findings import EpochReport, Finding, RankReport, Verdict
@@ -26,6 +27,8 @@ class RunResults:
         path: Path | None = None,
         ranks: Sequence[RankReport] = (),
         time: TimeSplit | None = None,
+        memory: MemorySplit | None = None,
+        ops_not_counted: str | None = None,
     ) -> None:
         self.run = run  # the evidence; its layout is not part of the stable interface
         self.verdict = verdict
@@ -33,6 +36,11 @@ class RunResults:
         self.outcome: str = run.end.outcome if run.end else "unfinished"
         self.path = path
         self.ranks = list(ranks)
+        self.memory = memory or MemorySplit()
+        self.peak_is_lower_bound = run.peak_is_lower_bound or any(
+            rank.peak_is_lower_bound for rank in ranks
+        )
+        self.ops_not_counted = run.ops_not_counted or ops_not_counted
         self._time = time
         self._epoch_count = len(run.epochs)  # training that is under way goes on adding epochs
 

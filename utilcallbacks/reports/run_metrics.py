@@ -77,9 +77,22 @@ FORMATS = {
 KEY_METRICS = ("step_ms", "util_pct", "mem_peak_mib")
 
 
-def format_metric(name: str, value: float | None) -> str:
-    """Format a metric with its unit. A missing one reads n/a, never 0."""
-    return "n/a" if value is None else FORMATS[name].format(value)
+def format_metric(
+    name: str,
+    value: float | None,
+    *,
+    peak_is_lower_bound: bool = False,
+    ops_not_counted: str | None = None,
+) -> str:
+    """Format a metric with its unit, and its mark if it has one. A missing one reads n/a."""
+    if value is None:
+        return "n/a"
+    text = FORMATS[name].format(value)
+    if name == "mem_peak_mib" and peak_is_lower_bound:
+        return f"at least {text}"
+    if name == "ops_on_gpu_pct" and ops_not_counted:
+        return f"{text} ({ops_not_counted} not counted)"
+    return text
 
 
 def run_metrics(report: RunResults) -> RunMetrics:

@@ -1,8 +1,12 @@
-"""Memory in use rises steadily from step to step.
+"""Memory in use rises steadily, on the GPU or in the host's RAM.
 
 The run will fail once the GPU is full, which may be hours later. It counts from 2 MiB, through an
 epoch or across epochs; or from 1% of the card through a validation. The steps left until the card
 is full are given. Detach what you keep, and keep totals.
+
+- `host-ram`: this process, or its loader's workers, grow by 128 MiB or more. Mapped files do not
+  count. A cache fills in the first epoch, so growth there counts only if RAM will not last the
+  epoch, or if the run has no other. Workers that restart each epoch are then left out.
 
 ```python
 # Before
@@ -16,13 +20,14 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ..analysis.memory import memory_limit
 from ..analysis.run import Run
 from ..records.findings import Finding
+from ..records.placement import RamPoint
 from ..records.thresholds import LIMITS
 from ..records.units import size
 from .core.context import Context
 from .core.rule import Check, Rule, Topic
-from .shared.memory import memory_limit
 
 CODE = "memory-growth"
 # Growth across epochs is steady when it shows in each third of this many of them.
@@ -32,6 +37,8 @@ MIN_GROWTH_BYTES = 2 << 20
 MAX_STEPS_LEFT = 2_000_000
 # Metrics rightly keep a validation's predictions, which take less than this share of a GPU.
 MIN_VALIDATION_GROWTH = 0.01
+# Python's and the C library's allocators creep by tens of MiB in a healthy run.
+MIN_RAM_GROWTH_BYTES = 128 << 20
 
 Points = Sequence[tuple[int, int]]  # (step, bytes in use)
 
@@ -45,19 +52,20 @@ class _Series(NamedTuple):
     note: str = ""
 
 
-def check(context: Context) -> Iterator[Finding]:
+def check_gpu(context: Context) -> Iterator[Finding]:
     """Find the first series of readings that grows enough to matter."""
     run = context.run
     if not run.on_gpu:
         return
     limit = memory_limit(run)
+    steady_peak = run.steady_peak.measured_bytes or 0
     for series in _series(run, limit):
         if not _rises_throughout(series.points):
             continue
         first_step, first = series.points[0]
         last_step, last = series.points[-1]
         per_step = (last - first) / (last_step - first_step)
-        headroom = None if limit is None else max(limit - max(run.peak_bytes or 0, last), 0)
+        headroom = None if limit is None else max(limit - max(steady_peak, last), 0)
         steps_left = None if headroom is None else int(headroom / per_step)
         if last - first < series.min_bytes or (steps_left or 0) > MAX_STEPS_LEFT:
             continue
@@ -71,10 +79,18 @@ def check(context: Context) -> Iterator[Finding]:
             code=CODE,
             severity="warning",
             message=message + series.note,
-            advice="Something keeps each step's tensors, such as a list of outputs or a running "
-            "sum of losses. Detach what you keep, and keep totals rather than tensors.",
+            advice=_gpu_advice(run),
         )
         return
+
+
+def _gpu_advice(run: Run) -> str:
+    if run.start.task != "fit":
+        return "Something keeps each step's tensors. Move outputs to the CPU, or keep totals."
+    return (
+        "Something keeps each step's tensors, such as a list of outputs or a running sum of "
+        "losses. Detach what you keep, and keep totals rather than tensors."
+    )
 
 
 def _series(run: Run, limit: int | None) -> Iterator[_Series]:
@@ -98,6 +114,79 @@ def _series(run: Run, limit: int | None) -> Iterator[_Series]:
         yield _Series(run.in_validation, MIN_VALIDATION_GROWTH * limit, "validation step")
 
 
+def check_host(context: Context) -> Iterator[Finding]:
+    """Find growth of the host's RAM. A leak on the GPU keeps objects there too, and comes first."""
+    run = context.run
+    if context.found(CODE):
+        return
+    for in_workers in (False, True):
+        for points in _ram_series(run, in_workers):
+            if finding := _ram_finding(run, points, in_workers):
+                yield finding
+                return
+
+
+def _ram_series(run: Run, in_workers: bool) -> Iterator[Points]:
+    """The readings in which a rise is no cache, each whole and then from its middle on."""
+
+    def levels(points: Sequence[RamPoint]) -> Points:
+        return [(p.step, p.workers_bytes if in_workers else p.own_bytes) for p in points]
+
+    ram = run.ram
+    first = levels(ram.first_epoch.items())
+    later = levels(ram.later.items())
+    candidates = []
+    if not later or later[-1][0] == later[0][0]:  # no second epoch has begun
+        if run.end or _ram_will_not_last(run, first):
+            candidates.append((first, LIMITS.growth_points))
+    elif not in_workers or any(pipeline.persistent for pipeline in run.pipelines.values()):
+        candidates.append((levels(ram.epoch_ends.items()), MIN_EPOCHS))
+        # What is freed after each epoch rises again, but no higher than it did in the first.
+        highest = max(level for _, level in (*first, later[0]))
+        if later[-1][1] - highest >= MIN_RAM_GROWTH_BYTES:
+            candidates.append((later, LIMITS.growth_points))
+    for points, needed in candidates:
+        yield from (part for part in (points, points[len(points) // 2 :]) if len(part) >= needed)
+
+
+def _ram_will_not_last(run: Run, points: Points) -> bool:
+    """Whether the first epoch, as far as it has gone, is set to use up the RAM that is left."""
+    available = run.ram.available_bytes
+    if available is None or len(points) < 2 or points[-1][0] == points[0][0]:
+        return False
+    (first_step, first), (last_step, last) = points[0], points[-1]
+    # An epoch of unknown length is taken to be half done.
+    steps_to_go = (run.pipeline("train").batches or 2 * last_step) - last_step
+    return (last - first) / (last_step - first_step) * steps_to_go > available
+
+
+def _ram_finding(run: Run, points: Points, in_workers: bool) -> Finding | None:
+    (first_step, first), (last_step, last) = points[0], points[-1]
+    if last - first < MIN_RAM_GROWTH_BYTES or not _rises_throughout(points):
+        return None
+    per_step = (last - first) / (last_step - first_step)
+    available = run.ram.available_bytes
+    steps_left = None if available is None else int(available / per_step)
+    if (steps_left or 0) > MAX_STEPS_LEFT:
+        return None
+    whose = "the loader's workers" if in_workers else "this process"
+    message = (
+        f"The host RAM of {whose} grows by {size(per_step)} a step, and has reached {size(last)}."
+    )
+    if steps_left is not None:
+        message += f" At that rate it runs out in about {steps_left:,} steps."
+    advice = (
+        "Something keeps data from each step, such as a list of outputs or batches. Keep totals, "
+        "write the rest to disk, and limit any cache."
+    )
+    if in_workers:
+        advice = (
+            "The dataset keeps what it loads, or each worker copies its Python objects as it reads "
+            "them. Limit any cache, and hold long lists as NumPy arrays."
+        )
+    return Finding(code=CODE, cause="host-ram", severity="warning", message=message, advice=advice)
+
+
 def _rises_throughout(points: Points) -> bool:
     """Whether each third of the steps has its share of the growth, and it never falls far."""
     first_step, first = points[0]
@@ -111,4 +200,10 @@ def _rises_throughout(points: Points) -> bool:
     return all(b - a >= grown / 8 for a, b in itertools.pairwise(levels)) and falls <= grown / 4
 
 
-RULE = Rule(code=CODE, checks=(Check(check),), topic=Topic.MEMORY, order=200)
+RULE = Rule(
+    code=CODE,
+    causes=("host-ram",),
+    checks=(Check(check_gpu), Check(check_host, part="the rule about the host's RAM")),
+    topic=Topic.MEMORY,
+    order=200,
+)

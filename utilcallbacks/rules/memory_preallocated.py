@@ -33,19 +33,22 @@ def check(context: Context) -> Iterator[Finding]:
         return
     if run.engine.allocates_on_demand and not allocator.preallocates:
         return
-    pool = run.reserved_bytes or (run.device_bytes if allocator.preallocates else None)
+    # Where the pool's size is not told, the driver's figure is near it, but has CUDA's context too.
+    held = sum(use.own_bytes or 0 for use in run.uses.values()) or run.device_bytes
+    pool = run.reserved_bytes or (held if allocator.preallocates else None)
     peak = run.peak_bytes
     if not pool or not run.capacity or peak is None:
         return
     if pool < MIN_POOL_SHARE * run.capacity or peak > MAX_USED_SHARE * pool:
         return
+    reserved = size(pool) if run.reserved_bytes else f"most of {size(pool)}"
     advice = None
     if setting := run.engine.on_demand_setting:
         advice = f"Nothing is wrong. To leave room for other programs, set {setting}."
     yield Finding(
         code=CODE,
         severity="info",
-        message=f"the card looks full because {run.engine.title} reserved {size(pool)} up front, "
+        message=f"the card looks full because {run.engine.title} reserved {reserved} up front, "
         f"with {size(peak)} in use; memory taken or capped does not show or limit how busy it is",
         advice=advice,
     )

@@ -6,10 +6,12 @@ A run has at most one such finding, with the most specific cause.
   off the driver's fallback to system memory.
 - `second-framework`: another framework in the process holds a quarter of the card. Keep it off the
   GPU, or let it allocate on demand.
-- `fragmentation`: torch retries or fails while a fifth of its pool is free in small pieces. Set
+- `fragmentation`: torch retries while a fifth of its pool is free in small pieces, or fails with a
+  tenth of it free on a request that would have fitted. Set
   `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`.
-- `nearly-full`: the peak is 90% of what the run can have (info), or 95% or with allocator retries
-  (a warning). Use a smaller batch, mixed precision or activation checkpointing.
+- `nearly-full`: ordinary steps take 90% of what the run can have (info), or 95% or with allocator
+  retries (a warning). The workspace of a first step, or of one that compiles or tunes, does not
+  count. Use a smaller batch, mixed precision or activation checkpointing.
 
 ```python
 # Before
@@ -21,19 +23,25 @@ trainer = Trainer(precision="bf16-mixed")
 
 from collections.abc import Iterator
 
+from ..analysis.memory import memory_limit
+from ..analysis.run import Run
 from ..capabilities import engine_named
+from ..records.events import OutOfMemory
 from ..records.findings import Finding
+from ..records.placement import Allocator
 from ..records.thresholds import LIMITS
 from ..records.units import size
 from .core.context import Context
 from .core.rule import Check, Rule, Topic, one_per_run
-from .shared.memory import USE_LESS_ADVICE, memory_limit, out_of_memory
+from .shared.memory import gpu_growth, out_of_memory, room_at, use_less_advice
 
 CODE = "memory-pressure"
 # A longer batch or a workspace takes about a twentieth of a GPU.
 FULL_WARNING_SHARE = 0.95
 # Retries with this share of the pool free inside segments mean fragmentation.
 MIN_FRAGMENTED_SHARE = 0.20
+# Any full pool has a few percent free in pieces. Getting that back would only put the failure off.
+MIN_WASTED_SHARE = 0.10
 
 
 def check_spill(context: Context) -> Iterator[Finding]:
@@ -85,20 +93,12 @@ def check_fragmentation(context: Context) -> Iterator[Finding]:
     """Find an allocator that retries or fails although it has free memory."""
     run = context.run
     failure = out_of_memory(run)
-    state = (failure.allocator if failure else None) or run.allocator
+    state = failure.allocator if failure else run.allocator
     advice = run.engine.fragmentation_advice
     if not (_needs_a_cause(context) and advice and state and state.reserved_bytes):
         return
-    free = state.reserved_bytes - state.in_use_bytes
-    in_pieces = free if state.split_bytes is None else state.split_bytes
-    is_scattered = in_pieces >= MIN_FRAGMENTED_SHARE * state.reserved_bytes
-    if failure:  # the allocator has given its whole free segments back before it failed
-        if not (is_scattered or free >= (failure.requested_bytes or state.reserved_bytes)):
-            return
-        limit = memory_limit(run)
-        if limit and state.in_use_bytes + (failure.requested_bytes or 0) > limit:
-            return  # it would not have fitted in one piece either
-    elif not (is_scattered and run.steady_retries > 1):
+    is_cause = _failed_in_pieces(run, failure, state) if failure else _retries_in_pieces(run, state)
+    if state.expandable or not is_cause:
         return
     yield Finding(
         code=CODE,
@@ -110,12 +110,30 @@ def check_fragmentation(context: Context) -> Iterator[Finding]:
     )
 
 
+def _failed_in_pieces(run: Run, failure: OutOfMemory, state: Allocator) -> bool:
+    """Whether the request would have fitted, with room to go on, had the pool been in one piece.
+
+    The allocator gives its whole free segments back before it fails, so all that is free is pieces.
+    """
+    reserved = state.reserved_bytes or 0
+    if failure.read_later or not failure.requested_bytes:
+        return False
+    fits = state.in_use_bytes + failure.requested_bytes <= (room_at(run, failure) or reserved)
+    return fits and reserved - state.in_use_bytes >= MIN_WASTED_SHARE * reserved
+
+
+def _retries_in_pieces(run: Run, state: Allocator) -> bool:
+    reserved = state.reserved_bytes or 0
+    in_pieces = reserved - state.in_use_bytes if state.split_bytes is None else state.split_bytes
+    return run.steady_retries > 1 and in_pieces >= MIN_FRAGMENTED_SHARE * reserved
+
+
 def check_nearly_full(context: Context) -> Iterator[Finding]:
-    """Find a peak close to the limit, unless growth or running out says so already."""
+    """Find a steady peak close to the limit, unless growth or running out says so already."""
     run = context.run
-    if not _needs_a_cause(context) or out_of_memory(run) or context.found("memory-growth"):
+    if not _needs_a_cause(context) or out_of_memory(run) or gpu_growth(context):
         return
-    peak = run.peak_bytes
+    peak = run.steady_peak.measured_bytes
     limit = memory_limit(run)
     if not peak or not limit or peak < LIMITS.full_info * limit:
         return
@@ -125,7 +143,7 @@ def check_nearly_full(context: Context) -> Iterator[Finding]:
         severity="warning" if peak >= FULL_WARNING_SHARE * limit or run.steady_retries else "info",
         message=f"Tensors take up to {size(peak)} of the {size(limit)} that this run can have. "
         "One larger batch may not fit.",
-        advice=USE_LESS_ADVICE,
+        advice=use_less_advice(run),
     )
 
 

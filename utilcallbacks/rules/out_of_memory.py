@@ -1,7 +1,8 @@
 """The GPU ran out of memory, and that ended the run.
 
-The framework's error still reaches you. The finding adds what held the memory, and your line. The
-fix is that of the finding it points to, or a smaller batch.
+The framework's error still reaches you. The finding adds your line, what held the memory at that
+moment, and any cap on the allocator. The fix is that of the finding it points to, a higher cap if
+the card has room, a card that others do not fill, or a smaller batch.
 
 ```python
 # Before
@@ -14,14 +15,16 @@ trainer.fit(model, DataLoader(dataset, batch_size=64))
 from collections.abc import Iterator
 
 from ..analysis.run import Run
+from ..records.events import OutOfMemory
 from ..records.findings import Finding, at
-from ..records.placement import Allocator
 from ..records.units import size
 from .core.context import Context
 from .core.rule import Check, Rule, Topic
-from .shared.memory import USE_LESS_ADVICE, out_of_memory
+from .shared.memory import cap_at, gpu_growth, out_of_memory, use_less_advice
 
 CODE = "out-of-memory"
+# With this share of the GPU, other processes are the first thing to change.
+MIN_OTHERS_SHARE = 0.25
 
 
 def check(context: Context) -> Iterator[Finding]:
@@ -32,31 +35,70 @@ def check(context: Context) -> Iterator[Finding]:
     message = "The GPU ran out of memory"
     if failure.requested_bytes:
         message += f" when {size(failure.requested_bytes)} more was asked for"
-    message += "."
-    holders = _holders(run, failure.allocator)
-    if held := ", ".join(f"{what} {size(part)}" for what, part in holders.items() if part > 0):
-        heading = f"Of the card's {size(run.capacity)}" if run.capacity else "Held by"
-        message += f" {heading}: {held}."
-    advice: str | None = USE_LESS_ADVICE
-    if reasons := context.found("memory-pressure") or context.found("memory-growth"):
+    if cap := cap_at(failure):
+        message += f", under a cap of {size(cap)}"
+    message += f".{_what_held_it(run, failure)}"
+    advice: str | None = _advice(run, failure)
+    if reasons := context.found("memory-pressure") or gpu_growth(context):
         reason = reasons[0].finding
         message += f" See {reason.code}{f' ({reason.cause})' if reason.cause else ''}."
         advice = reason.advice
     yield Finding(code=CODE, severity="warning", message=message, advice=advice, **at(failure.site))
 
 
-def _holders(run: Run, state: Allocator | None) -> dict[str, int]:
+def _what_held_it(run: Run, failure: OutOfMemory) -> str:
+    holders = _holders(run, failure).items()
+    held = ", ".join(f"{what} {size(part)}" for what, part in holders if part > 0)
+    capacity = failure.total_bytes or run.capacity
+    heading = f"Of the card's {size(capacity)}" if capacity else "Held by"
+    if failure.read_later and failure.allocator and run.engine.is_eager:
+        heading = "Just after the failure"
+    return f" {heading}: {held}." if held else ""
+
+
+def _holders(run: Run, failure: OutOfMemory) -> dict[str, int]:
     """The bytes of the GPU's memory, by what held them."""
-    weights = run.placement.gpu_bytes if run.placement else 0
-    optimizer = run.placement.optimizer_gpu_bytes if run.placement else 0
-    holders = {"weights": weights, "optimizer state": optimizer}
-    if state:
+    holders = {}
+    # The error's figures are of one GPU, and the model's are of all.
+    is_comparable = failure.total_bytes is None or len(run.gpus) <= 1
+    if run.placement and is_comparable:
+        holders["weights"] = run.placement.gpu_bytes
+        holders["optimizer state"] = run.placement.optimizer_gpu_bytes
+    if state := failure.allocator:
         # A graph has freed its activations by the time its error arrives.
-        in_use = state.in_use_bytes if run.engine.is_eager else state.peak_bytes or 0
-        holders["activations, gradients and other tensors"] = in_use - weights - optimizer
+        in_use = (
+            state.in_use_bytes if run.engine.is_eager else run.peak_bytes or state.peak_bytes or 0
+        )
+        kinds = "activations, gradients" if run.start.task == "fit" else "activations"
+        rest = f"{kinds} and other tensors" if holders else "tensors"
+        holders[rest] = in_use - sum(holders.values())
         holders["reserved but free"] = (state.reserved_bytes or 0) - in_use
-    holders["other processes"] = sum(use.strangers_bytes for use in run.uses.values())
+    if is_comparable:
+        holders["other processes"] = _others_bytes(run)
     return holders
+
+
+def _advice(run: Run, failure: OutOfMemory) -> str:
+    """Lifting a cap, or stopping others, is advised only if the request could then be met."""
+    use_less = use_less_advice(run)
+    otherwise = f"Or {use_less[0].lower()}{use_less[1:]}"
+    state = failure.allocator
+    needed = (state.in_use_bytes if state else 0) + (failure.requested_bytes or 0)
+    capacity = failure.total_bytes or run.capacity
+    others = _others_bytes(run)
+    room = capacity and capacity - others
+    if state and failure.free_bytes is not None:
+        room = (state.reserved_bytes or 0) + failure.free_bytes
+    if (cap := cap_at(failure)) and (not room or max(needed, cap) < room):
+        setting = f", which is set by {failure.cap_setting}" if failure.cap_setting else ""
+        return f"Raise the cap{setting}. {otherwise}"
+    if capacity and others >= MIN_OTHERS_SHARE * capacity and needed < (room or 0) + others:
+        return f"Stop the other processes, or use a GPU that is free. {otherwise}"
+    return use_less
+
+
+def _others_bytes(run: Run) -> int:
+    return sum(use.strangers_bytes for use in run.uses.values())
 
 
 RULE = Rule(

@@ -72,7 +72,8 @@ def test_memory_is_three_metrics_and_a_peak_inside_a_step_counts():
     gpu.set_caching(True)
     first, second = (e.metrics for e in fit(Net(0.05, spike), loader(10, 0.05), epochs=2).epochs)
     assert 300 <= first["gpu/mem_peak_mib"] < 380
-    assert second["gpu/mem_peak_mib"] < 80 < 300 <= second["gpu/mem_reserved_mib"]
+    assert second["gpu/mem_peak_mib"] == first["gpu/mem_peak_mib"]  # its own cannot be known
+    assert second["gpu/mem_reserved_mib"] >= 300
     assert second["gpu/mem_device_mib"] > second["gpu/mem_reserved_mib"] + 100
     assert torch.get_device_module(DEVICE).max_memory_allocated() >= 300 * MIB  # never reset
 

@@ -169,3 +169,12 @@ def test_a_second_framework_that_holds_the_gpu(nvml, monkeypatch, backend, held_
     assert untimed_warnings(report) == ["memory-pressure/second-framework"] * warns
     if warns:
         assert "XLA_PYTHON_CLIENT_PREALLOCATE" in find(report, "memory-pressure").advice
+
+
+def test_running_out_is_judged_by_the_figures_of_that_moment():
+    """Afterwards the failed op's tensors are free, and the pool looks mostly unused."""
+    gpu.set_memory_limit(1024 * MIB)
+    gpu.set_caching(True)
+    report = failing(Net(0, lambda module, loss: [block(400) for _ in range(3)]))
+    assert untimed_warnings(report) == ["out-of-memory"]
+    assert re.search(r"other tensors 8\d\d\.\d MiB", find(report, "out-of-memory").message)

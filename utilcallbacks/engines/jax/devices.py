@@ -1,11 +1,12 @@
 """Finds the GPUs that hold a JAX array, describes them, and reads their allocators."""
 
+import math
 import os
 from typing import Any
 
 import jax
 
-from ...records.placement import Allocator, Device
+from ...records.placement import Allocator, Device, DeviceMemory
 from ..keras_model import Location
 
 
@@ -35,7 +36,12 @@ def locate(array: Any) -> Location:
     """Return where an array is. One in a GPU's host memory counts as offloaded."""
     labels = tuple(map(label, _gpus_of(array)))
     memory = getattr(getattr(array, "sharding", None), "memory_kind", None) or ""
-    return Location((), offloaded=True) if labels and "host" in memory else Location(labels)
+    if labels and "host" in memory:
+        return Location((), offloaded=True)
+    if len(labels) < 2:
+        return Location(labels)
+    shard = math.prod(array.sharding.shard_shape(array.shape))
+    return Location(labels, copies=len(labels) * shard / max(math.prod(array.shape), 1))
 
 
 def find(labels: tuple[str, ...]) -> list[Any]:
@@ -65,6 +71,10 @@ def allocator(devices: list[Any]) -> Allocator | None:
         reserved_bytes=total("pool_bytes") or None,
         limit_bytes=total("bytes_limit") or None,
         preallocates=_preallocates(),
+        devices=tuple(
+            DeviceMemory(label(device), reading["bytes_in_use"], reading.get("peak_bytes_in_use"))
+            for device, reading in zip(devices, readings, strict=True)
+        ),
     )
 
 

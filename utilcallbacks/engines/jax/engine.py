@@ -26,6 +26,7 @@ class JaxEngine(keras_model.KerasEngine):
     """Answers for a Keras model whose backend is JAX."""
 
     name = "jax"
+    cap_setting = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
     def __init__(
         self, model: Any, sources: Sources, describe_input: keras_model.DescribeInput

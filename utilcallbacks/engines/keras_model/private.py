@@ -1,6 +1,6 @@
 """Every use of Keras's private attributes, each with a fallback."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ...records.placement import TensorKind
@@ -40,6 +40,16 @@ def own_variables(layer: Any) -> Iterator[tuple[TensorKind, Any]]:
         buffers = [weight for weight in layer.non_trainable_weights if id(weight) not in inner]
     yield from (("weight", variable) for variable in weights)
     yield from (("buffer", variable) for variable in buffers)
+
+
+def frozen_variables(layers: Iterable[Any]) -> set[int]:
+    """Return the `id` of each of these layers' variables that gets no gradient."""
+    return {
+        id(variable)
+        for layer in layers
+        for _, variable in own_variables(layer)
+        if not (stored(layer, "_trainable", True) and getattr(variable, "trainable", True))
+    }
 
 
 def _untracked(layer: Any) -> list[Any]:

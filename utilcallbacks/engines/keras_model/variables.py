@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ...records.placement import Placement, TensorKind
 from ...runtime.attributes import has
-from ..weights import TensorEntry, summarize
+from ..weights import TensorEntry, held_bytes, summarize
 from . import private
 from .tree import SEPARATOR, Path, is_a, keras_property, layers
 
@@ -21,6 +21,7 @@ class Location(NamedTuple):
 
     devices: tuple[str, ...]  # labels of the accelerators with a copy or a shard; none on the CPU
     offloaded: bool = False
+    copies: float = 1  # how many times its bytes those devices hold between them
 
 
 # Gives None for a variable that is not to be counted.
@@ -30,6 +31,8 @@ Locate = Callable[[Any], Location | None]
 def placement(model: Any, locate: Locate) -> Placement | None:
     """Add up the model's variables. One that is replicated or sharded counts once."""
     entries = []
+    trainable = []
+    frozen = private.frozen_variables(layer for _, layer in layers(model))
     devices = set[str]()
     for path, kind, variable in _variables(model):
         if (location := locate(variable)) is None:
@@ -44,11 +47,14 @@ def placement(model: Any, locate: Locate) -> Placement | None:
             elements=elements,
             float64=dtype == "float64",
             offloaded=location.offloaded,
+            copies=location.copies,
         )
         entries.append(entry)
+        if kind == "weight" and id(variable) not in frozen:
+            trainable.append(entry)
         if kind in ("weight", "buffer"):
             devices.update(location.devices)
-    summary = summarize(entries, SEPARATOR)
+    summary = summarize(entries, held_bytes(trainable), SEPARATOR)
     return summary and replace(summary, devices=tuple(sorted(devices)))
 
 

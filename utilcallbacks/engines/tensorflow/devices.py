@@ -7,9 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from ...records.placement import Allocator, Device
+from ...records.placement import Allocator, Device, DeviceMemory
 from ...records.units import MIB
 from ..keras_model import Location, stored_value
+from . import private
 
 _DEVICE = re.compile(r"([A-Za-z_]+):(\d+|\*)$")
 
@@ -38,7 +39,16 @@ def locate(variable: Any) -> Location | None:
     # TensorFlow itself keeps these in host memory, and nothing that the user does would move them.
     if not labels and value.dtype in (tf.int32, tf.string):
         return None
-    return Location(labels)
+    is_mirrored = bool(getattr(value, "values", None))  # or else it is whole, or in shards
+    return Location(labels, copies=len(labels) if is_mirrored else 1)
+
+
+def peak_counters() -> dict[str, int]:
+    """Read every GPU's peak counter, unless that would start the runtime."""
+    try:
+        return {name: tf.config.experimental.get_memory_info(name)["peak"] for name in _limits()}
+    except ValueError:  # an allocator keeps no statistics
+        return {}
 
 
 class Gpus:
@@ -47,9 +57,11 @@ class Gpus:
     def __init__(self, labels: tuple[str, ...]) -> None:
         known = _logical_devices()
         self._physical = {name: known[name][0] for name in labels if name in known}
-        limits = [known[name][1] if name in known else None for name in labels]
+        caps = {name: int(mib * MIB) for name, (_, mib) in known.items() if mib and name in labels}
+        limits = list(map((_limits() | caps).get, labels))
         self._labels = labels
-        self._limit = int(sum(filter(None, limits)) * MIB) if limits and all(limits) else None
+        self._limit = sum(filter(None, limits)) if limits and all(limits) else None
+        self._is_capped = bool(caps)
         self._preallocates = any(map(_preallocates, self._physical.values()))
 
     def describe(self) -> tuple[Device, ...]:
@@ -65,9 +77,22 @@ class Gpus:
         return Allocator(
             in_use_bytes=sum(reading["current"] for reading in readings),
             peak_bytes=sum(reading["peak"] for reading in readings),
+            # A pool that is taken up front is as large as its limit. One that grows is not told.
+            reserved_bytes=self._limit if self._preallocates else None,
             limit_bytes=self._limit,
             preallocates=self._preallocates,
+            limit_is_default=not self._is_capped,
+            devices=tuple(
+                DeviceMemory(name, reading["current"], reading["peak"])
+                for name, reading in zip(self._labels, readings, strict=True)
+            ),
         )
+
+
+def _limits() -> dict[str, int]:
+    """Map each GPU's label to the most bytes that its allocator may take."""
+    limits = private.device_limits()
+    return {short: limit for name, limit in limits.items() if (short := label(name))}
 
 
 def _logical_devices() -> dict[str, tuple[Any, float | None]]:

@@ -161,6 +161,7 @@ class EagerWatch:
         packages = (self._sources.library(file) for file, _, _ in stack_from(sys._getframe()))
         if next((p for p in packages if p not in ("tensorflow", "utilcallbacks")), "") is None:
             self._ops.unseen = "ops inside the tf.functions that the eager step calls"
+            self._ops.not_counted = "tf.functions"
 
     def _add(
         self, op_type: str, inputs: list[Any], outputs: list[Any], dtypes: dict[str, list[int]]

@@ -1,5 +1,6 @@
 """The engine for a Keras model on TensorFlow."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -9,13 +10,14 @@ from ...records.base import Mode
 from ...records.environment import Build
 from ...records.placement import Allocator, Device, Placement
 from ...records.setup import Compile, Pipeline
+from ...runtime.patches import Patches
 from ...runtime.sites import Sources
 from .. import keras_model
-from ..base import Tracer
+from ..base import ResetListener, Tracer
 from ..keras_model.keras_2 import Keras2Source
-from . import build
+from . import build, private
 from .compiles import Compiles
-from .devices import Gpus, locate
+from .devices import Gpus, locate, peak_counters
 from .pipeline import describe
 from .tracer import StepTracer
 
@@ -25,6 +27,7 @@ class TensorFlowEngine(keras_model.KerasEngine):
 
     name = "tensorflow"
     step_fetches_batch = True
+    cap_setting = "the memory_limit of tf.config.LogicalDeviceConfiguration"
 
     def __init__(
         self, model: Any, sources: Sources, describe_input: keras_model.DescribeInput
@@ -35,6 +38,7 @@ class TensorFlowEngine(keras_model.KerasEngine):
         self._unbuilt = not model.built
         self._gpus: Gpus | None = None
         self._compiles = Compiles(model)
+        self._patches = Patches()
 
     @override
     def build(self) -> Build:
@@ -53,6 +57,14 @@ class TensorFlowEngine(keras_model.KerasEngine):
     @override
     def allocator(self) -> Allocator | None:
         return self._gpus.allocator() if self._gpus else None
+
+    @override
+    def peak_counters(self) -> Mapping[str, int]:
+        return peak_counters() if self._unbuilt else {}
+
+    @override
+    def watch_resets(self, listener: ResetListener) -> None:
+        private.watch_resets(listener.around, self._patches)
 
     @override
     def tracer(self) -> Tracer:
@@ -79,3 +91,7 @@ class TensorFlowEngine(keras_model.KerasEngine):
             return memory and not any(f"by allocator {host}" in text for host in ("cpu", "mklcpu"))
         # An upload that finds no room fails with this instead.
         return isinstance(error, tf.errors.InternalError) and "Dst tensor is not init" in text
+
+    @override
+    def close(self) -> None:
+        self._patches.undo()

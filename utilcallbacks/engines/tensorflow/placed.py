@@ -30,6 +30,7 @@ class StepOps:
     host: list[HostOp] = field(default_factory=list)
     reads: list[HostOp] = field(default_factory=list)  # GPU tensors that were turned into NumPy
     unseen: str | None = None
+    not_counted: str | None = None
 
     def count_gpu_op(self, op_type: str, dtype: int | None, count: int = 1) -> None:
         """Count an op that is placed on the GPU, if it computes."""

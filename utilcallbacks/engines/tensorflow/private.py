@@ -13,6 +13,8 @@ _summaries = optional_module("tensorflow.python.ops.summary_ops_v2")
 _tensors = getattr(optional_module("tensorflow.python.framework.ops"), "_EagerTensorBase", None)
 _to_numpy = getattr(_tensors, "_numpy", None)
 _readers: list[Callable[[Any], None]] = []
+_eager_api = optional_module("tensorflow.python.pywrap_tfe")
+_session_api = optional_module("tensorflow.python.client.pywrap_tf_session")
 script_ops = optional_module("tensorflow.python.ops.script_ops")
 constant_op = optional_module("tensorflow.python.framework.constant_op")
 
@@ -41,6 +43,31 @@ def collected_graphs() -> list[Any]:
 def user_collects_graphs() -> bool:
     """Whether `tf.summary.trace_on` is recording, and so owns the process's one collection."""
     return bool(getattr(getattr(_summaries, "_current_trace_context", None), "graph", False))
+
+
+def device_limits() -> dict[str, int]:
+    """Return the most bytes that each device's allocator may take, by its full name.
+
+    It is empty until the runtime has started, and does not start it.
+    """
+    handle = getattr(getattr(_context, "_context", None), "_context_handle", None)
+    can_list = hasattr(_eager_api, "TFE_ContextListDevices")
+    if handle is None or not can_list or not hasattr(_session_api, "TF_DeviceListMemoryBytes"):
+        return {}
+    devices = _eager_api.TFE_ContextListDevices(handle)
+    try:
+        indices = range(_eager_api.TF_DeviceListCount(devices))
+        names = [_eager_api.TF_DeviceListName(devices, index) for index in indices]
+        limits = [_session_api.TF_DeviceListMemoryBytes(devices, index) for index in indices]
+        return dict(zip(names, limits, strict=True))
+    finally:
+        _eager_api.TF_DeleteDeviceList(devices)
+
+
+def watch_resets(around: Callable[..., Any], patches: Patches) -> None:
+    """Wrap the function behind `reset_memory_stats`, until `patches` is undone."""
+    if hasattr(_eager_api, "TFE_ResetMemoryStats"):
+        patches.wrap(_eager_api, "TFE_ResetMemoryStats", around)
 
 
 def device_scope() -> str:

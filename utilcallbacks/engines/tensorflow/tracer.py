@@ -17,7 +17,7 @@ from . import placed, private
 from .devices import any_accelerator, is_cpu
 from .eager import EagerWatch
 from .functions import step_functions
-from .work import Explainer
+from .work import Explainer, works_on_text
 
 # A function's placement never changes, and asking again takes seconds on a large model.
 _CACHED_TRACES: WeakKeys[dict[str, Trace]] = WeakKeys()
@@ -122,7 +122,9 @@ class StepTracer(GraphTracer):
             whole = placed.StepOps()
             whole.compiled(xla[-1].graph)
             return self._trace(whole)
-        if collected is None or not traced:
+        if not traced:
+            return Trace(self._mode, unseen="ops, as the step did not call Keras's own function")
+        if collected is None:
             return self._trace(None)
         names = LayerNames(self._model)
         step_ops = placed.read(collected, [traces[-1] for _, traces in traced], names)
@@ -139,6 +141,7 @@ class StepTracer(GraphTracer):
         scope = self._sources.site_of(sys._getframe()) if is_cpu(private.device_scope()) else None
         explainer = Explainer(self._sources, placement.strays if placement else (), scope)
         cpu_ops, work = explainer.work(step_ops.host)
+        has_text_ops = any(map(works_on_text, step_ops.host))
         return Trace(
             self._mode,
             gpu_ops=step_ops.gpu_ops,
@@ -146,6 +149,7 @@ class StepTracer(GraphTracer):
             work=work + explainer.transfers(step_ops.reads),
             static=True,
             unseen=step_ops.unseen,
+            not_counted=step_ops.not_counted or ("text ops" if has_text_ops else None),
             float64_ops=step_ops.float64_ops,
         )
 

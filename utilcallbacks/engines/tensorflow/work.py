@@ -37,6 +37,12 @@ class _Explained(NamedTuple):
     library: str | None = None
 
 
+def works_on_text(op: HostOp) -> bool:
+    """Whether the op computes on strings or a lookup table, other than for a check or a log."""
+    is_check = any(_CHECKS_AND_LOGS.search(file) for file, _, _ in op.frames)
+    return op.on_text and not (op.callback or is_structural(op.type) or is_check)
+
+
 class Explainer:
     """Finds why each op of one step is on the host."""
 

@@ -1,15 +1,18 @@
 """Describes the GPUs that hold the weights, and reads their allocator."""
 
+import os
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
-from ...records.placement import Allocator, Device
+from ...records.placement import Allocator, Device, DeviceMemory
 from ...runtime.interrupts import suppress
 from .capture import load_driver
 
 _OTHER_VENDORS = ("mps", "xpu", "xla", "hpu", "mtia")
+_ALLOCATOR_SETTINGS = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 _Result = TypeVar("_Result")
 
@@ -28,14 +31,25 @@ class Gpus:
     def __init__(self, labels: Sequence[str]) -> None:
         self.devices = [torch.device(label) for label in labels]
         self.described = tuple(map(_describe, self.devices))
+        self._limit: int | None = None
+        self._expandable = any(
+            re.search(r"expandable_segments\s*:\s*True", os.environ.get(name, ""))
+            for name in _ALLOCATOR_SETTINGS
+        )
+        self.read_limit()
+
+    def read_limit(self) -> None:
+        """Read the user's cap, which may be set at any time. Call it on the training thread."""
         limits = [
             _read_relaxed(_limit, *pair) for pair in zip(self.devices, self.described, strict=True)
         ]
-        self._limit = sum(filter(None, limits)) if all(limits) else None
+        sizes = [cap or gpu.total_bytes for cap, gpu in zip(limits, self.described, strict=True)]
+        self._limit = sum(filter(None, sizes)) if any(limits) and all(sizes) else None
 
     def allocator(self) -> Allocator | None:
         """Add up the allocators' statistics. Safe on any thread, and during a graph capture."""
-        readings = [stats for device in self.devices if (stats := _read_relaxed(_stats, device))]
+        by_label = {str(device): _read_relaxed(_stats, device) for device in self.devices}
+        readings = list(filter(None, by_label.values()))
 
         def total(key: str) -> int | None:
             values = [value for stats in readings if (value := _statistic(stats, key)) is not None]
@@ -52,6 +66,16 @@ class Gpus:
             split_bytes=total("inactive_split_bytes.all.current"),
             retries=total("num_alloc_retries"),
             device_frees=total("num_device_free"),
+            expandable=self._expandable,
+            devices=tuple(
+                DeviceMemory(
+                    label,
+                    in_use_bytes=_statistic(stats, "allocated_bytes.all.current") or 0,
+                    peak_bytes=_statistic(stats, "allocated_bytes.all.peak"),
+                )
+                for label, stats in by_label.items()
+                if stats
+            ),
         )
 
 

@@ -11,13 +11,15 @@ from ...records.base import Mode
 from ...records.environment import Build
 from ...records.placement import Allocator, Device, Placement
 from ...records.setup import Compile, Pipeline, Settings, SlowSetting
+from ...runtime.patches import Patches
 from ...runtime.sites import Sources
 from .. import keras_model
-from ..base import DeviceStream, Engine, Tracer
+from ..base import DeviceStream, Engine, ResetListener, Tracer
 from ..pools import other_pools
 from . import build, loaders, private, tensors
 from .compiles import Compiles
 from .devices import Gpus
+from .resets import watch_resets
 from .stream import stream_of
 from .tracing import TorchTracer
 
@@ -27,6 +29,7 @@ class TorchEngine(Engine):
 
     name = "torch"
     step_takes_batch = True
+    cap_setting = "torch.cuda.set_per_process_memory_fraction"
 
     def __init__(self, modules: Sequence[Any], optimizers: Sequence[Any], sources: Sources) -> None:
         self.modules = modules
@@ -34,6 +37,7 @@ class TorchEngine(Engine):
         self._sources = sources
         self._gpus: Gpus | None = None
         self._compiles = Compiles(self.allocator)
+        self._patches = Patches()
 
     @override
     def build(self) -> Build:
@@ -54,6 +58,10 @@ class TorchEngine(Engine):
         return self._gpus.allocator() if self._gpus else None
 
     @override
+    def watch_resets(self, listener: ResetListener) -> None:
+        watch_resets(listener, self._patches)
+
+    @override
     def stream(self) -> DeviceStream:
         return stream_of(self._gpus.devices[0]) if self._gpus else DeviceStream()
 
@@ -63,6 +71,8 @@ class TorchEngine(Engine):
 
     @override
     def settings(self) -> Settings:
+        if self._gpus:
+            self._gpus.read_limit()
         return Settings(self._slow_settings(), other_pools(self.name))
 
     @override
@@ -82,6 +92,10 @@ class TorchEngine(Engine):
             and "DataLoader worker" not in str(error)
             and any(sign in str(error) for sign in signs)
         )
+
+    @override
+    def close(self) -> None:
+        self._patches.undo()
 
     def _devices(self) -> Sequence[Any]:
         return self._gpus.devices if self._gpus else ()

@@ -4,6 +4,7 @@ It is kept apart from `tracing.private`, which needs far more of torch just to b
 """
 
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,11 +12,28 @@ import torch
 
 from ...runtime.attributes import stored
 
+_PEAK_RESETS = (
+    "_cuda_resetPeakMemoryStats",
+    "_xpu_resetPeakMemoryStats",
+    "_accelerator_resetPeakStats",
+)
+
+# Turns torch.compile's frame hook off with None, and returns the one to put back.
+set_compile_hook: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_frame
+
 
 def compiled_graphs() -> int:
     """Count the graphs that torch.compile has made in this process, without importing it."""
     counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
     return int(counters.get("stats", {}).get("unique_graphs", 0))
+
+
+def peak_resets() -> list[tuple[Any, str]]:
+    """Return the functions that reset a peak counter, each as its owner and its name.
+
+    The public ones look these up at each call, under whatever name the user has imported them.
+    """
+    return [(torch._C, name) for name in _PEAK_RESETS if hasattr(torch._C, name)]
 
 
 def local_shard(tensor: Any) -> Any:

@@ -10,6 +10,7 @@ from ...records.placement import Placement, TensorKind
 from .. import keras_model
 from ..weights import TensorEntry, summarize
 from . import private
+from .gradients import gradient_bytes
 
 Path = tuple[str, ...]
 
@@ -21,6 +22,8 @@ def placement(models: Sequence[Any], optimizers: Sequence[Any]) -> Placement | N
     """Add up the tensors. A tied weight counts once, and a sharded one by this rank's part."""
     optimizer_state: list[TensorEntry] = []
     owners: dict[int, TensorEntry] = {}
+    weights = []
+    sparse: set[int] = set()  # the weights whose gradients are
     computes_on: set[str] = set()  # by FSDP, for weights that it keeps on the CPU
     for path, module, offloads_to in _modules(models):
         for name, kind, tensor in _own_tensors(module):
@@ -30,6 +33,10 @@ def placement(models: Sequence[Any], optimizers: Sequence[Any]) -> Placement | N
             if target:
                 computes_on.add(target)
             owners[id(tensor)] = _entry(path or (name,), kind, tensor, target is not None)
+            if kind == "weight":
+                weights.append(tensor)
+                if vars(module).get("sparse") is True:
+                    sparse.add(id(tensor))
     for optimizer in optimizers:
         for weight, state in list(getattr(optimizer, "state", {}).items()):
             if (owner := owners.get(id(weight))) and isinstance(state, dict):
@@ -38,7 +45,8 @@ def placement(models: Sequence[Any], optimizers: Sequence[Any]) -> Placement | N
                     for value in state.values()
                     if isinstance(value, torch.Tensor) and _has_data(value)
                 )
-    summary = summarize([*owners.values(), *optimizer_state])
+    gradients = gradient_bytes(weights, sparse, optimizers)
+    summary = summarize([*owners.values(), *optimizer_state], gradients)
     return summary and replace(summary, devices=tuple(sorted({*summary.devices, *computes_on})))
 
 

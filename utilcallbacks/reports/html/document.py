@@ -1,5 +1,6 @@
 """Fills in the template of the HTML page."""
 
+import itertools
 from importlib import resources
 from typing import Any
 
@@ -110,7 +111,7 @@ def _warnings_by_rank(report: RunReport) -> dict[int, list[str]]:
 
 def _epoch_table(report: RunReport) -> dict[str, Any]:
     """Return the table of the first and last epochs, with the metrics that any of them has."""
-    epochs = report.epochs
+    epochs = list(itertools.islice(report.run.epochs, len(report.epochs)))
     half = _MAX_EPOCH_ROWS // 2
     shown = epochs if len(epochs) <= _MAX_EPOCH_ROWS else epochs[:half] + epochs[-half:]
     names = [
@@ -120,7 +121,15 @@ def _epoch_table(report: RunReport) -> dict[str, Any]:
     ]
     rows = []
     for epoch in shown:
-        cells = [format_metric(name, epoch.metrics.get(f"gpu/{name}")) for name in names]
+        cells = [
+            format_metric(
+                name,
+                epoch.metrics.get(f"gpu/{name}"),
+                peak_is_lower_bound=epoch.peak_is_lower_bound,
+                ops_not_counted=report.ops_not_counted,
+            )
+            for name in names
+        ]
         rows.append([f"{epoch.epoch:,}", *cells])
     return {
         "head": ["Epoch", *(FORMATS[name].label for name in names)],

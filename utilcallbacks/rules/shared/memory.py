@@ -1,21 +1,40 @@
 """What the rules about memory have in common."""
 
+from ...analysis.memory import memory_limit
 from ...analysis.run import Run
 from ...records.events import OutOfMemory
-
-USE_LESS_ADVICE = (
-    "Use a smaller batch with gradient accumulation, mixed precision, or activation checkpointing."
-)
+from ..core.context import Candidate, Context
 
 
-def memory_limit(run: Run) -> int | None:
-    """The bytes that this run can have: the context and other programs hold a part of the GPU."""
-    room = run.capacity
-    if room and run.device_bytes and run.reserved_bytes:
-        room = max(room - max(run.device_bytes - run.reserved_bytes, 0), run.peak_bytes or 0)
-    engine_total = sum(gpu.device.total_bytes or 0 for gpu in run.gpus)
-    allocator_cap = run.allocator.limit_bytes if run.allocator else None
-    return min(filter(None, (room, engine_total, allocator_cap)), default=None)
+def use_less_advice(run: Run) -> str:
+    """How to need less GPU memory. A run that trains nothing has no gradients to save on."""
+    if run.start.task != "fit":
+        return "Use a smaller batch, or a lower precision."
+    return (
+        "Use a smaller batch with gradient accumulation, mixed precision, or activation "
+        "checkpointing."
+    )
+
+
+def gpu_growth(context: Context) -> list[Candidate]:
+    """The findings so far that the GPU's memory grows. Growth on the host has a cause."""
+    return [found for found in context.found("memory-growth") if found.cause is None]
+
+
+def cap_at(failure: OutOfMemory) -> int | None:
+    """The cap on the allocator when memory ran out, if there was one."""
+    state = failure.allocator
+    return state.limit_bytes if state and not state.limit_is_default else None
+
+
+def room_at(run: Run, failure: OutOfMemory) -> int | None:
+    """The most that the allocator could have held when memory ran out."""
+    state = failure.allocator
+    if state and state.reserved_bytes is not None and failure.free_bytes is not None:
+        room: int | None = state.reserved_bytes + failure.free_bytes
+    else:
+        room = memory_limit(run)
+    return min(filter(None, (room, cap_at(failure))), default=None)
 
 
 def out_of_memory(run: Run) -> OutOfMemory | None:

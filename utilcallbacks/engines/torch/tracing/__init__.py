@@ -10,6 +10,7 @@ During the step:
 - `profiler`, `kineto`, `op_reader`: run torch's profiler, and flatten its events into `Op`s.
 - `hooks`, `calls`, `timeline`: follow Python's calls and lines.
 - `c_calls`, `uploads`: note what the profiler cannot see, such as a wait or an upload's data.
+- `readings`: picks the ops after which the allocator is read.
 - `holders`: index the CPU data that the model, the batch and the optimizers hold.
 
 After the step:
@@ -18,6 +19,7 @@ After the step:
 - `event_builder`, `kinds`, `hints`: turn `Op`s into `Event`s, and count those on the GPU.
 - `grouping`, `flow`, `work`: group the events by the CPU data that they share, and classify each
   group.
+- `uncounted`: finds compiled code and graph replays, whose kernels are no ops.
 - `recurrence`: decides whether to trace another step, to see if the work recurs.
 
 Outside traced steps, `fallbacks` and `early` listen for torch's warnings of a CPU fallback.

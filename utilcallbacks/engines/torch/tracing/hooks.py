@@ -16,10 +16,10 @@ from typing import Any, Protocol
 
 from ....runtime.interrupts import from_signal_handler
 from ...stacks import outwards
+from ..private import set_compile_hook
 from . import private
 from .calls import Call, Calls, Function
 from .frames import ALWAYS_SNAPSHOTS
-from .private import set_compile_hook
 from .timeline import Timeline
 
 # The estimated cost of tracing a segment. A short one is nearly all the hook's time. A longer one
@@ -38,7 +38,7 @@ class Listener(Protocol):
 
     def on_call(self, function: Function) -> None: ...
     def on_builtin(self, hooks: "Hooks", frame: FrameType, builtin: Any) -> None: ...
-    def after_op(self) -> None: ...
+    def after_op(self, by_user: bool) -> None: ...
     def on_budget_spent(self, hooks: "Hooks") -> None: ...
     def on_obstacle(self, hooks: "Hooks") -> None: ...
     def on_error(self, error: Exception) -> None: ...
@@ -204,7 +204,7 @@ class Hooks:
         elapsed = now - self._last_event_ns
         if elapsed > _OP_NS:
             elapsed = _OP_WEIGHT * min(elapsed, _MAX_OP_NS)
-            listener.after_op()
+            listener.after_op(self._in_users_code)
         self._last_event_ns = perf_counter_ns()
         self.spent_ns += elapsed + self._last_event_ns - now
         if self.spent_ns > listener.budget_ns:

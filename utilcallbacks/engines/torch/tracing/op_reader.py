@@ -31,6 +31,8 @@ class OpReader:
 
     def __init__(self, thread: int, seconds: float) -> None:
         self.ops: list[Op] = []
+        self.peak_bytes: dict[str, int] = {}  # by label, of the devices that report allocations
+        self.ran_compiled = False
         self.out_of_time = False
         self.until = math.inf  # ops that begin later are left out
         self._thread = thread
@@ -51,6 +53,7 @@ class OpReader:
         self._read_markers(recording)
         roots = (root for root in recording.roots if self._time(root.start_time_ns) < self.until)
         self._read_all(roots, _Context())
+        self._read_peaks(recording.roots)
         self._seconds_left = self._deadline - clock.now()
 
     def _read_markers(self, recording: Recording) -> None:
@@ -70,6 +73,17 @@ class OpReader:
         if times["stop"]:  # the profiler's is the wall clock, which may have been set meanwhile
             _, profiler_stop, our_stop = min(times["stop"])
             self._scale = (our_stop - our_start) / (profiler_stop - profiler_start)
+
+    def _read_peaks(self, roots: list[Any]) -> None:
+        """Find each device's peak. An allocation says how much was in use once it was made."""
+        events = list(roots)
+        while events and clock.now() <= self._deadline:
+            event = events.pop()
+            if event.tag != _EventType.Allocation:
+                events += event.children
+            elif (fields := event.extra_fields).device.type != "cpu":
+                label = str(fields.device)
+                self.peak_bytes[label] = max(self.peak_bytes.get(label, 0), fields.total_allocated)
 
     def _time(self, profiler_ns: int) -> int:
         """Convert a time of the profiler's to `perf_counter_ns`'s clock."""
@@ -101,6 +115,7 @@ class OpReader:
 
     def _read_group(self, event: Any, fields: Any, context: _Context) -> None:
         """Read an event that is no op: an autograd node, a custom function or a compiled region."""
+        self.ran_compiled |= private.is_compiled_region(event.name)
         if fields.scope == RecordScope.BACKWARD_FUNCTION:
             context = _Context(context.depth + 1, (context.depth, fields.sequence_number))
         elif event.name.startswith("autograd::engine::"):  # it adds up the node's results

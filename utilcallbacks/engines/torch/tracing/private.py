@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -17,6 +18,11 @@ _ANY_DEVICE = (
     "CompositeExplicitAutograd",
     "CompositeExplicitAutogradNonFunctional",
 )
+_GRAPHS_FILE = re.compile(r"torch[/\\]\w+[/\\]graphs\.py$")
+_KERNEL_FILES = re.compile(
+    r"_inductor[/\\](output_code|codecache|runtime[/\\]triton_heuristics)\.py$"
+    r"|triton[/\\](runtime[/\\]jit|backends[/\\]\w+[/\\]driver)\.py$"
+)
 SYNCHRONIZERS = frozenset(
     {
         "synchronize",
@@ -31,9 +37,6 @@ _STREAMS_AND_EVENTS = tuple(
     for name in ("Stream", "Event", "_CudaStreamBase", "_CudaEventBase")
     if hasattr(torch._C, name)
 )
-
-# Turns torch.compile's frame hook off with None, and returns the one to put back.
-set_compile_hook: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_frame
 
 
 @functools.lru_cache(maxsize=4096)
@@ -143,6 +146,27 @@ def starts_backward(code: CodeType) -> bool:
 def starts_compiling(code: CodeType) -> bool:
     """Whether `code` is the function in which torch.compile compiles a frame."""
     return code.co_name == "_compile" and code.co_filename.endswith("convert_frame.py")
+
+
+def replays_graph(code: CodeType) -> bool:
+    """Whether `code` launches a captured graph, whose ops the profiler does not list."""
+    return code.co_name == "replay" and bool(_GRAPHS_FILE.search(code.co_filename))
+
+
+def launches_own_kernels(code: CodeType) -> bool:
+    """Whether `code` runs Inductor's output or launches a Triton kernel, neither being an op."""
+    return code.co_name in ("run", "__call__") and bool(_KERNEL_FILES.search(code.co_filename))
+
+
+def interprets_graph(code: CodeType) -> bool:
+    """Whether `code` runs a compiled region op by op, as the backends for debugging do."""
+    is_interpreter = code.co_name == "run_node" and code.co_filename.endswith("interpreter.py")
+    return is_interpreter or code.co_filename.startswith("<eval_with_key>")
+
+
+def is_compiled_region(name: str) -> bool:
+    """Whether the profiler's event of this name is a function that torch.compile has compiled."""
+    return name.startswith("Torch-Compiled Region")
 
 
 def prints_tensor(code: CodeType) -> bool:

@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 
 import torch
 
-from ....runtime.backoff import Backoff
 from ....runtime.interrupts import from_signal_handler
 from ....runtime.patches import Patches
 from ....runtime.sites import Sources
@@ -23,12 +22,12 @@ from .frames import ALWAYS_SNAPSHOTS, drop_snapshot
 from .hooks import Hooks
 from .op_reader import OpReader
 from .profiler import Profiler, Recording
+from .readings import ReadingRate
 from .timeline import Timeline
 
 MAX_HOOK_SECONDS = 3.0  # that the hooks may cost, by their own estimate, before tracing ends
 MAX_READ_SECONDS = 2.0  # for reading the profiler's events, those of backward too
 _HANDOVER_SECONDS = 2.0  # that another thread waits for the training thread to end the session
-_READINGS_AT_EACH_RATE = 8  # of the allocator, before they become half as frequent
 
 TOO_LONG = "ops late in a step, as tracing has a limit of time"
 COMPILED = "ops after a traced step compiled, which ends tracing"
@@ -63,16 +62,25 @@ class TraceSession:
         self._backward_hooks: list[tuple[Any, Hooks]] = []  # with their device
         self._patches = Patches()
         self._pid = os.getpid()
-        self._ops_run = 0
-        self._next_reading: float = 0
-        self._reading_gap = Backoff(first=1, factor=2)  # in ops
-        self._readings = 0
+        # The framework's own calls would use up the frequent readings before the model has run.
+        self._users_rate = ReadingRate()
+        self._others_rate = ReadingRate()
         self._stopped = threading.Event()
 
     @property
     def ops(self) -> list[Op]:
         """The ops that were seen, in the order in which they began."""
         return sorted([*self._reader.ops, *self._c_calls.ops], key=lambda op: op.start)
+
+    @property
+    def peak_bytes(self) -> dict[str, int]:
+        """The step's exact peak on each device whose allocator reports to the profiler."""
+        return self._reader.peak_bytes
+
+    @property
+    def ran_compiled(self) -> bool:
+        """Whether the step ran a function that torch.compile has compiled."""
+        return self._reader.ran_compiled
 
     @property
     def timelines(self) -> dict[int, Timeline]:
@@ -160,14 +168,8 @@ class TraceSession:
     def on_builtin(self, hooks: Hooks, frame: FrameType, builtin: Any) -> None:
         self._c_calls.on_call(hooks.timeline, frame, builtin)
 
-    def after_op(self) -> None:
-        """Read the allocator after an op, ever more rarely as the step goes on."""
-        self._ops_run += 1
-        if self._ops_run >= self._next_reading:
-            self._next_reading = self._ops_run + self._reading_gap.gap
-            self._readings += 1
-            if self._readings % _READINGS_AT_EACH_RATE == 0:
-                self._reading_gap.advance()
+    def after_op(self, by_user: bool) -> None:
+        if (self._users_rate if by_user else self._others_rate).is_due():
             self._on_peak()
 
     def on_budget_spent(self, hooks: Hooks) -> None:

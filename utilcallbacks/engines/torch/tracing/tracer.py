@@ -26,6 +26,7 @@ from .objects import batch_parts, is_array
 from .profiler import OtherProfilers
 from .recurrence import FollowUpPlanner, RepeatedUploads
 from .session import COMPILED, TOO_LONG, TraceSession
+from .uncounted import hidden_kernels
 from .work import Classified, classify, merge
 
 _MODES: tuple[Mode, ...] = ("train", "validation")
@@ -33,7 +34,10 @@ _MAX_OPTIMIZER_WAITS = 16  # follow-ups in a run that wait for an optimizer to s
 _TRIVIAL_SHARE = 0.02  # of the step: a library's CPU work below this cannot reach a warning
 _COOLDOWN_SECONDS = 300.0  # after a trace that ran out of time, only follow-ups are traced
 
-_FUSED = "ops that torch.compile fused"
+_OTHER_TRACER = "ops, because another monitor was tracing"
+_CAPTURING = "ops, because a CUDA graph was being captured"
+_IN_BACKWARD = "ops, because the steps ran inside a backward pass"
+_COOLING_DOWN = "ops, because an earlier trace had run out of time"
 _TOO_MANY = f"CPU ops and copies after the first {MAX_EVENTS:,} of a step"
 _TOO_LARGE = "some of the CPU data that the model keeps, as tracing has a limit of time"
 _USER_PROFILER = "most ops while your own profiler ran, as torch allows one at a time"
@@ -91,19 +95,17 @@ class TorchTracer(Tracer):
         cooling_down = clock.now() < self._cooldown_until and mode not in self._follow_up_modes
         if self._has_compiled or cooling_down:
             self.wanted.discard(mode)
+            self.declined = COMPILED if self._has_compiled else _COOLING_DOWN
             return False
         self.wanted.add(mode)
-        if (
-            self._step
-            or TraceSession.is_under_way()
-            or private.is_capturing()
-            or private.in_backward()
-        ):
+        self.declined = self._obstacle()
+        if self.declined:
             return False
         if mode == "validation" and self._may_compile_for_validation():
             return False
         step = self._new_step(mode, batch)
         if not step.session.claim():
+            self.declined = _OTHER_TRACER
             return False
         self.wanted.discard(mode)
         self._step = step
@@ -123,6 +125,8 @@ class TorchTracer(Tracer):
             return None
         if step.session.error is not None:
             raise step.session.error
+        for label, in_use_bytes in step.session.peak_bytes.items():
+            self.on_level(label, in_use_bytes)
         if step.session.unseen == TOO_LONG:
             self._cooldown_until = clock.now() + _COOLDOWN_SECONDS
         return self._trace(step, follow_up)
@@ -138,6 +142,14 @@ class TorchTracer(Tracer):
         finally:
             self._fallbacks.close()
             self.wanted.clear()
+
+    def _obstacle(self) -> str | None:
+        """Return why no step can be traced just now, as a clause for the log."""
+        if self._step or TraceSession.is_under_way():
+            return _OTHER_TRACER
+        if private.is_capturing():
+            return _CAPTURING
+        return _IN_BACKWARD if private.in_backward() else None
 
     def _may_compile_for_validation(self) -> bool:
         """Whether this is a compiled model's first validation step.
@@ -203,13 +215,22 @@ class TorchTracer(Tracer):
         ):
             self._follow_up_modes.add(mode)
             self.wanted.add(mode)
+        called = [function.code for function in step.calls.functions.values()]
+        hidden = hidden_kernels(called, session.ran_compiled)
+        if hidden:
+            not_counted: str | None = hidden.name
+        elif session.unseen or len(builder.events) >= MAX_EVENTS:
+            not_counted = "part of the step"
+        else:
+            not_counted = "exempt CPU ops" if classified.exempt_ops else None
         return Trace(
             mode,
             gpu_ops=builder.gpu_ops - builder.hidden_cpu_ops if step.has_profiler else 0,
             cpu_ops=classified.cpu_ops + builder.hidden_cpu_ops if step.has_profiler else 0,
             work=tuple(work),
             follow_up=follow_up,
-            unseen=self._unseen(step, builder),
+            unseen=self._unseen(step, builder) or (hidden.unseen if hidden else None),
+            not_counted=not_counted,
             float64_ops=hints.float64_ops,
             float32_matmul_flops=hints.float32_matmul_flops,
             per_sample_loop=hints.per_sample_loop,
@@ -217,7 +238,7 @@ class TorchTracer(Tracer):
         )
 
     def _unseen(self, step: _Step, builder: EventBuilder) -> str | None:
-        """Return what the step's trace misses and why, as a clause for the log."""
+        """Return why the step's trace is cut short, as a clause for the log."""
         if self._has_compiled:
             return COMPILED
         if not step.has_profiler:
@@ -226,10 +247,7 @@ class TorchTracer(Tracer):
             return step.session.unseen
         if len(builder.events) >= MAX_EVENTS:
             return _TOO_MANY
-        if step.holders.out_of_time:
-            return _TOO_LARGE
-        files = {function.code.co_filename for function in step.calls.functions.values()}
-        return _FUSED if any("torchinductor" in file for file in files) else None
+        return _TOO_LARGE if step.holders.out_of_time else None
 
     def _needs_follow_up(
         self,

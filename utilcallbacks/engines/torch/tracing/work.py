@@ -33,6 +33,7 @@ class Classified(NamedTuple):
     work: list[HostWork]
     uploads: list[Upload]
     cpu_ops: int
+    exempt_ops: int = 0  # left out of `cpu_ops`, though they work on more than a few numbers
 
 
 def classify(events: Sequence[Event]) -> Classified:
@@ -41,7 +42,10 @@ def classify(events: Sequence[Event]) -> Classified:
     uploads: list[Upload] = []
     cpu_ops = 0
     offloads = any(event.caller.role == "offload" and event.kind == "upload" for event in events)
+    exempt_ops = 0
     for flow in map(Flow, group_into_flows(events)):
+        sizable = sum(event.elements > _FEW_NUMBERS for event in flow.compute)
+        exempt_ops += sizable
         if flow.needed_on_host:
             continue
         if (
@@ -53,12 +57,14 @@ def classify(events: Sequence[Event]) -> Classified:
             work.append(found)
             on_purpose = found.cause == "offload" or (offloads and found.cause in _REGISTERED)
             trivial = found.library and found.elements <= LIMITS.small_change_elements
-            cpu_ops += 0 if on_purpose or trivial else len(flow.compute)
+            if not (on_purpose or trivial):
+                cpu_ops += len(flow.compute)
+                exempt_ops -= sizable
         elif upload := _as_upload(flow):
             uploads.append(upload)
         else:
             work += filter(None, (_as_wait(event, flow) for event in flow.events))
-    return Classified(merge(work), uploads, cpu_ops)
+    return Classified(merge(work), uploads, cpu_ops, exempt_ops)
 
 
 def merge(work: Iterable[HostWork]) -> list[HostWork]:
