@@ -7,7 +7,7 @@ import msgspec
 from ..records.units import MIB
 from .run import Run
 
-# A reading this close to the peak counter shows that ordinary steps reach the counter's value.
+# A reading this far up from the weights to the peak counter shows that ordinary steps reach it.
 _CONFIRMING_SHARE = 0.90
 # Doubt about less than this share of the limit makes no difference to the headroom.
 _NEGLIGIBLE_SHARE = 0.02
@@ -32,7 +32,7 @@ def memory_split(run: Run) -> MemorySplit:
         return MemorySplit()
     gradients = held.gradient_bytes if run.start.task == "fit" else 0
     lasting = held.weight_bytes + gradients + held.optimizer_bytes
-    peak, is_bound = _steady_peak(run)
+    peak, is_bound = _steady_peak(run, held.weight_bytes + held.optimizer_bytes)
     activations = None if peak is None else max(peak - lasting, 0)
     return MemorySplit(
         weights_mib=_mib(held.weight_bytes),
@@ -54,13 +54,14 @@ def memory_limit(run: Run) -> int | None:
     return min(filter(None, (room, engine_total, allocator_limit)), default=None)
 
 
-def _steady_peak(run: Run) -> tuple[int | None, bool]:
+def _steady_peak(run: Run, between_steps: int) -> tuple[int | None, bool]:
     """The peak of ordinary steps, if it is known, and whether it is only a lower bound."""
     measured = run.steady_peak.measured_bytes
     ceiling = run.steady_peak.ceiling_bytes
     if measured is None:
         return None, False
-    if measured >= _CONFIRMING_SHARE * ceiling:
+    confirming = between_steps + _CONFIRMING_SHARE * (ceiling - between_steps)
+    if measured >= min(confirming, ceiling):
         if run.peak_is_lower_bound:  # the counter's value may be from before the fit
             return measured, measured < ceiling
         return int(ceiling), False

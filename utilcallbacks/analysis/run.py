@@ -229,7 +229,7 @@ class Run:
             if self.allocator and not window.warm_up:
                 self.steady_retries += max((now.retries or 0) - (self.allocator.retries or 0), 0)
             self.allocator = now
-            self.reserved_bytes = highest(self.reserved_bytes, now.reserved_bytes)
+        self.reserved_bytes = highest(self.reserved_bytes, reserved_bytes(window))
         self.peak.add(window)
         self.steady_peak.add_steady(window)
         self._epoch_peak.add(window)
@@ -283,10 +283,21 @@ class Run:
             seen.burst = (mode, self._bursts[mode])
 
 
+def reserved_bytes(window: Window) -> int | None:
+    """The allocator's pool, without CUDA's context. None if its size is not known."""
+    allocator = window.allocator
+    if allocator is None or allocator.reserved_bytes is not None:
+        return allocator.reserved_bytes if allocator else None
+    # A pool that is taken up front is as large as its limit, if the driver shows that it was taken.
+    held = sum(use.own_bytes or (use.used_bytes or 0) - use.strangers_bytes for use in window.cards)
+    limit = allocator.limit_bytes
+    return limit if allocator.preallocates and limit and held >= limit else None
+
+
 def _outside_pool(window: Window) -> int | None:
     """What CUDA's context and other programs held. Without the pool's size, only the latter."""
     used = sum(use.used_bytes or 0 for use in window.cards)
-    pool = window.allocator.reserved_bytes if window.allocator else None
+    pool = reserved_bytes(window)
     if pool is None:
         pool = sum(use.own_bytes or 0 for use in window.cards) or None
     # The driver is read at other moments, so it may have missed a pool that came and went.

@@ -53,6 +53,7 @@ class MemoryCollector:
         self._published: deque[tuple[int, Allocator, bool]] = deque(maxlen=_MAX_PUBLISHED)
         self._numbers = itertools.count()  # of readings, in the order in which they began
         self._folded = -1
+        self._is_resetting = False
         self._modes_begun: set[Mode] = set()
 
     @property
@@ -67,7 +68,10 @@ class MemoryCollector:
 
     def publish(self) -> None:
         """Takes a reading, and leaves it for the training thread to fold."""
-        self._publish(after_reset=False)
+        number = next(self._numbers)
+        was_resetting = self._is_resetting
+        if reading := self._read():
+            self._published.append((number, reading, was_resetting or self._is_resetting))
 
     def fold(self) -> None:
         """Takes in the published readings."""
@@ -106,10 +110,12 @@ class MemoryCollector:
             if not self._has_stepped():  # the user's count for this epoch starts here, as ours does
                 for device in self._devices.values():
                     device.trust_readings()
+        self._is_resetting = True
 
     def after_reset(self) -> None:
         """Reads the counters again, so that their fall is not taken for a reset that was missed."""
-        self._publish(after_reset=True)
+        self.publish()
+        self._is_resetting = False
 
     def take(self) -> MemoryUse | None:
         """Returns the use since the last call."""
@@ -132,11 +138,6 @@ class MemoryCollector:
             device.start_window()
         self._reserved_bytes = None
         return MemoryUse(replace(reading, reserved_bytes=reserved, devices=()), window.low, bounds)
-
-    def _publish(self, after_reset: bool) -> None:
-        number = next(self._numbers)
-        if reading := self._read():
-            self._published.append((number, reading, after_reset))
 
     def _catch_up(self) -> None:
         self.publish()

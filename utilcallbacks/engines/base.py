@@ -89,9 +89,10 @@ class ResetListener(NamedTuple):
     def around(self, reset: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call `reset` between the two. It has the form that `Patches.wrap` takes."""
         self.before()
-        result = reset(*args, **kwargs)
-        self.after()
-        return result
+        try:
+            return reset(*args, **kwargs)
+        finally:
+            self.after()
 
 
 class Engine:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from ..analysis.peak import Peak
-from ..analysis.run import Run
+from ..analysis.run import Run, reserved_bytes
 from ..analysis.totals import Totals, highest
 from ..records.timing import Window
 from ..records.units import MIB
@@ -59,8 +59,7 @@ class Stretch:
     def add(self, window: Window) -> None:
         (self.warm_up if window.warm_up else self.steady).add(window)
         self.peak.add(window)
-        if window.allocator:
-            self.reserved_bytes = highest(self.reserved_bytes, window.allocator.reserved_bytes)
+        self.reserved_bytes = highest(self.reserved_bytes, reserved_bytes(window))
         if window.ram:
             self.ram_bytes = highest(self.ram_bytes, window.ram.peak_bytes)
 

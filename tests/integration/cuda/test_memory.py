@@ -36,12 +36,13 @@ def test_the_headroom_is_under_the_cap():
 
 
 def test_a_traced_step_has_its_exact_peak_under_a_higher_counter():
-    def after(module, loss):
-        torch.addcmul(*[torch.empty(1, device="cuda").expand(25 * MIB)] * 3).sum()
-
+    """The softmax's result lives only inside the call."""
+    logits, labels = torch.ones(1024, 4096, device="cuda"), torch.zeros(1024).long().cuda()
+    net = Net(0, lambda *_: torch.nn.functional.cross_entropy(logits, labels))
+    torch.cuda.reset_peak_memory_stats()
+    exact = fit(net, 5).epochs[0].metrics["gpu/mem_peak_mib"]
     block(900)
-    peak = fit(Net(0, after), 5).epochs[0].metrics["gpu/mem_peak_mib"]
-    assert peak == pytest.approx(100 + torch.cuda.memory_allocated() / MIB, abs=1)
+    assert fit(net, 5).epochs[0].metrics["gpu/mem_peak_mib"] == pytest.approx(exact, abs=1)
 
 
 def test_a_reset_in_each_step_loses_no_peak():

@@ -19,5 +19,5 @@ def test_utilization(input_s):
     metrics = report.epochs[1].metrics
     assert metrics["gpu/util_pct"] == pytest.approx(100 * 0.1 / (0.1 + input_s), abs=2)
     assert metrics["gpu/step_ms"] == pytest.approx(1e3 * (0.1 + input_s))
-    assert metrics["gpu/mem_peak_mib"] < metrics["gpu/mem_reserved_mib"]
+    assert metrics["gpu/mem_peak_mib"] < metrics["gpu/mem_device_mib"]
     assert bool(warnings(report)) == bool(input_s)

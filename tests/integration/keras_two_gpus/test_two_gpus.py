@@ -38,6 +38,9 @@ def test_mirrored_strategy_uses_both(caplog):
     ops_kit.assert_clean(report)
     assert "gpus-unused" not in {finding.code for finding in report.findings}
     assert report.run.placement.devices == ("GPU:0", "GPU:1")
+    assert report.memory.weights_mib == pytest.approx(
+        2 * report.run.placement.gpu_bytes / 2**20, abs=1e-5
+    )
     metrics = report.epochs[-1].metrics
     each = metrics["gpu/0/util_pct"], metrics["gpu/1/util_pct"]
     assert min(each) > 20

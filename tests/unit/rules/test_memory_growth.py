@@ -2,7 +2,8 @@
 
 from tests.unit.rules.builder import MIB, ON_CPU, case, gpu, run_of, table, training, warning
 from utilcallbacks.records.events import Epoch
-from utilcallbacks.records.placement import ValidationMemory
+from utilcallbacks.records.placement import HostRam, RamPoint, ValidationMemory
+from utilcallbacks.records.setup import Pipeline
 from utilcallbacks.rules.diagnose import diagnose
 
 GROWTH = "memory-growth"
@@ -83,4 +84,44 @@ def validating(mib):
     case("a metric's predictions", validating(10)),
 )
 def test_growth_in_validation(run, expected):
+    assert diagnose(run) == expected
+
+
+def in_ram(*levels_by_epoch, workers=False, persistent=False, available=10_000, **options):
+    """Each list is the MiB in RAM after each step of an epoch: of the `workers`, or of the process."""
+    entries = [Pipeline("train", "dataloader", batches=20, persistent=persistent)]
+    step = 0
+    for number, levels in enumerate(levels_by_epoch):
+        pairs = [(0, mib * MIB) if workers else (mib * MIB, 0) for mib in levels]
+        points = tuple(RamPoint(step + n, *pair) for n, pair in enumerate(pairs, 1))
+        entries.append(training(ram=HostRam(max(levels) * MIB, available * MIB, points)))
+        entries += [Epoch(number, 10 * (number + 1), {})] * options.get("ended", True)
+        step += len(levels)
+    return run_of(entries, **options)
+
+
+ON_HOST = "memory-growth/host-ram"
+LEAKING = [rising(20, start=start) for start in (100, 300, 500, 700)]
+
+
+@table(
+    case("200 MiB an epoch", in_ram(*LEAKING), warning(ON_HOST, says="20.0 MiB a step")),
+    case("on the CPU", in_ram(*LEAKING, placement=ON_CPU), warning(ON_HOST)),
+    case("in the only epoch", in_ram(rising(20)), warning(ON_HOST)),
+    case("in a first epoch that goes on", in_ram(rising(20), ended=False)),
+    case(
+        "which RAM will not last", in_ram(rising(20), ended=False, available=100), warning(ON_HOST)
+    ),
+    case("a cache", in_ram(rising(100), [1100] * 10, [1100] * 10, [1100] * 10)),
+    case("a cache, and then a leak", in_ram(rising(500), rising(20, start=5100)), warning(ON_HOST)),
+    case("it begins late", in_ram(*[[100] * 10] * 6, *LEAKING), warning(ON_HOST)),
+    case("workers that restart", in_ram(*[rising(50)] * 4, workers=True)),
+    case("those of a growing epoch", in_ram(rising(20), rising(50), workers=True)),
+    case(
+        "workers that persist",
+        in_ram(*LEAKING, workers=True, persistent=True),
+        warning(ON_HOST, says="the loader's workers"),
+    ),
+)
+def test_growth_on_the_host(run, expected):
     assert diagnose(run) == expected

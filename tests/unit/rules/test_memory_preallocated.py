@@ -52,7 +52,11 @@ UNTOLD = training(
     case("under half", reserving(4.9)),
     case("half of the pool in use", reserving(8, peak_gib=4), info(POOL)),
     case("over half", reserving(8, peak_gib=4.1)),
-    case("a pool of unknown size", run_of(gpu(), UNTOLD, **TENSORFLOW), info(POOL, says="9.0 GiB")),
+    case(
+        "a pool of unknown size",
+        run_of(gpu(), UNTOLD, **TENSORFLOW),
+        info(POOL, says="most of 9.0 GiB"),
+    ),
 )
 def test_memory_preallocated(run, expected):
     assert diagnose(run) == expected

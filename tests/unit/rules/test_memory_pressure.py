@@ -13,7 +13,7 @@ from tests.unit.rules.builder import (
 )
 from utilcallbacks.records.environment import Machine
 from utilcallbacks.records.gpus import GpuUse
-from utilcallbacks.records.placement import Allocator
+from utilcallbacks.records.placement import Allocator, PeakBounds
 from utilcallbacks.records.setup import Settings
 from utilcallbacks.rules.diagnose import diagnose
 
@@ -56,6 +56,7 @@ BEFORE_RETRIES = training(allocator=pool(retries=0))
         peaking(5.9, allocator=pool(reserved=6), cards=(GpuUse("cuda:0", used_bytes=10 * GIB),)),
         warning(NEARLY_FULL, says="of the 6.0 GiB"),
     ),
+    case("only a first step", peaking(9.9, peak_bounds=PeakBounds(10 * GIB, steady_bytes=GIB))),
     case(
         "growth is the more specific finding",
         peaking(9.6, after_steps=tuple((n, n * GIB) for n in range(10))),

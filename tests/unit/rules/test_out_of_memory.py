@@ -24,11 +24,16 @@ OUT = "out-of-memory"
 MODEL = replace(ON_GPU, gpu_bytes=GIB, optimizer_gpu_bytes=2 * GIB)
 
 
-def failing(in_use, reserved, asked, *entries, **options):
-    """A run on a GPU of 10 GiB that ran out on line 7. Sizes are in GiB."""
-    state = Allocator(int(in_use * GIB), peak_bytes=9 * GIB, reserved_bytes=int(reserved * GIB))
-    end = End(10, "failed", "OutOfMemoryError", OutOfMemory(state, int(asked * GIB), line(7)))
-    return run_of(gpu(), *entries, end, placement=MODEL, **options)
+def failing(in_use, reserved, asked, *entries, state=None, told=None, **options):
+    """A run on a GPU of 10 GiB that ran out on line 7. Sizes are in GiB.
+
+    `state` has more fields of the allocator, and `told` of the failure.
+    """
+    allocator = Allocator(int(in_use * GIB), 9 * GIB, int(reserved * GIB), **state or {})
+    failure = OutOfMemory(allocator, int(asked * GIB), line(7), **told or {})
+    return run_of(
+        gpu(), *entries, End(10, "failed", "OutOfMemoryError", failure), placement=MODEL, **options
+    )
 
 
 @table(
@@ -77,6 +82,53 @@ def failing(in_use, reserved, asked, *entries, **options):
         "a request that could never fit",
         failing(6, 10, 5),
         warning(OUT, line=7, never="fragmentation"),
+    ),
+    case(
+        "a full pool with a little in pieces",
+        failing(9.2, 9.9, 0.1),
+        warning(OUT, line=7, never="fragmentation"),
+    ),
+    case(
+        "the error says that the GPU had no more",
+        failing(4, 6, 3, told={"free_bytes": 0}),
+        warning(OUT, line=7, never="fragmentation"),
+    ),
+    case(
+        "figures from after the failure",
+        failing(6, 10, 2, told={"read_later": True}),
+        warning(OUT, line=7, says="Just after the failure", never="fragmentation"),
+    ),
+    case(
+        "segments are expandable already",
+        failing(6, 10, 2, state={"expandable": True}),
+        warning(OUT, line=7, never="expandable"),
+    ),
+    case(
+        "a cap",
+        failing(3, 4, 2, state={"limit_bytes": 4 * GIB}, told={"cap_setting": "the setting"}),
+        warning(
+            OUT, line=7, says="under a cap of 4.0 GiB", advises="cap, which is set by the setting"
+        ),
+    ),
+    case(
+        "a cap whose lifting would not help",
+        failing(3, 4, 8, state={"limit_bytes": 4 * GIB}),
+        warning(OUT, line=7, says="under a cap of 4.0 GiB", never="Raise"),
+    ),
+    case(
+        "a limit that nobody has set is no cap",
+        failing(3, 9, 2, state={"limit_bytes": 9 * GIB, "limit_is_default": True}, **TENSORFLOW),
+        warning(OUT, line=7, never=" cap"),
+    ),
+    case(
+        "others fill the GPU",
+        failing(4, 4, 2, training(cards=(GpuUse("cuda:0", strangers_bytes=5 * GIB),))),
+        warning(OUT, line=7, advises="Stop the other processes"),
+    ),
+    case(
+        "nothing is trained",
+        failing(9, 9, 2, task="predict"),
+        warning(OUT, line=7, advises="smaller batch", never="gradient"),
     ),
     case(
         "it is not also nearly full",

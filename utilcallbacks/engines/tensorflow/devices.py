@@ -77,8 +77,6 @@ class Gpus:
         return Allocator(
             in_use_bytes=sum(reading["current"] for reading in readings),
             peak_bytes=sum(reading["peak"] for reading in readings),
-            # A pool that is taken up front is as large as its limit. One that grows is not told.
-            reserved_bytes=self._limit if self._preallocates else None,
             limit_bytes=self._limit,
             preallocates=self._preallocates,
             limit_is_default=not self._is_capped,
