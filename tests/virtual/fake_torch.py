@@ -47,7 +47,7 @@ def fake_torch():
         patch.setattr("utilcallbacks.hardware.vendors.open_backend", lambda: backend)
         patch.setattr("utilcallbacks.monitor.run_monitor.usable_cores", lambda: torch.cores)
         patch.setattr("os.cpu_count", lambda: CORES)
-        patch.setattr(ram, "of_this_process", lambda: ram.Ram(torch.ram_bytes, torch.ram_bytes))
+        patch.setattr(ram, "of_process", lambda pid: ram.Ram(torch.ram_bytes, torch.ram_bytes))
         patch.setattr(ram, "available_bytes", lambda: HOST_BYTES - torch.ram_bytes)
         patch.setattr("utilcallbacks.collectors.host_ram.worker_pids", list)
         yield torch

@@ -1,6 +1,7 @@
 """Follows the RAM that this process and its loader's workers hold."""
 
 import math
+import os
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from ..records.base import Mode
 from ..records.placement import HostRam, RamPoint
 from ..runtime import clock
 
-# Reading a worker walks its page tables. That may take this share of a core, in bursts this long.
+# Finding what the workers share is slow. It may take this share of a core, in bursts this long.
 _MAX_SHARE = 0.005
 _MAX_BURST_S = 0.1
 _MAX_PUBLISHED = 1024
@@ -26,35 +27,31 @@ class RamCollector:
 
     def __init__(self, done: Mapping[Mode, int]) -> None:
         self._done = done
-        self._workers: Mapping[int, ram.Ram] = {}  # by PID, the oldest first; replaced as a whole
+        # What each worker shares, by PID, the oldest reading first. It is replaced as a whole.
+        self._shared: Mapping[int, ram.Ram | None] = {}
         self._available_bytes: int | None = None
         self._sampled_at = clock.now()
         self._allowance_s = _MAX_BURST_S
         self._published: deque[tuple[int, RamPoint]] = deque(maxlen=_MAX_PUBLISHED)
 
     def sample(self) -> None:
-        """Takes a reading, of as many workers as there is time for."""
+        """Takes a reading, after bringing up to date what is slow to read."""
         now = clock.now()
         earned_s = _MAX_SHARE * (now - self._sampled_at)
         self._allowance_s = min(self._allowance_s + earned_s, _MAX_BURST_S)
         self._sampled_at = now
-        self._read_workers()
+        self._read_shared()
         self._available_bytes = ram.available_bytes()
-        self.read_own()
+        self.read()
 
-    def read_own(self) -> None:
-        """Reads this process alone, and adds the latest figures of the workers that still run.
-
-        A worker that has not been read yet is taken to be like the smallest that has.
-        """
+    def read(self) -> None:
+        """Takes a reading from the kernel's counts, which is tens of microseconds a process."""
         step = self._done["train"]
-        own = ram.of_this_process()
-        latest = self._workers
-        smallest = min(latest.values(), default=ram.Ram(0, 0))
-        workers = [latest.get(pid, smallest) for pid in worker_pids()]
-        resident = own.resident_bytes + sum(worker.resident_bytes for worker in workers)
-        point = RamPoint(step, own.data_bytes, sum(worker.data_bytes for worker in workers))
-        self._published.append((resident, point))
+        if own := ram.of_process(os.getpid()):
+            workers = [found for pid in worker_pids() if (found := self._added_by(pid, own))]
+            resident = own.resident_bytes + sum(worker.resident_bytes for worker in workers)
+            point = RamPoint(step, own.data_bytes, sum(worker.data_bytes for worker in workers))
+            self._published.append((resident, point))
 
     def take(self) -> HostRam | None:
         """Returns the readings since the last call, thinned out but for the latest."""
@@ -69,15 +66,25 @@ class RamCollector:
             points=tuple(reversed(points[::-stride])),
         )
 
-    def _read_workers(self) -> None:
+    def _added_by(self, pid: int, own: ram.Ram) -> ram.Ram | None:
+        """What a worker holds alone. Until that is read, it is taken to share all that it can."""
+        whole = ram.of_process(pid)
+        if whole is None:
+            return None
+        if shared := self._shared.get(pid):
+            return whole.less(shared)
+        data_bytes = whole.less(own).data_bytes
+        return ram.Ram(data_bytes, data_bytes)
+
+    def _read_shared(self) -> None:
         """Reads the new workers first, and then those that have waited longest."""
         pids = worker_pids()
-        workers = {pid: found for pid, found in self._workers.items() if pid in pids}
-        for pid in [*(pid for pid in pids if pid not in workers), *workers]:
+        shared = {pid: found for pid, found in self._shared.items() if pid in pids}
+        for pid in [*(pid for pid in pids if pid not in shared), *shared]:
             if self._allowance_s <= 0:
                 break
             started = time.thread_time()
-            workers.pop(pid, None)
-            workers[pid] = ram.of_worker(pid) or ram.Ram(0, 0)
+            shared.pop(pid, None)
+            shared[pid] = ram.shared_by(pid)
             self._allowance_s -= time.thread_time() - started
-        self._workers = workers or self._workers
+        self._shared = shared

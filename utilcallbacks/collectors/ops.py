@@ -21,7 +21,7 @@ _UNFINISHED = "ops, because the step that was traced did not finish"
 _NO_OPS = "ops, because the step that was traced ran none that can be counted"
 _NOT_ON_GPU_YET = "ops, because the weights were still on the CPU when a step was due to be traced"
 _NO_WHOLE_STEP = "ops, because only a step that runs the optimizer is traced, and none came"
-_TOO_SHORT = "ops, because the fit ended before a step was traced"
+_TOO_SHORT = "ops, because the {run} ended before a step was traced"
 _FIRST_STEP = "work that starts on the host, which in a first step may be set-up"
 
 
@@ -97,8 +97,10 @@ class OpCollector:
         run = self._run
         if not self._tracer.follows_schedule or not run.on_gpu or "train" in run.traces:
             return
-        was_due = self._steps_done["train"] >= LIMITS.warm_up_steps and run.start.task == "fit"
-        why = self._why_uncounted or (_NO_WHOLE_STEP if was_due else _TOO_SHORT)
+        is_fit = run.start.task == "fit"
+        was_due = is_fit and self._steps_done["train"] >= LIMITS.warm_up_steps
+        too_short = _TOO_SHORT.format(run="fit" if is_fit else "run")
+        why = self._why_uncounted or (_NO_WHOLE_STEP if was_due else too_short)
         if why not in run.unseen:
             self._record(Trace("train", unseen=why))
 

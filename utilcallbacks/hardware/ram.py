@@ -19,27 +19,38 @@ class Ram(NamedTuple):
     resident_bytes: int
     data_bytes: int  # without mapped files, which the system can drop and read again
 
+    def less(self, other: "Ram") -> "Ram":
+        """What is left of these figures without `other`."""
+        return Ram(
+            max(self.resident_bytes - other.resident_bytes, 0),
+            max(self.data_bytes - other.data_bytes, 0),
+        )
 
-def of_this_process() -> Ram:
-    """All its resident pages. The kernel keeps these counts, so it takes microseconds."""
-    fields = _fields(Path("/proc/self/status"))
+
+def of_process(pid: int) -> Ram | None:
+    """All its resident pages, or None if it has ended. The kernel keeps count, so this is quick."""
+    fields = _fields(Path(f"/proc/{pid}/status"))
     if "RssAnon" in fields:
         return Ram(fields["VmRSS"], fields["RssAnon"] + fields["RssShmem"])
-    info = psutil.Process().memory_info()
-    return Ram(info.rss, getattr(info, "private", info.rss))
+    with contextlib.suppress(psutil.Error):
+        info = psutil.Process(pid).memory_info()
+        return Ram(info.rss, getattr(info, "private", info.rss))
+    return None
 
 
-def of_worker(pid: int) -> Ram | None:
-    """The pages that a worker shares with no other process. None if it has ended.
+def shared_by(pid: int) -> Ram | None:
+    """The part of those pages that other processes have too, as its parent does after a fork.
 
-    Those that it still shares with its parent since the fork are in the parent's figure.
+    The kernel walks its page tables for this, which takes tens of milliseconds for each GiB.
     """
     fields = _fields(Path(f"/proc/{pid}/smaps_rollup"))
-    if "Private_Dirty" in fields:
-        return Ram(fields["Private_Clean"] + fields["Private_Dirty"], fields["Private_Dirty"])
+    whole = of_process(pid)
+    if whole and "Private_Dirty" in fields:
+        dirty = fields["Private_Dirty"]
+        return whole.less(Ram(fields["Private_Clean"] + dirty, dirty))
     with contextlib.suppress(psutil.Error):
         private = psutil.Process(pid).memory_full_info().uss
-        return Ram(private, private)
+        return whole and whole.less(Ram(private, private))
     return None
 
 

@@ -94,7 +94,7 @@ class Collectors:
         resets = ResetListener(self.memory.before_reset, self.memory.after_reset)
         self.watch_resets = wrap(Part.MEMORY_READINGS, partial(engine.watch_resets, resets))
         self.ram = protect(Part.HOST_READINGS, RamCollector(self.steps.done))
-        self.growth = GrowthReadings(self.memory.read, self.ram.read_own)
+        self.growth = GrowthReadings(self.memory.read, self.ram.read)
         self.read_out_of_memory = wrap(
             Part.MEMORY_READINGS, partial(read_out_of_memory, engine, self.memory, sources)
         )

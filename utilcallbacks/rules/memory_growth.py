@@ -6,7 +6,7 @@ is full are given. Detach what you keep, and keep totals.
 
 - `host-ram`: this process, or its loader's workers, grow by 128 MiB or more. Mapped files do not
   count. A cache fills in the first epoch, so growth there counts only if RAM will not last the
-  epoch, or if the run has no other. Workers that restart each epoch are then left out.
+  epoch, or if the fit has no other. After it, workers that restart each epoch are left out.
 
 ```python
 # Before
@@ -58,6 +58,7 @@ def check_gpu(context: Context) -> Iterator[Finding]:
     if not run.on_gpu:
         return
     limit = memory_limit(run)
+    kept_by_design = 0 if run.start.task == "fit" else MIN_VALIDATION_GROWTH * (limit or 0)
     steady_peak = run.steady_peak.measured_bytes or 0
     for series in _series(run, limit):
         if not _rises_throughout(series.points):
@@ -67,7 +68,10 @@ def check_gpu(context: Context) -> Iterator[Finding]:
         per_step = (last - first) / (last_step - first_step)
         headroom = None if limit is None else max(limit - max(steady_peak, last), 0)
         steps_left = None if headroom is None else int(headroom / per_step)
-        if last - first < series.min_bytes or (steps_left or 0) > MAX_STEPS_LEFT:
+        if (
+            last - first < max(series.min_bytes, kept_by_design)
+            or (steps_left or 0) > MAX_STEPS_LEFT
+        ):
             continue
         message = (
             f"Memory in use grows by {size(per_step)} a {series.step_name}, and has reached "
@@ -137,7 +141,8 @@ def _ram_series(run: Run, in_workers: bool) -> Iterator[Points]:
     later = levels(ram.later.items())
     candidates = []
     if not later or later[-1][0] == later[0][0]:  # no second epoch has begun
-        if run.end or _ram_will_not_last(run, first):
+        # A run that only predicts or evaluates keeps its outputs by design.
+        if (run.end and run.start.task == "fit") or _ram_will_not_last(run, first):
             candidates.append((first, LIMITS.growth_points))
     elif not in_workers or any(pipeline.persistent for pipeline in run.pipelines.values()):
         candidates.append((levels(ram.epoch_ends.items()), MIN_EPOCHS))

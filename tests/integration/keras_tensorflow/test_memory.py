@@ -9,7 +9,6 @@ from tests.integration.kit import find, whole
 from utilcallbacks.engines.pools import other_pools
 from utilcallbacks.keras import GPUMonitor
 
-
 MIB = 1 << 20
 
 

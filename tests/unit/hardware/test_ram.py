@@ -1,6 +1,7 @@
 """Readings of the host's RAM, from real processes."""
 
 import multiprocessing
+import os
 import sys
 
 import pytest
@@ -35,11 +36,11 @@ def test_a_workers_own_pages_count_and_those_it_shares_do_not():
         worker.kill()
         worker.join()
     assert 100 * MIB <= collector.take().peak_bytes - alone < len(shared)
-    assert ram.of_worker(worker.pid) is None
+    assert (ram.of_process(worker.pid), ram.shared_by(worker.pid)) == (None, None)
 
 
 def test_mapped_libraries_are_resident_but_are_no_data():
-    own = ram.of_this_process()
+    own = ram.of_process(os.getpid())
     assert 0 < own.data_bytes < own.resident_bytes
 
 

@@ -48,6 +48,8 @@ def rising(by, steps=10, start=100):
     case("a list of losses", epochs(rising(0.2))),
     case("under two million steps from full", creeping(6), warning(GROWTH)),
     case("over two million", creeping(5)),
+    case("a metric's predictions, in a test", epochs(rising(10), task="test")),
+    case("more, in a test", epochs(rising(20), task="test"), warning(GROWTH, never="losses")),
     case("one jump", epochs([100] * 5 + [900] * 5)),
     case("it levels off", epochs(rising(10, steps=5) + [150] * 5)),
     case("batches of varying length", epochs([100, 400, 120, 200, 500, 150, 300, 600, 200, 400])),
@@ -88,7 +90,7 @@ def test_growth_in_validation(run, expected):
 
 
 def in_ram(*levels_by_epoch, workers=False, persistent=False, available=10_000, **options):
-    """Each list is the MiB in RAM after each step of an epoch: of the `workers`, or of the process."""
+    """Each list is the MiB in RAM after each step of an epoch: its own, or its `workers`'."""
     entries = [Pipeline("train", "dataloader", batches=20, persistent=persistent)]
     step = 0
     for number, levels in enumerate(levels_by_epoch):
@@ -108,6 +110,7 @@ LEAKING = [rising(20, start=start) for start in (100, 300, 500, 700)]
     case("200 MiB an epoch", in_ram(*LEAKING), warning(ON_HOST, says="20.0 MiB a step")),
     case("on the CPU", in_ram(*LEAKING, placement=ON_CPU), warning(ON_HOST)),
     case("in the only epoch", in_ram(rising(20)), warning(ON_HOST)),
+    case("predictions", in_ram(rising(20), task="predict")),
     case("in a first epoch that goes on", in_ram(rising(20), ended=False)),
     case(
         "which RAM will not last", in_ram(rising(20), ended=False, available=100), warning(ON_HOST)
