@@ -52,7 +52,7 @@ class _Series(NamedTuple):
     note: str = ""
 
 
-def check_gpu(context: Context) -> Iterator[Finding]:
+def check(context: Context) -> Iterator[Finding]:
     """Find the first series of readings that grows enough to matter."""
     run = context.run
     if not run.on_gpu:
@@ -208,7 +208,7 @@ def _rises_throughout(points: Points) -> bool:
 RULE = Rule(
     code=CODE,
     causes=("host-ram",),
-    checks=(Check(check_gpu), Check(check_host, part="the rule about the host's RAM")),
+    checks=(Check(check), Check(check_host, part="the rule about the host's RAM")),
     topic=Topic.MEMORY,
     order=200,
 )

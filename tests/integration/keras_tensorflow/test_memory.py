@@ -29,7 +29,7 @@ def test_identical_epochs_have_the_counters_peak(built):
     counter = tf.config.experimental.get_memory_info("GPU:0")["peak"] / MIB
     assert peaks(report)[-1] == pytest.approx(counter)
     assert peaks(report) == sorted(peaks(report))
-    assert not report.peak_is_lower_bound
+    assert (report.peak_is_lower_bound, report.ops_not_counted) == (False, None)
 
 
 def test_a_reset_by_the_user_loses_no_peak():

@@ -63,6 +63,7 @@ def test_shapes_and_scalars_are_no_copies():
 def test_a_function_inside_is_said_to_be_unseen():
     report = fit(around(tf.function(tf.tanh), run_eagerly=True))
     assert unseen(report).startswith("ops inside the tf.functions")
+    assert report.ops_not_counted == "tf.functions"
 
 
 def test_nothing_stays_patched_after_a_step_that_raises():

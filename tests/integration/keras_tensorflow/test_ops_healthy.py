@@ -131,7 +131,10 @@ def test_lookup_layers(make, values, eager):
     x = tf.constant(values * BATCH)[:, None]
     model = stack((1,), make(), layers.Flatten(), dtype=x.dtype.name)
     data = tf.data.Dataset.from_tensor_slices((x, arrays()[1])).batch(BATCH)
-    assert_clean(fit(compiled(model, run_eagerly=eager), data))
+    report = fit(compiled(model, run_eagerly=eager), data)
+    assert_clean(report)
+    if values is WORDS:
+        assert report.ops_not_counted == "text ops"
 
 
 @pytest.mark.parametrize("eager", [False, True])

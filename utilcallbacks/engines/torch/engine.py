@@ -59,7 +59,7 @@ class TorchEngine(Engine):
 
     @override
     def watch_resets(self, listener: ResetListener) -> None:
-        watch_resets(listener, self._patches)
+        watch_resets(self._devices(), listener, self._patches)
 
     @override
     def stream(self) -> DeviceStream:

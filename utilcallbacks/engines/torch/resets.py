@@ -1,17 +1,25 @@
 """Tells the monitor when the user resets a peak counter, which would wipe out a peak."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from ...runtime.patches import Patches
 from ..base import ResetListener
+from .devices import module_of
 from .private import peak_resets, set_compile_hook
 
+_RESET = "reset_peak_memory_stats"
 
-def watch_resets(listener: ResetListener, patches: Patches) -> None:
+
+def watch_resets(devices: Sequence[Any], listener: ResetListener, patches: Patches) -> None:
     """Wrap the functions behind every `reset_peak_memory_stats`, until `patches` is undone."""
-    for owner, name in peak_resets():
+    resets = peak_resets()
+    for module in {device.type: module_of(device) for device in devices}.values():
+        reset = getattr(module, _RESET, None)
+        if reset and not getattr(reset, "__module__", "").startswith("torch."):  # a plug-in's own
+            resets.append((module, _RESET))
+    for owner, name in resets:
         patches.wrap(owner, name, partial(_around_reset, listener))
 
 
