@@ -49,6 +49,8 @@ class Framework:
     # The user's code runs between epochs, where no hook says what it is doing.
     runs_user_code_between_epochs: bool = False
     logged_values: LoggedValues | None = None
+    # The number that its own output gives the first epoch. Records and loggers count from 0.
+    first_epoch: int = 0
 
     # The settings that make validation rarer or shorter.
     validation_options: tuple[str, ...] = ()

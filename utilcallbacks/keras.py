@@ -11,7 +11,7 @@ from typing_extensions import override
 
 from .engines.keras_backend import backend_of
 from .integrations.extras import installed
-from .integrations.keras.frames import model_being_fit
+from .integrations.keras.frames import is_within_own_run, model_of_call
 from .monitor.base import MonitorBase, NewRun
 from .monitor.options import suggests_options
 from .runtime.guard import Part
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from keras.callbacks import Callback
 
     from .integrations.keras.loop import KerasLoop
+    from .records.events import Task
     from .reports.report import RunReport
 else:
     _keras = sys.modules.get("keras") or sys.modules.get("tf_keras")
@@ -39,8 +40,9 @@ class GPUMonitor(MonitorBase["KerasLoop"], Callback):
     code, its cost and a fix. The lines go through the `logging` logger "utilcallbacks", or to
     stderr if that has no handler. The monitor changes no result, and never waits for the GPU.
 
-    Add it to the callbacks of `fit`, in any position, on TensorFlow, JAX or torch. `report` has
-    the result, for use in code.
+    Add it to the callbacks of `fit`, `evaluate` or `predict`, in any position, on TensorFlow, JAX
+    or torch. A fit's findings and verdict also go to TensorBoard, W&B and MLflow, if one of its
+    callbacks logs there. `report` has the result, for use in code.
 
     Example:
         monitor = GPUMonitor()
@@ -49,8 +51,8 @@ class GPUMonitor(MonitorBase["KerasLoop"], Callback):
 
     On a simulated GPU, that logs lines like these, here cut short:
 
-        utilcallbacks: training on GPU:0 (Simulated GPU, 8.0 GiB); 100% of 26.1 k weights are there
-        utilcallbacks: epoch 1 | GPU 82% | memory 1.0 MiB in use, ... | 30 ms/step, input 3%
+        utilcallbacks: training on GPU:0 (Simulated GPU, 8.0 GiB), with all 26.1 k weights there
+        utilcallbacks: epoch 1 | GPU 82% | peak 1.0 MiB of 8.0 GiB | ... | 30 ms/step, input 3%
         utilcallbacks: verdict: ran on the GPU (100% of weights and 100% of ops there). ...
 
     Args:
@@ -65,10 +67,13 @@ class GPUMonitor(MonitorBase["KerasLoop"], Callback):
             A missing reading is NaN.
         trace_ops: whether to look at where each op runs, in a few steps. Defaults to True.
         sample_interval: seconds between readings of the GPU. Defaults to 0.2.
-        report_interval: seconds between interim lines in a long epoch. Defaults to 300.
+        report_interval: seconds between interim figures in a long epoch. Defaults to 300. The
+            first come after 20 s at most.
         stall_timeout: seconds without a finished step before the `stalled` warning. The default,
             None, is ten times the longest step so far, and at least 30.
         verbose: False logs only warnings and the monitor's own failures. Defaults to True.
+        name: a label for the run in each line of the log and in the record, such as "fold 2".
+            By default it has none.
 
     Metrics:
         `gpu/util_pct`, `gpu/idle_pct`: the share of time in which the GPU was busy, and under 5%.
@@ -76,6 +81,7 @@ class GPUMonitor(MonitorBase["KerasLoop"], Callback):
             held, that the allocator took, and that nvidia-smi showed.
         `gpu/weights_on_gpu_pct`, `gpu/ops_on_gpu_pct`: the share of weights and of ops on the GPU.
         `gpu/step_ms`, `gpu/input_wait_pct`: a step's time, and the share spent getting batches.
+        `host/ram_mib`: the RAM of the process and its workers.
 
     Raises:
         TypeError, ValueError: from the constructor, for a wrong option.
@@ -96,6 +102,7 @@ class GPUMonitor(MonitorBase["KerasLoop"], Callback):
         report_interval: float = 300,
         stall_timeout: float | None = None,
         verbose: bool = True,
+        name: str | None = None,
     ) -> None:
         super().__init__()
         self._set_up(
@@ -108,6 +115,7 @@ class GPUMonitor(MonitorBase["KerasLoop"], Callback):
             report_interval=report_interval,
             stall_timeout=stall_timeout,
             verbose=verbose,
+            name=name,
         )
         self._model_ref: weakref.ref[Model] | None = None
         self._supports_tf_logs = True  # or Keras 2 waits for each step's logs
@@ -129,18 +137,15 @@ class GPUMonitor(MonitorBase["KerasLoop"], Callback):
         if self._loop and not self._own_loop():
             return
         # An earlier callback's run may have called `set_model` again, with another model.
-        model = model_being_fit(self)
+        model = model_of_call("fit", self)
         if model is None and self._model_ref:
             model = self._model_ref()
-        if loop := self._begin_fit(partial(_follow, model)):
-            loop.run.attempt(Part.LOOP_TIMING, loop.attach, self)
-            loop.run.start()
+        self._begin("fit", model)
 
     @override
     def on_epoch_begin(self, epoch: int, logs: _Logs = None) -> None:
-        if loop := self._own_loop():
-            loop.run.attempt(Part.LOOP_TIMING, loop.epoch_begin)
-            loop.run.epoch_begin(epoch)
+        if loop := self._own_fit():
+            _begin_epoch(loop, epoch)
 
     @override
     def on_train_batch_begin(self, batch: int, logs: _Logs = None) -> None:
@@ -149,15 +154,19 @@ class GPUMonitor(MonitorBase["KerasLoop"], Callback):
 
     @override
     def on_test_begin(self, logs: _Logs = None) -> None:
-        if loop := self._own_loop():
+        if not self._begin_pass("evaluate") and (loop := self._own_fit()):
             loop.run.attempt(Part.LOOP_TIMING, loop.validation_begin)
             loop.run.validation_begin()
 
     @override
     def on_test_end(self, logs: _Logs = None) -> None:
-        if loop := self._own_loop():
+        if loop := self._own_fit():
             loop.run.clean_up(Part.LOOP_TIMING, loop.validation_end)
             loop.run.validation_end()
+
+    @override
+    def on_predict_begin(self, logs: _Logs = None) -> None:
+        self._begin_pass("predict")
 
     @override
     def on_epoch_end(self, epoch: int, logs: _Logs = None) -> None:
@@ -176,6 +185,25 @@ class GPUMonitor(MonitorBase["KerasLoop"], Callback):
             self._loop.release()
         super()._keep_report(report)
 
+    def _begin(self, task: "Task", model: "Model") -> "KerasLoop | None":
+        if loop := self._begin_run(partial(_follow, model, task)):
+            loop.run.attempt(Part.LOOP_TIMING, loop.attach, self)
+            loop.run.start()
+        return loop
+
+    def _begin_pass(self, task: "Task") -> bool:
+        """Begins the run of an `evaluate` or `predict`, unless it is part of another."""
+        model = model_of_call(task, self)
+        if model is None or is_within_own_run(self) or (self._loop and self._loop.is_under_way()):
+            return False
+        if loop := self._begin(task, model):
+            _begin_epoch(loop, 0)
+        return True
+
+    def _own_fit(self) -> "KerasLoop | None":
+        loop = self._own_loop()
+        return loop if loop and loop.run.task == "fit" else None
+
     def _own_loop(self) -> "KerasLoop | None":
         """The fit's loop, unless this hook is of a run that began within the fit."""
         loop = self._loop
@@ -193,8 +221,13 @@ class GPUMonitor(MonitorBase["KerasLoop"], Callback):
         return False
 
 
-def _follow(model: "Model", new_run: NewRun) -> "KerasLoop":
+def _begin_epoch(loop: "KerasLoop", epoch: int) -> None:
+    loop.run.attempt(Part.LOOP_TIMING, loop.epoch_begin)
+    loop.run.epoch_begin(epoch)
+
+
+def _follow(model: "Model", task: "Task", new_run: NewRun) -> "KerasLoop":
     """Imports the bulk of the package, so it runs under the guard."""
     from .integrations.keras.loop import KerasLoop
 
-    return KerasLoop(model, new_run)
+    return KerasLoop(model, task, new_run)

@@ -1,14 +1,14 @@
 """The callback for Lightning, under both of its import names."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from typing_extensions import override
 
 from .integrations.lightning.callback import Callback, without_trainer
-from .integrations.lightning.frames import FitCall
+from .integrations.lightning.frames import RunCall
 from .integrations.lightning.spawn import ReportFile
 from .monitor.base import MonitorBase, NewRun
 from .monitor.options import suggests_options
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from lightning.pytorch.utilities.types import STEP_OUTPUT
 
     from .integrations.lightning.loop import LightningLoop
+    from .records.events import Task
     from .reports.report import RunReport
 
 __all__ = ["GPUMonitor"]
@@ -32,8 +33,9 @@ class GPUMonitor(MonitorBase["LightningLoop"], Callback):
     code, its cost and a fix. The lines go through the `logging` logger "utilcallbacks", or to
     stderr if that has no handler. The monitor changes no result, and never waits for the GPU.
 
-    Add it to a Trainer's callbacks, in any position. It watches `fit`. In a job of several
-    processes, one rank logs for all of them. `report` has the result, for use in code.
+    Add it to a Trainer's callbacks, in any position. It watches `fit`, `validate`, `test` and
+    `predict`. A fit's findings and verdict also go to its TensorBoard, W&B and MLflow loggers. In
+    a job of several processes, one rank logs for all. `report` has the result, for use in code.
 
     Example:
         monitor = GPUMonitor()
@@ -42,8 +44,8 @@ class GPUMonitor(MonitorBase["LightningLoop"], Callback):
 
     On a simulated GPU, that logs lines like these, here cut short:
 
-        utilcallbacks: training on sim:0 (Simulated GPU, 8.0 GiB); 100% of 26.1 k weights are there
-        utilcallbacks: epoch 0 | GPU 100% | memory 514.4 KiB in use, ... | 20 ms/step, input 3%
+        utilcallbacks: training on sim:0 (Simulated GPU, 8.0 GiB), with all 26.1 k weights there
+        utilcallbacks: epoch 0 | GPU 100% | peak 514.4 KiB of 8.0 GiB | ... | 20 ms/step, input 3%
         utilcallbacks: verdict: ran on the GPU (100% of weights and 100% of ops there). ...
 
     Args:
@@ -57,10 +59,13 @@ class GPUMonitor(MonitorBase["LightningLoop"], Callback):
             default, is the keys below; "all" adds power, percentiles and more; or "none".
         trace_ops: whether to look at where each op runs, in a few steps. Defaults to True.
         sample_interval: seconds between readings of the GPU. Defaults to 0.2.
-        report_interval: seconds between interim lines in a long epoch. Defaults to 300.
+        report_interval: seconds between interim figures in a long epoch. Defaults to 300. The
+            first come after 20 s at most.
         stall_timeout: seconds without a finished step before the `stalled` warning. The default,
             None, is ten times the longest step so far, and at least 30.
         verbose: False logs only warnings and the monitor's own failures. Defaults to True.
+        name: a label for the run in each line of the log and in the record, such as "fold 2".
+            By default it has none.
 
     Metrics:
         `gpu/util_pct`, `gpu/idle_pct`: the share of time in which the GPU was busy, and under 5%.
@@ -68,6 +73,7 @@ class GPUMonitor(MonitorBase["LightningLoop"], Callback):
             held, that the allocator took, and that nvidia-smi showed.
         `gpu/weights_on_gpu_pct`, `gpu/ops_on_gpu_pct`: the share of weights and of ops on the GPU.
         `gpu/step_ms`, `gpu/input_wait_pct`: a step's time, and the share spent getting batches.
+        `host/ram_mib`: the RAM of the process and its workers.
 
     Raises:
         TypeError, ValueError: from the constructor, for a wrong option.
@@ -88,6 +94,7 @@ class GPUMonitor(MonitorBase["LightningLoop"], Callback):
         report_interval: float = 300,
         stall_timeout: float | None = None,
         verbose: bool = True,
+        name: str | None = None,
     ) -> None:
         self._set_up(
             output_dir=output_dir,
@@ -99,8 +106,10 @@ class GPUMonitor(MonitorBase["LightningLoop"], Callback):
             report_interval=report_interval,
             stall_timeout=stall_timeout,
             verbose=verbose,
+            name=name,
         )
-        self._call: FitCall | None = None  # from a fit's set-up to its end
+        self._call: RunCall | None = None  # from a run's set-up to its end
+        self._task: Task = "fit"
         self._awaits_start = False
         self._weights_are_placed = False
         self._report_file = ReportFile()
@@ -109,9 +118,9 @@ class GPUMonitor(MonitorBase["LightningLoop"], Callback):
     @property
     @override
     def report(self) -> "RunReport | None":
-        """The latest fit's report: also during it, after it failed, or from `ddp_spawn`.
+        """The latest run's report: also during it, after it failed, or from `ddp_spawn`.
 
-        It is None before the first fit. Reading it changes nothing, and any thread may.
+        It is None before the first run. Reading it changes nothing, and any thread may.
         """
         return self._report_file.read() or super().report
 
@@ -122,19 +131,21 @@ class GPUMonitor(MonitorBase["LightningLoop"], Callback):
 
     @override
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
-        if stage == "fit" and not self._is_in_other_run():
-            self._call = FitCall()
+        if not self._is_in_other_run():
+            self._task = cast("Task", getattr(stage, "value", stage))
+            self._call = RunCall(self._task)
+            self._reports = self.reports  # with a spawned run's, whose file goes now
             self._report_file.discard()
             self._report = None
             self._awaits_start = True
             self._weights_are_placed = False
+            self._reports_to_parent = self._report_file.is_needed(trainer)
             self._import_early("integrations.lightning.loop")
 
     @override
     def on_fit_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if not self._is_in_other_run():
             self._weights_are_placed = True
-            self._reports_to_parent = self._report_file.is_needed(trainer)
 
     @override
     def on_sanity_check_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
@@ -148,22 +159,7 @@ class GPUMonitor(MonitorBase["LightningLoop"], Callback):
 
     @override
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if self._is_in_other_run():
-            return
-        self._awaits_start = False
-        call = FitCall()
-        loop = self._begin_fit(partial(_follow, trainer, pl_module, call))
-        if loop is None:
-            return
-        self._call = call
-        loop.run.attempt(Part.LOOP_TIMING, loop.attach)
-        if loop.sees_steps:
-            self._skip_step_hooks(unless_overridden_from=GPUMonitor)
-        if trainer.fast_dev_run:
-            loop.run.expect_steps(int(trainer.fast_dev_run))
-        loop.run.start()
-        if self._reports_to_parent:  # so that it has this fit's report even if we are killed
-            loop.run.attempt(Part.SPAWN_REPORT, self._report_file.write, loop.run.report())
+        self._begin(trainer, pl_module)
 
     @override
     def on_train_epoch_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
@@ -193,8 +189,10 @@ class GPUMonitor(MonitorBase["LightningLoop"], Callback):
 
     @override
     def on_validation_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if loop := self._own_loop():
-            batches = sum(trainer.num_val_batches)
+        batches = sum(trainer.num_val_batches)
+        if self._task == "validate":
+            self._begin_pass(trainer, pl_module, lambda: trainer.val_dataloaders, batches)
+        elif loop := self._own_loop():
             loop.run.describe_input("validation", lambda: trainer.val_dataloaders, batches=batches)
             loop.run.validation_begin()
 
@@ -225,8 +223,32 @@ class GPUMonitor(MonitorBase["LightningLoop"], Callback):
 
     @override
     def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if loop := self._own_loop():
-            loop.run.validation_end()
+        if self._task == "validate":
+            self._end_pass()
+        elif loop := self._own_loop():
+            loop.close_validation()
+
+    @override
+    def on_test_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        batches = sum(trainer.num_test_batches)
+        self._begin_pass(trainer, pl_module, lambda: trainer.test_dataloaders, batches)
+
+    @override
+    def on_test_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        self._end_pass()
+
+    @override
+    def on_predict_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        batches = sum(trainer.num_predict_batches)
+        self._begin_pass(trainer, pl_module, lambda: trainer.predict_dataloaders, batches)
+
+    @override
+    def on_predict_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        self._end_pass()
+
+    # Their steps begin and end as validation's do.
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
 
     @override
     def on_train_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
@@ -248,7 +270,8 @@ class GPUMonitor(MonitorBase["LightningLoop"], Callback):
         if self._awaits_start:  # the set-up or the sanity check failed, perhaps for lack of memory
             self.on_sanity_check_end(trainer, pl_module)
             self._awaits_start = False
-            self._begin_fit(partial(_begin_failed_fit, pl_module, self._weights_are_placed))
+            is_placed = self._weights_are_placed
+            self._begin_run(partial(_begin_failed_run, pl_module, self._task, is_placed))
         if self._run:
             self._run.finish(exception)
         self._call = None
@@ -271,6 +294,40 @@ class GPUMonitor(MonitorBase["LightningLoop"], Callback):
             self._run.attempt(Part.SPAWN_REPORT, self._report_file.write, report)
         super()._keep_report(report)
 
+    def _begin(self, trainer: "Trainer", module: "LightningModule") -> "LightningLoop | None":
+        if self._is_in_other_run():
+            return None
+        self._awaits_start = False
+        call = RunCall(self._task)
+        loop = self._begin_run(partial(_follow, trainer, module, self._task, call))
+        if loop is None:
+            return None
+        self._call = call
+        loop.run.attempt(Part.LOOP_TIMING, loop.attach)
+        if loop.sees_steps:
+            self._skip_step_hooks(unless_overridden_from=GPUMonitor)
+        if trainer.fast_dev_run:
+            loop.run.expect_steps(int(trainer.fast_dev_run))
+        loop.run.start()
+        if self._reports_to_parent:  # so that it has this run's report even if we are killed
+            loop.run.attempt(Part.SPAWN_REPORT, self._report_file.write, loop.run.report())
+        return loop
+
+    def _begin_pass(
+        self, trainer: "Trainer", module: "LightningModule", data: Callable[[], Any], batches: float
+    ) -> None:
+        """Begins the run of `validate`, `test` or `predict`, which is one pass over `data()`."""
+        if loop := self._begin(trainer, module):
+            loop.run.expect_steps(batches)
+            loop.run.describe_input("train", data, batches=batches)
+            loop.run.epoch_begin(0)
+
+    def _end_pass(self) -> None:
+        if loop := self._own_loop():
+            loop.run.epoch_end()
+            loop.run.log_epoch()
+            loop.run.finish()
+
     def _is_in_other_run(self) -> bool:
         """Whether this hook is of a run that began within the fit, and shares its callbacks."""
         return self._call is not None and self._call.is_in_other_run()
@@ -287,17 +344,19 @@ class GPUMonitor(MonitorBase["LightningLoop"], Callback):
 
 
 def _follow(
-    trainer: "Trainer", module: "LightningModule", call: FitCall, new_run: NewRun
+    trainer: "Trainer", module: "LightningModule", task: "Task", call: RunCall, new_run: NewRun
 ) -> "LightningLoop":
     from .integrations.lightning.loop import LightningLoop
 
-    return LightningLoop(trainer, module, call, new_run)
+    return LightningLoop(trainer, module, task, call, new_run)
 
 
-def _begin_failed_fit(module: "LightningModule", is_placed: bool, new_run: NewRun) -> None:
-    from .integrations.lightning.loop import begin_failed_fit
+def _begin_failed_run(
+    module: "LightningModule", task: "Task", is_placed: bool, new_run: NewRun
+) -> None:
+    from .integrations.lightning.loop import begin_failed_run
 
-    begin_failed_fit(module, is_placed, new_run)
+    begin_failed_run(module, task, is_placed, new_run)
 
 
 def _listen_for_fallbacks(module: "LightningModule", listen: bool) -> None:

@@ -51,8 +51,8 @@ class GPUMonitor(MonitorBase["HandLoop"]):
 
     On a simulated GPU, that logs lines like these, here cut short:
 
-        utilcallbacks: training on sim:0 (Simulated GPU, 8.0 GiB); 100% of 26.1 k weights are there
-        utilcallbacks: epoch 0 | GPU 100% | memory 514.4 KiB in use, ... | 20 ms/step, input 3%
+        utilcallbacks: training on sim:0 (Simulated GPU, 8.0 GiB), with all 26.1 k weights there
+        utilcallbacks: epoch 0 | GPU 100% | peak 514.4 KiB of 8.0 GiB | ... | 20 ms/step, input 3%
         utilcallbacks: verdict: ran on the GPU (100% of weights and 100% of ops there). ...
 
     Args:
@@ -68,10 +68,13 @@ class GPUMonitor(MonitorBase["HandLoop"]):
             to the keys below. Defaults to "core".
         trace_ops: whether to look at where each op runs, in a few steps. Defaults to True.
         sample_interval: seconds between readings of the GPU. Defaults to 0.2.
-        report_interval: seconds between interim lines in a long epoch. Defaults to 300.
+        report_interval: seconds between interim figures in a long epoch. Defaults to 300. The
+            first come after 20 s at most.
         stall_timeout: seconds without a finished step before the `stalled` warning. The default,
             None, is ten times the longest step so far, and at least 30.
         verbose: False logs only warnings and the monitor's own failures. Defaults to True.
+        name: a label for the run in each line of the log and in the record, such as "fold 2".
+            By default it has none.
 
     Metrics:
         `gpu/util_pct`, `gpu/idle_pct`: the share of time in which the GPU was busy, and under 5%.
@@ -79,6 +82,7 @@ class GPUMonitor(MonitorBase["HandLoop"]):
             held, that the allocator took, and that nvidia-smi showed.
         `gpu/weights_on_gpu_pct`, `gpu/ops_on_gpu_pct`: the share of weights and of ops on the GPU.
         `gpu/step_ms`, `gpu/input_wait_pct`: a step's time, and the share spent getting batches.
+        `host/ram_mib`: the RAM of the process and its workers.
 
     Raises:
         TypeError, ValueError: from the constructor, for a wrong option.
@@ -101,6 +105,7 @@ class GPUMonitor(MonitorBase["HandLoop"]):
         report_interval: float = 300,
         stall_timeout: float | None = None,
         verbose: bool = True,
+        name: str | None = None,
     ) -> None:
         from .integrations.torch.models import Models
 
@@ -114,6 +119,7 @@ class GPUMonitor(MonitorBase["HandLoop"]):
             report_interval=report_interval,
             stall_timeout=stall_timeout,
             verbose=verbose,
+            name=name,
         )
         self._models = Models(model, optimizer)
         self._entered_by: tuple[int, int] | None = None  # the process and the thread
@@ -182,7 +188,7 @@ class GPUMonitor(MonitorBase["HandLoop"]):
 
     def _start(self, failed: bool = False) -> None:
         self._awaits_start = False
-        if (loop := self._begin_fit(self._follow)) and not failed:
+        if (loop := self._begin_run(self._follow)) and not failed:
             self._block_loop = loop
             loop.start()
 

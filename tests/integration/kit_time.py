@@ -45,7 +45,6 @@ def said(finding):
 def printed(caplog):
     """The log, a word for each message: a warning's code, "epoch" or "verdict"."""
     found = (
-        re.match(r"utilcallbacks: (?:WARNING \[(.*?)\]|(epoch|verdict))", message)
-        for message in caplog.messages
+        re.match(r"(?:WARNING \[(.*?)\]|(epoch|verdict))", message) for message in caplog.messages
     )
     return [match[1] or match[2] for match in found if match]

@@ -6,7 +6,7 @@ import time
 import keras
 import pytest
 
-from tests.integration.kit import find
+from tests.integration.kit import find, whole
 from tests.integration.kit_keras import BACKEND, Batches, arrays, fit, model
 from tests.integration.kit_time import (
     about,
@@ -18,6 +18,7 @@ from tests.integration.kit_time import (
 )
 from tests.integration.kit_time_callbacks import Plots, SlowCheckpoint
 from tests.marks import needs
+from utilcallbacks.keras import GPUMonitor
 
 GPU_S = 0.1
 
@@ -67,6 +68,15 @@ def test_a_generator():
 
     report = fit(model(GPU_S), batches(), steps_per_epoch=10, shuffle=False)
     assert "PyDataset" in blamed(report, "input-bound/no-workers").advice
+
+
+@needs_two_cores
+@virtual_time_reaches_the_pipeline
+@pytest.mark.parametrize("task", ["evaluate", "predict"])
+def test_a_slow_loader_outside_a_fit(task):
+    monitor = GPUMonitor()
+    getattr(model(GPU_S), task)(Batches(16, 0.3), verbose=0, callbacks=[monitor])
+    blamed(whole(monitor.report), "input-bound/no-workers")
 
 
 def test_a_pydatasets_own_epoch_end_is_named():

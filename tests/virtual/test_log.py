@@ -67,7 +67,7 @@ def test_a_warning_that_did_not_hold_is_taken_back(torch, caplog):
 
     loader = Loader(400, 0.2)
     assert warnings(torch.fit(step, loader)) == []
-    assert "the input-bound warning above did not hold" in caplog.messages[-1]
+    assert "The input-bound warning above did not hold" in caplog.messages[-1]
 
 
 @pytest.mark.parametrize("named", ["input-bound", "warning"])

@@ -15,6 +15,7 @@ from ..records.gpus import Gpu, Gpus, GpuUse, OtherGpu, OtherGpus
 from ..records.job import Hang, Waits
 from ..records.ops import HostWork, Trace
 from ..records.placement import Allocator, Placement, ValidationMemory
+from ..records.pooled import Pooled
 from ..records.setup import Pipeline, Settings
 from ..records.thresholds import LIMITS
 from ..records.timing import Window
@@ -70,6 +71,9 @@ class Run:
         self.warm_up = Totals()
         self.steady = Totals()
         self.latest = Latest()
+        self.pooled: Totals | None = None  # `steady` with that of earlier runs, if it is too short
+        self.pooled_runs = 0
+        self.suspended_s = 0.0
         self.uses: dict[str, GpuUse] = {}  # by the GPU's label, over the whole run
         self.allocator: Allocator | None = None
         self.steady_retries = 0  # of the allocator, after warm-up
@@ -105,6 +109,10 @@ class Run:
                 self._add_window(entry)
             case Epoch():
                 self._add_epoch(entry)
+            case Pooled():
+                self.pooled = Totals()
+                self.pooled.add(entry.sum)
+                self.pooled_runs = entry.runs
             case Trace():
                 self._add_trace(entry)
             case Placement():
@@ -223,6 +231,7 @@ class Run:
             if self.latest.totals is not stretch:
                 self.latest_waits = Waits()
         self.elapsed_s = window.end_s
+        self.suspended_s += window.suspended_s
         for use in window.cards:
             self.uses[use.label] = add_uses(self.uses.get(use.label, GpuUse(use.label)), use)
         if now := window.allocator:

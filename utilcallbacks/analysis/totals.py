@@ -77,6 +77,38 @@ class Totals(StepCounts):
         for stack in window.stacks:
             self._add_stack(stack)
 
+    def as_window(self) -> Window:
+        """The sum as one window, with its timings only."""
+        return Window(
+            end_s=0,
+            seconds=self.seconds,
+            steps=self.steps,
+            epoch_starts=self.epoch_starts,
+            timed_steps=self.timed_steps,
+            timed_s=self.timed_s,
+            validations=self.validations,
+            validation_s=self.validation_s,
+            traced_s=self.traced_s,
+            compiles=tuple(self.compiles.values()),
+            phases=tuple(self.phases.values()),
+            input_seen=self.input_seen,
+            stacks=tuple(self.stacks.values()),
+            unsampled_s=self.unsampled_s,
+            queue_seen=self.queue_seen,
+            syncs_seen=self.syncs_seen,
+            measured_s=self.measured_s,
+            busy_s=self.busy_s,
+            loader=self.loader,
+        )
+
+    @property
+    def device_s(self) -> float:
+        """How long the device takes over these steps and validations, with its waits between steps.
+
+        It is more than `seconds` when the host has run ahead, and left work in the queue.
+        """
+        return self.steps * (self.step_s or 0) + self.validation_s
+
     @property
     def step_s(self) -> float | None:
         """The mean time from one step's end to the next's, so with its batch's fetch."""

@@ -1,37 +1,49 @@
-"""Gives each fit of a script under `utilcallbacks run` a monitor, unless it has its own."""
+"""Gives each run of a script under `utilcallbacks run` a monitor, unless it has its own."""
 
 import copy
 import functools
 import importlib
+import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
+from ..integrations.calls import calls_of
 from ..monitor.base import MonitorBase
+from ..monitor.launcher import requested_metrics
 from ..outputs.console import Console
 from ..records.masking import mask_text
+from ..runtime import clock
 from ..runtime.interrupts import from_signal_handler
 
-_CALLBACKS_POSITION = 5  # in Keras's fit(x, y, batch_size, epochs, verbose, callbacks)
+_LIGHTNING_METHODS = ("fit", "validate", "test", "predict")
+_KERAS_METHODS = {"fit": 5, "evaluate": 6, "predict": 4}  # with the position of `callbacks`
+_KERAS_PACKAGES = ("keras", "tf_keras")
+# A monitor takes milliseconds to start and end, and some scripts call `predict` for each sample.
+_BRIEF_S = 0.5
+_MAX_BRIEF_CALLS = 10
 
 
 def attach(framework: Any) -> None:
-    """Wrap the `fit` of a module that has just been imported: Keras, or a Lightning namespace."""
+    """Wrap the methods of a module that has just been imported: Keras, or a Lightning namespace."""
     is_keras = "keras" in framework.__name__
     owner = getattr(framework, "Model" if is_keras else "Trainer", None)
     if owner is None:  # it is some other module of that name
         return
-    wrap = _wrap_keras_fit if is_keras else _wrap_lightning_fit
-    owner.fit = wrap(owner.fit, framework)
+    wrap = _wrap_keras_method if is_keras else _wrap_lightning_method
+    for name in _KERAS_METHODS if is_keras else _LIGHTNING_METHODS:
+        setattr(owner, name, wrap(getattr(owner, name), framework))
 
 
-def _wrap_lightning_fit(fit: Callable[..., Any], lightning: Any) -> Callable[..., Any]:
-    """Wrap `Trainer.fit` to put a monitor before the checkpoint callbacks, for that fit only.
+def _wrap_lightning_method(method: Callable[..., Any], lightning: Any) -> Callable[..., Any]:
+    """Wrap a Trainer's method to put a monitor before the checkpoint callbacks, for that call only.
 
     Lightning itself drops this monitor if `configure_callbacks` returns one.
     """
 
-    @functools.wraps(fit)
-    def monitored_fit(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    @functools.wraps(method)
+    def monitored(trainer: Any, *args: Any, **kwargs: Any) -> Any:
         callbacks = trainer.callbacks
         monitor = None if _has_monitor(callbacks) else _new_monitor("lightning")
         if monitor is not None:
@@ -39,31 +51,42 @@ def _wrap_lightning_fit(fit: Callable[..., Any], lightning: Any) -> Callable[...
             at = saves.index(True) if any(saves) else len(callbacks)
             trainer.callbacks = [*callbacks[:at], monitor, *callbacks[at:]]
         try:
-            return fit(trainer, *args, **kwargs)
+            return method(trainer, *args, **kwargs)
         finally:
             if monitor is not None:
                 trainer.callbacks = [other for other in trainer.callbacks if other is not monitor]
 
-    return monitored_fit
+    return monitored
 
 
-def _wrap_keras_fit(fit: Callable[..., Any], keras: Any) -> Callable[..., Any]:
-    """Wrap `Model.fit` to add a monitor to its `callbacks`."""
+def _wrap_keras_method(method: Callable[..., Any], keras: Any) -> Callable[..., Any]:
+    """Wrap a Model's method to add a monitor to its `callbacks`."""
+    at = _KERAS_METHODS[method.__name__]
+    brief_calls: Counter[tuple[CodeType, int]] = Counter()  # in a row, by the calling line
 
-    @functools.wraps(fit)
-    def monitored_fit(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if len(args) > _CALLBACKS_POSITION:
-            callbacks = _with_monitor(args[_CALLBACKS_POSITION], model, keras)
-            args = (*args[:_CALLBACKS_POSITION], callbacks, *args[_CALLBACKS_POSITION + 1 :])
+    def monitored(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) > at:
+            args = (*args[:at], _with_monitor(args[at], model, keras), *args[at + 1 :])
         else:
             kwargs["callbacks"] = _with_monitor(kwargs.get("callbacks"), model, keras)
-        return fit(model, *args, **kwargs)
+        return method(model, *args, **kwargs)
 
-    return monitored_fit
+    def monitored_if_worth_it(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if calls_of(_KERAS_METHODS, _KERAS_PACKAGES):  # it is a part of the fit around it
+            return method(model, *args, **kwargs)
+        caller = sys._getframe(1)
+        line = (caller.f_code, caller.f_lineno)
+        call = monitored if brief_calls[line] < _MAX_BRIEF_CALLS else method
+        began = clock.now()
+        result = call(model, *args, **kwargs)
+        brief_calls[line] = brief_calls[line] + 1 if clock.now() - began < _BRIEF_S else 0
+        return result
+
+    return functools.wraps(method)(monitored if method.__name__ == "fit" else monitored_if_worth_it)
 
 
 def _with_monitor(given: Any, model: Any, keras: Any) -> Any:
-    """Return `fit`'s `callbacks` with a monitor added. The script's own list is not changed."""
+    """Return a call's `callbacks` with a monitor added. The script's own list is not changed."""
     is_callback_list = isinstance(given, keras.callbacks.CallbackList)
     callbacks = list(_flatten(given.callbacks if is_callback_list else given))
     monitor = None if _has_monitor(callbacks) else _new_monitor("keras")
@@ -71,7 +94,7 @@ def _with_monitor(given: Any, model: Any, keras: Any) -> Any:
         return given
     if not is_callback_list:
         return [*callbacks, monitor]
-    monitor.set_model(model)  # `fit` does this only for a list that it makes itself
+    monitor.set_model(model)  # Keras does this only for a list that it makes itself
     monitor.set_params(getattr(given, "params", None) or {})
     extended = copy.copy(given)
     extended.callbacks = [*callbacks, monitor]
@@ -96,7 +119,8 @@ def _has_monitor(callbacks: list[Any]) -> bool:
 def _new_monitor(adapter: str) -> Any:
     """Return the `GPUMonitor` of that public module, or log why there is none and return None."""
     try:
-        return importlib.import_module(f"..{adapter}", __package__).GPUMonitor()
+        module = importlib.import_module(f"..{adapter}", __package__)
+        return module.GPUMonitor(metrics=requested_metrics())
     except Exception as error:  # such as a framework that is too old: the script must still run
         if from_signal_handler(error):
             raise

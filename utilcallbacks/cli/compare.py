@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from rich.console import Console
 
-from ..outputs.text import plain
+from ..outputs.layout import plain
 from ..records.findings import Finding
 from ..reports import display
 from ..reports.comparison import Change, Comparison, Kept, compare

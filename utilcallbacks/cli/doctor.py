@@ -10,7 +10,7 @@ import msgspec
 from rich.text import Text
 
 from .. import capabilities
-from ..outputs.text import plain
+from ..outputs.layout import plain
 from ..records.environment import Build, DriverError, Machine
 from ..records.findings import Finding
 from ..rules.gpu_not_used import explain

@@ -22,12 +22,14 @@ from ..monitor.options import Options
 from ..monitor.recorder import Recorder
 from ..outputs import outside, text
 from ..outputs.console import Console
+from ..outputs.layout import plain
 from ..outputs.metrics import Stretch, core_metrics, per_gpu_metrics
 from ..records.environment import Machine
 from ..records.events import FORMAT, FORMAT_VERSION, Degraded, End, Epoch, Start
 from ..records.gpus import Gpus, GpuUse
 from ..records.masking import mask_text
 from ..records.timing import Window
+from ..rules.core.policy import fails
 from ..rules.diagnose import diagnose
 from ..runtime import clock
 from ..runtime.backoff import share_of
@@ -68,8 +70,9 @@ class OutsideWatcher:
             detailed=False,
             on_error=lambda error: self._guard.fail(Part.GPU_READINGS, error),
         )
-        self._recorder = Recorder(_start_entry(), self._guard)
+        self._recorder = Recorder(_start_entry(options), self._guard)
         self._machine: Machine | None = None
+        self.has_failed = False  # a finding that `fail_on` names has been logged
         self._aggregator: GpuAggregator | None = None  # None until the command is seen on a GPU
         # These four are by the GPU's label.
         self._tenancies: dict[str, Tenancy] = {}
@@ -239,23 +242,25 @@ class OutsideWatcher:
         run = self._recorder.run
         self._log_gpus()
         for finding in diagnose(run, self._guard.run):
-            if finding.severity == "warning":
-                self._console.log(text.warning(finding), logging.WARNING)
+            is_named = fails(finding, self._options.fail_on)
+            self.has_failed |= is_named
+            if finding.severity == "warning" or is_named:
+                self._console.log(text.finding_lines(finding), logging.WARNING)
         if not run.gpus:
             self._console.log(outside.no_gpu_line(None if self._aggregator else self._machine))
         if attach_error:
             advice = "Install utilcallbacks for that Python, which must be 3.10 or later."
             line = f"Placement was not seen: {mask_text(attach_error)}. {advice}"
-            self._console.log(text.plain(line))
+            self._console.log(plain(line))
         else:
             self._console.log(outside.NOT_SEEN)
 
     def _log_failure(self, failure: Degraded) -> None:
         message = f"turned off {failure.part} after an error, and the command goes on"
-        self._console.log(text.plain(f"[monitor-degraded] {message}: {failure.error}"))
+        self._console.log(plain(f"[monitor-degraded] {message}: {failure.error}"))
 
 
-def _start_entry() -> Start:
+def _start_entry(options: Options) -> Start:
     return Start(
         format=FORMAT,
         version=FORMAT_VERSION,
@@ -264,6 +269,7 @@ def _start_entry() -> Start:
         started_at=time.time(),
         adapter=FRAMEWORK.name,
         engine="unknown",
+        ignore=options.ignore,
     )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from ..outputs import text
+from ..outputs.layout import plain
 from ..records.errors import NotARecordError, RecordError
 from ..records.findings import Finding
 from ..records.reader import read_start
@@ -48,7 +48,7 @@ def _report(arguments: argparse.Namespace) -> int:
     else:
         _print_report(console(), report)
     if target:
-        console(stderr=True).print(text.plain(f"Wrote {target}"))
+        console(stderr=True).print(plain(f"Wrote {target}"))
     return 0
 
 
@@ -83,14 +83,14 @@ def _write_page(report: RunReport, file: Path) -> None:
 
 
 def _print_report(out: Console, report: RunReport) -> None:
-    out.print(text.plain(f"verdict: {report.verdict.summary}"), style="bold")
+    out.print(plain(f"verdict: {report.verdict.summary}"), style="bold")
     _print_lines(out, [" | ".join(display.about(report)), str(report.path)], "dim")
     _print_lines(out, display.caveats(report), "yellow")
     for finding in report.findings:
         out.print()
         _print_finding(out, finding)
     out.print()
-    print_table(out, None, [(name, text.plain(value)) for name, value in display.headline(report)])
+    print_table(out, None, [(name, plain(value)) for name, value in display.headline(report)])
     if memory := display.memory_rows(report):
         out.print()
         out.print(f"{display.MEMORY_TITLE}{display.of_rank(report)}", style="dim")
@@ -119,4 +119,4 @@ def _print_finding(out: Console, finding: Finding) -> None:
 
 def _print_lines(out: Console, lines: Iterable[str], style: str | None = None) -> None:
     for line in lines:
-        out.print(text.plain(line), style=style)
+        out.print(plain(line), style=style)

@@ -22,13 +22,29 @@ def add_parser(subparsers: Subparsers) -> None:
     """Add the command and its options."""
     parser = subparsers.add_parser(
         "run",
-        usage="%(prog)s [--output-dir DIR] -- COMMAND...",
+        usage="%(prog)s [OPTIONS] -- COMMAND...",
         help="monitor a training script, or any program, with no change to it",
-        description="Give each Lightning or Keras fit in COMMAND a GPUMonitor. For any other "
+        description="Give each Lightning or Keras run in COMMAND a GPUMonitor. For any other "
         "program, report the busy time, idle gaps and memory of the GPUs that it uses. Input, "
         "output, signals and the exit code pass through.",
     )
     parser.add_argument("--output-dir", metavar="DIR", help="write a record there, for `report`")
+    parser.add_argument(
+        "--metrics",
+        nargs="?",
+        const="core",
+        default="none",
+        choices=("core", "all", "none"),
+        help="also give the script's loggers and history the metrics: the core ones, or all",
+    )
+    for flag, effect in (("--ignore", "drop"), ("--fail-on", "fail on")):
+        parser.add_argument(
+            flag,
+            metavar="CODES",
+            action="extend",
+            type=lambda codes: codes.replace(",", " ").split(),
+            help=f"{effect} the findings with these codes, which commas separate",
+        )
     parser.add_argument(
         "command", nargs=argparse.REMAINDER, metavar="COMMAND", help="such as: python train.py"
     )
@@ -40,7 +56,7 @@ def _run(arguments: argparse.Namespace) -> int:
     if not command:
         raise CommandError("run needs a command, as in: utilcallbacks run -- python train.py")
     # Under another `run`, this one reports, as a monitor would.
-    options = launcher.check_in(_parse_options(arguments.output_dir))
+    options = launcher.check_in(_parse_options(arguments))
     with WindowsChild() if sys.platform == "win32" else PosixChild() as child:
         return child.exit_like(_run_and_watch(child, command, options))
 
@@ -58,15 +74,17 @@ def _run_and_watch(child: PosixChild | WindowsChild, command: list[str], options
             raise
         note = mailbox / _UNATTACHED
         watch.finish(code, note.read_text(errors="replace") if note.exists() else None)
-    return code
+    return code or int(watch.has_failed)
 
 
-def _parse_options(output_dir: str | None) -> Options:
-    """Check `--output-dir` and create it, so that a bad one fails now and loses no record later."""
+def _parse_options(arguments: argparse.Namespace) -> Options:
+    """Check them and create `--output-dir`, so that a bad one fails now and loses no record."""
+    names = ("output_dir", "metrics", "ignore", "fail_on")
     try:
-        options = parse({"output_dir": output_dir})
+        options = parse({name: getattr(arguments, name) for name in names})
     except ValueError as error:
-        raise CommandError(str(error).replace("output_dir", "--output-dir", 1)) from None
+        name, _, problem = str(error).partition(" ")
+        raise CommandError(f"--{name.replace('_', '-')} {problem}") from None
     if options.output_dir:
         options.output_dir.mkdir(parents=True, exist_ok=True)
         if not os.access(options.output_dir, os.W_OK | os.X_OK):
@@ -80,11 +98,8 @@ def _child_environment(mailbox: Path, options: Options) -> dict[str, str]:
     others = (
         [entry for entry in given.split(os.pathsep) if entry != _STARTUP_FOLDER] if given else []
     )
-    return _inherited_environment() | {
-        "PYTHONPATH": os.pathsep.join([_STARTUP_FOLDER, *others]),
-        launcher.MAILBOX: str(mailbox),
-        launcher.OUTPUT_DIR: str(options.output_dir or ""),
-    }
+    path = {"PYTHONPATH": os.pathsep.join([_STARTUP_FOLDER, *others])}
+    return _inherited_environment() | path | launcher.variables(mailbox, options)
 
 
 def _inherited_environment() -> dict[str, str]:

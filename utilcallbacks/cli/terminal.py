@@ -8,7 +8,7 @@ from typing import TypeAlias
 from rich.console import Console
 from typing_extensions import override
 
-from ..outputs.text import plain
+from ..outputs.layout import plain
 
 EXIT_ERROR = 2
 

@@ -1,25 +1,25 @@
 """Adds the GPU sampler's readings up into windows and epochs."""
 
 from bisect import bisect
-from collections import defaultdict
+from collections import deque
 from operator import attrgetter
 from typing import NamedTuple
 
 from ..analysis.totals import highest
 from ..hardware.reader import GpuReader, Reading
 from ..hardware.sampler import GpuSampler
-from ..hardware.utilization import mean
+from ..hardware.utilization import Span, mean
 from ..outputs.metrics import GpuMetrics
 from ..records.gpus import GpuUse, ThrottleReason
-from ..records.thresholds import LIMITS
 from ..records.timing import Moment
 from ..records.units import MIB
+from .gpu_totals import GpuTotals
 from .step_times import Pause
 
 _SETTLED_AFTER_S = 3.0  # by then the driver's history has replaced the polled readings
 _MAX_MOMENTS = 30
 _MIN_MOMENT_S = 0.19
-_FRESH_S = 2.0
+_MAX_SUSPENSIONS = 16  # the latest; windows are done with one within a minute
 _SILENT_AFTER_S = 60.0  # a GPU that has not reported for this long holds no window back
 _MAX_READING_S = 2.0
 
@@ -44,12 +44,12 @@ class GpuAggregator:
         self._started = started
         self._counted_to = started
         self._charted_to = started
-        self._epoch_from = started
-        self._epoch_counted_to = started
         self._uncharted_peak: int | None = None  # of windows too short for a point on the chart
         self._steady_from: float | None = None
         self._pauses: list[Pause] = []
-        self._epoch: dict[str, GpuMetrics] = defaultdict(GpuMetrics)
+        self._suspensions: deque[tuple[float, float]] = deque(maxlen=_MAX_SUSPENSIONS)
+        self._epoch = self._totals_from(started)
+        self._interim = self._totals_from(started)
 
     def steady_from(self, at: float) -> None:
         """The warm-up ended at this time."""
@@ -79,39 +79,48 @@ class GpuAggregator:
             self._use(reader, taken, start, end)
             for reader, taken in zip(readers, readings, strict=True)
         )
-        self._count_for_epoch(now - _SETTLED_AFTER_S)
+        for totals in (self._epoch, self._interim):
+            totals.count_utilization(readers, now - _SETTLED_AFTER_S)
         return GpuWindow(
             round(measured_s, 5), round(busy_s, 5), uses, self._moments(end, readings, peak)
         )
 
     def epoch(self, now: float) -> dict[str, GpuMetrics]:
         """Returns each GPU's metrics for the epoch that ends now. Close its last window first."""
-        self._count_for_epoch(now)
-        for reader in self._sampler.readers:
-            metrics = self._epoch[reader.gpu.device.label]
-            tail = reader.utilization.unreported(self._epoch_from, now, self._started)
-            if reader.utilization.known_until < self._started + LIMITS.min_reading_s:
-                metrics.seconds_at.clear()
-                tail = None
-            if tail:
-                metrics.estimated = (tail.end - tail.start, tail.pct)
-            if not metrics.readings and reader.latest and now - reader.latest.at < _FRESH_S:
-                _add_reading(metrics, reader.latest)  # an epoch shorter than a tick
-        self._epoch_from = now
-        taken, self._epoch = self._epoch, defaultdict(GpuMetrics)
-        return taken
+        metrics = self.epoch_so_far(now)
+        self._epoch = self._totals_from(now)
+        self._interim = self._totals_from(now)
+        return metrics
 
-    def lately(self, seconds: float) -> dict[str, GpuMetrics]:
-        """Returns each GPU's utilization and memory over the last while, for an interim line."""
-        gpus: dict[str, GpuMetrics] = defaultdict(GpuMetrics)
-        for reader in self._sampler.readers:
-            metrics = gpus[reader.gpu.device.label]
-            until = reader.utilization.known_until
-            for span in reader.utilization.measured(max(until - seconds, self._started), until):
-                metrics.seconds_at[span.pct] += span.end - span.start
-            if reader.latest:
-                _add_reading(metrics, reader.latest)
-        return gpus
+    def epoch_so_far(self, now: float) -> dict[str, GpuMetrics]:
+        return self._epoch.read(self._sampler.readers, now)
+
+    def interim(self, now: float) -> dict[str, GpuMetrics]:
+        """Returns them for the time since the last call, or since the epoch began."""
+        metrics = self._interim.read(self._sampler.readers, now)
+        self._interim = self._totals_from(now)
+        return metrics
+
+    def leave_out(self, start: float, end: float) -> None:
+        """The process was suspended between these times, so the GPU's use then is not the run's."""
+        self._suspensions.append((start, end))
+
+    def _totals_from(self, since: float) -> GpuTotals:
+        return GpuTotals(since, self._started, self._measured)
+
+    def _measured(self, reader: GpuReader, start: float, end: float) -> list[Span]:
+        spans = []
+        for first, last in self._suspensions:
+            if first < end and last > start:
+                spans += reader.utilization.measured(start, first) if first > start else []
+                start = last
+        return spans + (reader.utilization.measured(start, end) if end > start else [])
+
+    def _busy(self, reader: GpuReader, start: float, end: float) -> tuple[float, float]:
+        """The seconds that were measured between two times, and how many of them were busy."""
+        spans = self._measured(reader, start, end)
+        seconds = sum(span.end - span.start for span in spans)
+        return seconds, seconds * (mean(spans) or 0) / 100
 
     def _steady_use(self, reader: GpuReader, start: float, end: float) -> tuple[float, float]:
         """The steady seconds that were measured, and for how many of them the GPU was busy.
@@ -127,12 +136,12 @@ class GpuAggregator:
             start = max(start, since[0].end if since else end)
         seconds = busy_s = 0.0
         for first, last in self._between_compiles(start, end):
-            measured, busy = _busy(reader, first, last)
+            measured, busy = self._busy(reader, first, last)
             seconds = seconds + measured
             busy_s = busy_s + busy
         for first, last, traced in self._pauses:
             if traced and first < end and last > start:
-                seconds -= _busy(reader, max(first, start), min(last, end))[0]
+                seconds -= self._busy(reader, max(first, start), min(last, end))[0]
         seconds = max(seconds, 0)
         return seconds, min(busy_s, seconds)
 
@@ -146,18 +155,11 @@ class GpuAggregator:
             reached = max(reached, last)
         return stretches
 
-    def _count_for_epoch(self, until: float) -> None:
-        if until > self._epoch_counted_to:
-            for reader in self._sampler.readers:
-                seconds_at = self._epoch[reader.gpu.device.label].seconds_at
-                for span in reader.utilization.measured(self._epoch_counted_to, until):
-                    seconds_at[span.pct] += span.end - span.start
-            self._epoch_counted_to = until
-
     def _use(self, reader: GpuReader, readings: list[Reading], start: float, end: float) -> GpuUse:
         label = reader.gpu.device.label
         for reading in readings:
-            _add_reading(self._epoch[label], reading)
+            self._epoch.add_reading(label, reading)
+            self._interim.add_reading(label, reading)
         if not readings and reader.latest:
             readings = [reader.latest._replace(seconds=0)]
         slowed = [reading for reading in readings if _is_slowed(reading, reader)]
@@ -165,7 +167,7 @@ class GpuAggregator:
         reasons = ThrottleReason.NONE
         for reading in slowed:
             reasons |= reading.throttle_reasons
-        measured_s, busy_s = _busy(reader, start, end)
+        measured_s, busy_s = self._busy(reader, start, end)
         return GpuUse(
             label=label,
             measured_s=round(measured_s, 5),
@@ -226,25 +228,7 @@ def _nearest(readings: list[Reading], at: float) -> Reading | None:
     return min(around, key=lambda reading: abs(reading.at - at), default=None)
 
 
-def _busy(reader: GpuReader, start: float, end: float) -> tuple[float, float]:
-    """The seconds that were measured between two times, and how many of them were busy."""
-    spans = reader.utilization.measured(start, end)
-    seconds = sum(span.end - span.start for span in spans)
-    return seconds, seconds * (mean(spans) or 0) / 100
-
-
 def _is_slowed(reading: Reading, reader: GpuReader) -> bool:
     """Whether the GPU was throttled. Some laptops give a reason all the time, at full clock."""
     full = reader.gpu.max_clock_mhz
     return bool(reading.throttle_reasons) and not (full and (reading.clock_mhz or 0) >= full)
-
-
-def _add_reading(metrics: GpuMetrics, reading: Reading) -> None:
-    metrics.readings += 1
-    metrics.used_bytes = highest(metrics.used_bytes, reading.used_bytes)
-    metrics.temperature_c = highest(metrics.temperature_c, reading.temperature_c)
-    for name in ("power_w", "clock_mhz", "sm_active_pct", "tensor_active_pct"):
-        if (value := getattr(reading, name)) is not None:
-            weight = max(reading.seconds, 1e-3)
-            total, seconds = metrics.sums.get(name, (0.0, 0.0))
-            metrics.sums[name] = (total + value * weight, seconds + weight)

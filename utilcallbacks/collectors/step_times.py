@@ -59,15 +59,20 @@ class StepTimer:
         self._latest: Timestamp | None = None  # None after a pause
         self._batches_at_latest = 0
         self._batches_at_pause = 0
+        self._lone_start: Timestamp | None = None  # of the only step since the last pause
+        self._batches_at_lone_start = 0
+        self._is_paused = True
         self._validation_start: Timestamp | None = None
         self._validation_paused_s = 0.0
         self._pending_steps: PendingSpans[int] = PendingSpans(self._add_steps)
         self._pending_validations: PendingSpans[float] = PendingSpans(self._add_validation)
 
-    @property
-    def device_is_behind(self) -> bool:
-        """Whether it had yet to finish some timed steps at the last `take`."""
-        return bool(self._pending_steps)
+    def before_training_step(self) -> None:
+        """Marks where the first step after a pause begins, in case no second one follows it."""
+        is_lone = self._is_paused and self._steps.done["train"] > 0
+        self._lone_start = Timestamp.record(self._timer.stream, clock.now()) if is_lone else None
+        self._batches_at_lone_start = self._steps.batches
+        self._is_paused = False
 
     def add(self, step: Step, batch: object, tracing_s: float | None) -> None:
         """`tracing_s` is the time that starting and reading its trace took, if it was traced."""
@@ -85,6 +90,7 @@ class StepTimer:
         if step.mode == "train":
             if compiled or tracing_s is not None:
                 self._latest = None
+                self._lone_start = None
             if self._event_is_due(step.ended_at):
                 self._record_event(step.ended_at)
 
@@ -99,6 +105,9 @@ class StepTimer:
 
     def pause(self) -> None:
         """Training steps stop here, for validation or the epoch's end."""
+        if self._lone_start and self._latest:
+            batches = self._batches_at_latest - self._batches_at_lone_start
+            self._pending_steps.add(self._lone_start, self._latest, batches)
         if self._latest and self._latest.event is None:
             if self._steps.batches > self._batches_at_latest:
                 self._record_event(self._steps.ended_at)
@@ -107,6 +116,8 @@ class StepTimer:
             if self._latest.event is None and self._pending_steps and stream.is_idle():
                 self._pending_steps.move_end(self._latest, Timestamp(clock.now(), None, stream))
         self._latest = None
+        self._lone_start = None
+        self._is_paused = True
 
     def validation_begin(self) -> None:
         self._validation_start = Timestamp.record(self._timer.stream, clock.now())
@@ -134,10 +145,15 @@ class StepTimer:
         self._pending_steps.clear()
         self._pending_validations.clear()
 
-    def close(self) -> None:
+    def forget_open(self) -> None:
+        """Drops the spans that have begun, and those that the device has yet to finish."""
         self._latest = None
+        self._lone_start = None
         self._validation_start = None
         self.forget_pending()
+
+    def close(self) -> None:
+        self.forget_open()
 
     def _set_compile_apart(self, step: Step, compiled: Compile) -> None:
         typical_s = self._steps.of[step.mode].typical_s
@@ -177,6 +193,7 @@ class StepTimer:
         timestamp = Timestamp.record(self._timer.stream, at)
         batches = self._steps.batches
         if self._latest:
+            self._lone_start = None
             self._pending_steps.resolve_if_many()
             self._pending_steps.add(self._latest, timestamp, batches - self._batches_at_latest)
         else:

@@ -113,7 +113,15 @@ class EpochMetricsExchange:
         metrics = job_metrics(by_rank, self._world_size, self._per_rank)
         utils = {f"rank {r}": by_rank[r].get("gpu/util_pct") for r in sorted(by_rank)}
         covered = coverage(len(by_rank), self._world_size)
-        return Combined(metrics, metrics, lowest_note(utils), covered)
+        others = [peer.status.standing for peer in self._client.peers.values()]
+        return Combined(
+            recorded=metrics,
+            logged=metrics,
+            util_note=lowest_note(utils),
+            coverage=covered,
+            peak_is_lower_bound=any(rank.peak_is_lower_bound for rank in others),
+            ops_not_counted=next(filter(None, (rank.ops_not_counted for rank in others)), None),
+        )
 
 
 def _has_sent(peer: Peer, own: MetricsMessage) -> bool:

@@ -21,6 +21,9 @@ class Combined(NamedTuple):
     logged: Metrics  # for the framework
     util_note: str = ""  # names the least busy rank
     coverage: str = ""  # says how many ranks are in it
+    # These two are of any other rank.
+    peak_is_lower_bound: bool = False
+    ops_not_counted: str | None = None
 
 
 class LocalRank(Protocol):

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from ..records.base import Mode
+from ..records.events import Task
 from ..records.setup import Pipeline
 from ..runtime.sites import Sources
 from . import keras_model
@@ -11,8 +12,8 @@ from .base import Engine
 from .keras_backend import backend_of
 
 
-def create_engine(model: Any, sources: Sources) -> Engine:
-    """Return the engine of the backend that trains `model`. No other backend is imported."""
+def create_engine(model: Any, task: Task, sources: Sources) -> Engine:
+    """Return the engine of the backend that runs `model`. No other backend is imported."""
     backend = backend_of(model)
     describe_input = partial(_describe_input, sources)
     if backend == "torch":
@@ -22,10 +23,10 @@ def create_engine(model: Any, sources: Sources) -> Engine:
     if backend == "jax":
         from .jax.engine import JaxEngine
 
-        return JaxEngine(model, sources, describe_input)
+        return JaxEngine(model, task, sources, describe_input)
     from .tensorflow.engine import TensorFlowEngine
 
-    return TensorFlowEngine(model, sources, describe_input)
+    return TensorFlowEngine(model, task, sources, describe_input)
 
 
 def _describe_input(sources: Sources, mode: Mode, source: object) -> Pipeline | None:

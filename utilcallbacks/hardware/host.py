@@ -58,17 +58,15 @@ class ProcessUse:
     """Measures this process's CPU time. One thread owns it."""
 
     def __init__(self) -> None:
+        self.restart()
+
+    def restart(self) -> None:
         self._at = clock.now()
         self._cpu_s = time.process_time()
 
     def read(self) -> float:
-        """Percent of one core since the last call."""
-        at = clock.now()
-        cpu_s = time.process_time()
-        pct = 100 * (cpu_s - self._cpu_s) / max(at - self._at, 1e-9)
-        self._at = at
-        self._cpu_s = cpu_s
-        return pct
+        """Percent of one core since the last restart."""
+        return 100 * (time.process_time() - self._cpu_s) / max(clock.now() - self._at, 1e-9)
 
 
 class _Counters(NamedTuple):

@@ -18,7 +18,7 @@ from .options import parse
 if TYPE_CHECKING:
     from ..distributed.job import Job
     from ..engines.base import Engine
-    from ..records.events import Degraded
+    from ..records.events import Degraded, Task
     from ..reports.report import RunReport
     from ..runtime.sites import Sources
     from .run_monitor import RunMonitor
@@ -36,6 +36,7 @@ class NewRun(Protocol):
         framework: str,
         engine: Engine,
         sources: Sources,
+        task: Task = ...,
         find_job: Callable[[], Job | None] = ...,
     ) -> RunMonitor: ...
 
@@ -52,16 +53,23 @@ class MonitorBase(Generic[_Loop]):
         self._run: RunMonitor | None = None
         self._loop: _Loop | None = None
         self._report: RunReport | None = None
+        self._reports: dict[str, RunReport] = {}
         self._forget_forks: Callable[[], object] | None = None
 
     @property
     def report(self) -> RunReport | None:
-        """The latest fit's report, also during that fit or after it failed. None before the first.
+        """The latest run's report, also during that run or after it failed. None before the first.
 
         Reading it changes nothing, and any thread may.
         """
         run = self._run
         return run.report() if run else self._report
+
+    @property
+    def reports(self) -> dict[str, RunReport]:
+        """The latest report of each kind of call, such as "fit", "test" or "predict"."""
+        latest = self.report
+        return self._reports | ({latest.run.start.task: latest} if latest else {})
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as a spawned worker gets, has no part in a fit that is under way."""
@@ -70,12 +78,12 @@ class MonitorBase(Generic[_Loop]):
     def _import_early(self, *modules: str) -> None:
         """Imports now what a fit needs, or the GPU would idle for it in the first epoch.
 
-        A failure is left for `_begin_fit` to meet and report.
+        A failure is left for `_begin_run` to meet and report.
         """
         for module in ("monitor.run_monitor", "monitor.launcher", *modules):
             Guard().run(Part.MONITOR, importlib.import_module, f"{_PACKAGE}.{module}")
 
-    def _begin_fit(self, follow: Callable[[NewRun], _Loop | None]) -> _Loop | None:
+    def _begin_run(self, follow: Callable[[NewRun], _Loop | None]) -> _Loop | None:
         """Ends any earlier fit, and returns the loop that `follow` makes for a new one.
 
         Returns None, with a line in the log, if the monitor cannot work with this model at all.
@@ -109,6 +117,7 @@ class MonitorBase(Generic[_Loop]):
     def _keep_report(self, report: RunReport) -> None:
         """Runs when a fit has ended."""
         self._report = report
+        self._reports = self._reports | {report.run.start.task: report}
         self._run = None
         self._loop = None
         if self._forget_forks:
@@ -122,4 +131,4 @@ def _log_failure(failure: Degraded) -> None:
     from ..outputs.console import Console
     from ..rules.monitor_degraded import degraded_finding
 
-    Console().log(text.clause(degraded_finding(failure)))
+    Console().log(text.finding_lines(degraded_finding(failure)))

@@ -19,6 +19,7 @@ from ..collectors.stacks import StackCollector
 from ..collectors.stalls import StallDetector
 from ..collectors.step_times import StepTimer
 from ..collectors.steps import StepCounter
+from ..collectors.suspension import Suspensions
 from ..engines.base import Engine, ResetListener, Tracer
 from ..hardware.host import ProcessUse
 from ..hardware.sampler import GpuSampler
@@ -85,6 +86,7 @@ class Collectors:
         self.garbage_hook = protect(
             Part.STEP_TIMING, FullCollections(self.garbage.on_start, self.garbage.on_stop)
         )
+        self.suspensions = Suspensions()
         self.loader = protect(Part.LOADER_READINGS, LoaderCollector(self.phases))
 
         # Memory.

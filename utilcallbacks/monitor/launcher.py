@@ -8,21 +8,43 @@ from ..runtime.interrupts import suppress
 from .options import Options
 
 MAILBOX = "UTILCALLBACKS_RUN"  # a folder that the command watches
-OUTPUT_DIR = "UTILCALLBACKS_RUN_OUTPUT_DIR"
 MONITORED = "monitored"  # a file in it: a monitor reports, so the command need not
+_OUTPUT_DIR = "UTILCALLBACKS_RUN_OUTPUT_DIR"
+_IGNORE = "UTILCALLBACKS_RUN_IGNORE"
+_FAIL_ON = "UTILCALLBACKS_RUN_FAIL_ON"
+_METRICS = "UTILCALLBACKS_RUN_METRICS"
+
+
+def variables(mailbox: Path, options: Options) -> dict[str, str]:
+    """The environment variables that pass the command's options on."""
+    return {
+        MAILBOX: str(mailbox),
+        _OUTPUT_DIR: str(options.output_dir or ""),
+        _IGNORE: " ".join(options.ignore),
+        _FAIL_ON: " ".join(options.fail_on),
+        _METRICS: options.metrics,
+    }
+
+
+def requested_metrics() -> str:
+    """The `metrics` option of a monitor that the command has added to a script."""
+    return os.environ.get(_METRICS) or "none"
 
 
 def check_in(options: Options) -> Options:
-    """Tells the command, if there is one, that a fit has a monitor.
+    """Tells the command, if there is one, that a run has a monitor.
 
-    Returns `options`, with the command's `--output-dir` if they have none.
+    Returns `options`, with the command's codes added, and its `--output-dir` if they have none.
     """
     mailbox = os.environ.get(MAILBOX)
-    folder = os.environ.get(OUTPUT_DIR)
+    folder = os.environ.get(_OUTPUT_DIR)
     if not mailbox:
         return options
     with suppress(OSError):  # a rank on another host has no such folder
         Path(mailbox, MONITORED).touch()
-    if folder and options.output_dir is None:
-        return dataclasses.replace(options, output_dir=Path(folder))
-    return options
+    return dataclasses.replace(
+        options,
+        output_dir=options.output_dir or (Path(folder) if folder else None),
+        ignore=(*options.ignore, *os.environ.get(_IGNORE, "").split()),
+        fail_on=(*options.fail_on, *os.environ.get(_FAIL_ON, "").split()),
+    )

@@ -32,6 +32,7 @@ class Options:
     report_interval: float = 300
     stall_timeout: float | None = None
     verbose: bool = True
+    name: str | None = None
 
 
 def parse(given: Mapping[str, object]) -> Options:
@@ -111,6 +112,12 @@ def _seconds(name: str, value: Any) -> float | None:
     return seconds
 
 
+def _label(name: str, value: Any) -> str | None:
+    if value is not None and not isinstance(value, str):
+        raise TypeError(f"{name} must be a string or None, not {value!r}.")
+    return value or None
+
+
 _CHECKS = {
     "output_dir": _folder,
     "ignore": _codes,
@@ -121,4 +128,5 @@ _CHECKS = {
     "report_interval": _seconds,
     "stall_timeout": _seconds,
     "verbose": _flag,
+    "name": _label,
 }

@@ -1,13 +1,14 @@
 """Runs the rules while a fit is under way, and logs what they find."""
 
 import copy
+from collections.abc import Hashable
 
 from ..analysis.ignoring import unknown_code_notes
 from ..analysis.run import Run
 from ..distributed.single_process import SingleProcess
 from ..outputs import text
 from ..outputs.console import Console
-from ..outputs.run_log import RunLog
+from ..outputs.run_log import Logged, RunLog
 from ..records.entries import AnyEntry
 from ..records.events import Degraded
 from ..records.findings import Finding
@@ -17,10 +18,13 @@ from ..rules import codes
 from ..rules.core.parts import ALL_RULES
 from ..rules.core.policy import fails, is_settled
 from ..rules.diagnose import diagnose, failure_findings
+from ..rules.diagnose.verdict import TOO_SHORT
 from ..runtime.guard import Guard, Part
 from ..runtime.sites import Sources
+from .loggers import LoggerQueue
 from .options import Options
 from .recorder import Recorder
+from .repeats import SHORT_S
 
 
 class LiveReporter:
@@ -38,6 +42,8 @@ class LiveReporter:
         recorder: Recorder,
         sources: Sources,
         console: Console,
+        logged: Logged,
+        loggers: LoggerQueue,
         options: Options,
         job: SingleProcess,
         guard: Guard,
@@ -46,10 +52,12 @@ class LiveReporter:
         self.lock = recorder.lock
         self.failing: list[Finding] = []
         self._recorder = recorder
+        self._loggers = guard.protect(Part.LOGGERS, loggers)
+        self._logged = logged
         self._options = options
         self._job = job
         self._guard = guard
-        self._unguarded_log = RunLog(console, options.verbose)  # for the log's own failure
+        self._unguarded_log = RunLog(console, options.verbose, logged)  # for its own failure
         self._log = guard.protect(Part.LOG, self._unguarded_log)
         self._first_line = guard.wrap(Part.FIRST_LINE, text.first_line)
         self._unknown_codes = guard.wrap(
@@ -77,7 +85,9 @@ class LiveReporter:
         """Logs the findings that have settled. With `now`, none waits for other ranks' news."""
         with self.lock:
             found = self._job.findings_to_log(self.own_findings(), now)
-            self._log_findings(self._guard.run(Part.SETTLING, self._settled, found) or [])
+            settled = self._guard.run(Part.SETTLING, self._settled, found) or []
+            self._log_findings(settled)
+            self._loggers.add_findings(settled)
 
     def log_epoch(self, line: str) -> None:
         with self.lock:
@@ -100,8 +110,7 @@ class LiveReporter:
         A rule that fails here shows in that report, but is neither logged nor turned off.
         """
         with self.lock:
-            run = copy.copy(self.run)
-            run.degraded = list(run.degraded)
+            run = copy.deepcopy(self.run)
             return self._report(run, self._guard.copy(on_failure=run.add))
 
     def close(self) -> RunReport:
@@ -110,8 +119,17 @@ class LiveReporter:
             self._recorder.close()
             report = self._report(self.run, self._guard)
             self._log_findings(self._job.final_findings(self.own_findings, report.findings))
-            self._log.log_verdict(report.verdict, report.findings)
+            self._log_verdict(report)
+            self._loggers.add_verdict(report)
             return report
+
+    def _log_verdict(self, report: RunReport) -> None:
+        """Logs it, unless it is of a short run in a loop, and an earlier one had the same."""
+        run = self.run
+        if run.elapsed_s >= SHORT_S or self._logged.is_new(_conclusion(report)):
+            self._log.log_verdict(report.verdict, report.findings, report.memory)
+        elif run.start.name:
+            self._log.log_skipped_epoch()
 
     def _report(self, run: Run, guard: Guard) -> RunReport:
         def make() -> RunReport:
@@ -125,8 +143,7 @@ class LiveReporter:
 
     def _log_findings(self, findings: list[Finding]) -> None:
         if not self._log.has_first_line:
-            self._log.log_findings([finding for finding in findings if finding.severity == "info"])
-            self._log.log_first_line(self._first_line(self.run) or "training has started")
+            self._log.log_first_line(self._first_line(self.run) or "the run has started")
         self._log.log_warnings(self._unknown_codes() or ())
         self._log.log_findings(findings)
         if not self.failing:
@@ -139,6 +156,13 @@ class LiveReporter:
     def _named_by_fail_on(self, findings: list[Finding]) -> list[Finding]:
         named = self._job.fail_on.union(self._options.fail_on)
         return [finding for finding in findings if fails(finding, named)]
+
+
+def _conclusion(report: RunReport) -> Hashable:
+    """What a verdict says, less its figures."""
+    warnings = frozenset((f.code, f.cause) for f in report.findings if f.severity == "warning")
+    error = report.run.end and report.run.end.error
+    return report.verdict.ran_on, warnings, error, TOO_SHORT in report.verdict.summary
 
 
 def _findings(run: Run, guard: Guard) -> list[Finding]:

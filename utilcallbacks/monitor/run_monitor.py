@@ -1,6 +1,7 @@
 """The facade through which an integration tells the monitor what its loop is doing."""
 
 import logging
+import math
 import os
 import secrets
 import threading
@@ -22,7 +23,7 @@ from ..hardware.host import usable_cores
 from ..outputs.console import Console
 from ..outputs.metrics import Metrics
 from ..records.base import Mode
-from ..records.events import FORMAT, FORMAT_VERSION, Stall, Start
+from ..records.events import FORMAT, FORMAT_VERSION, Stall, Start, Task
 from ..records.findings import Finding, FindingError
 from ..records.timing import PhaseKind
 from ..reports.report import RunReport
@@ -32,9 +33,11 @@ from ..runtime.patches import Patches
 from ..runtime.sites import Sources
 from .collectors import Collectors
 from .epochs import EpochMetrics
+from .loggers import LoggerQueue, Loggers
 from .options import Options
 from .readings import Readings
 from .recorder import Recorder
+from .repeats import repeats_of_caller
 from .reporter import LiveReporter
 from .scheduler import Scheduler
 from .tracing import StepTracing
@@ -66,6 +69,7 @@ class RunMonitor:
 
     Args:
         framework: the `name` of the integration's `Framework`.
+        task: the call that runs. Any but "fit" is one epoch, whose steps have the mode "train".
         find_job: gives the distributed job that this process is a rank of, if any.
         on_finish: is given the final report.
     """
@@ -79,6 +83,7 @@ class RunMonitor:
         options: Options,
         guard: Guard,
         on_finish: Callable[[RunReport], None],
+        task: Task = "fit",
         find_job: Callable[[], Job | None] = lambda: None,
     ) -> None:
         self._engine = engine
@@ -89,20 +94,24 @@ class RunMonitor:
         self._started_at = clock.now()
         self._pid = os.getpid()
         self._patches = Patches()
-        self._console = Console()
+        self._console = Console(options.name)
+        self._loggers = LoggerQueue(enabled=options.metrics != "none")
+        self._repeats = repeats_of_caller()
         self._open_step: Mode | None = None
         self._loop_is_gone: Callable[[], bool] = lambda: False
         self._finished = False
         self._finishing = threading.RLock()
         self._report: RunReport | None = None
 
-        start = _start_entry(framework, engine, options, guard)
+        start = _start_entry(framework, task, engine, options, guard)
         self._job = job = join(find_job, options.fail_on, options.metrics, guard)
         self._recorder = recorder = Recorder(job.identify(start), guard)
         self._reporter = LiveReporter(
             recorder=recorder,
             sources=sources,
             console=self._console,
+            logged=self._repeats.logged,
+            loggers=self._loggers,
             options=options,
             job=job,
             guard=guard,
@@ -130,7 +139,7 @@ class RunMonitor:
             readings=self._readings,
             windows=self._windows,
             tracing=self._tracing,
-            epochs=EpochMetrics(options, collectors, self._windows, recorder, job),
+            epochs=EpochMetrics(options, collectors, self._windows, recorder, job, self._loggers),
             reporter=self._reporter,
             job=job,
             guard=guard,
@@ -156,6 +165,7 @@ class RunMonitor:
         locator = Locator(self._phases, self._steps, collectors.stack_reader, collectors.sampler)
         self._job.start(self._reporter, locator, self._phases)
         self._scheduler.start()
+        self.expect_steps(self._repeats.steps or math.inf)
         self._raise_if_failing()
 
     def finish(self, error: BaseException | None = None) -> None:
@@ -228,7 +238,14 @@ class RunMonitor:
         """Logs the new findings and the epoch's line. May raise `FindingError`."""
         if not self._finished:
             self._scheduler.log_epoch()
+            self._loggers.flush()
             self._raise_if_failing()
+
+    def metrics_so_far(self) -> Metrics:
+        """Returns the metrics of the epoch under way. In a job, every rank has to call it."""
+        if not self.in_epoch() or self._finished or self._options.metrics == "none":
+            return {}
+        return self._scheduler.metrics_so_far()
 
     def validation_begin(self) -> None:
         self.step_end()
@@ -246,9 +263,10 @@ class RunMonitor:
 
     # Steps.
 
-    def expect_steps(self, steps: int) -> None:
-        """Says that the fit is cut to this many steps of each mode."""
-        self._tracing.schedule.expect(steps)
+    def expect_steps(self, steps: float) -> None:
+        """Says that the run has at most this many steps of each mode."""
+        if 0 < steps < math.inf:
+            self._tracing.schedule.expect(int(steps))
 
     def step_begin(self, mode: Mode, batch: object = None, traceable: bool = True) -> None:
         """A step that does only part of the work, as in accumulation, is not `traceable`."""
@@ -258,6 +276,8 @@ class RunMonitor:
         self._steps.begin(mode)
         if self._steps.routine:
             return
+        if mode == "train":
+            self._collectors.step_times.before_training_step()
         if traceable and not self._finished:
             self._tracing.begin_if_due(mode, batch)
         self._job.step_begin(self._tracing.is_active)
@@ -271,9 +291,11 @@ class RunMonitor:
         step = self._steps.end(mode, count)
         if step is None:  # it was routine
             return
-        self._collectors.step_times.add(step, batch, tracing_s)
+        if not self._collectors.suspensions.have_occurred():
+            self._collectors.step_times.add(step, batch, tracing_s)
         self._job.step_end()
         self._scheduler.after_step(step, traced=tracing_s is not None)
+        self._loggers.flush()
         self._raise_if_failing()
 
     def step_abandon(self) -> None:
@@ -355,11 +377,19 @@ class RunMonitor:
         """Logs a warning that is no finding."""
         self._console.log(text, logging.WARNING)
 
+    def send_to(self, loggers: Loggers) -> None:
+        """Has the interim metrics, the findings and the verdict given to `loggers`."""
+        self._loggers.loggers = self._guard.protect(Part.LOGGERS, loggers)
+
     def log_within(self, context: Callable[[], AbstractContextManager[None]]) -> None:
         """Has each line logged within `context()`, which keeps a progress bar whole."""
         self._console.make_room = context
 
     # Where the fit is.
+
+    @property
+    def task(self) -> Task:
+        return self._recorder.run.start.task
 
     def is_running(self) -> bool:
         return not self._finished
@@ -383,6 +413,10 @@ class RunMonitor:
     def steps_done(self, mode: Mode) -> int:
         return self._steps.done[mode]
 
+    def batches_done(self) -> int:
+        """The batches of training so far, which are more than its steps if those are fused."""
+        return self._steps.batches
+
     def _pause_steps(self) -> None:
         self._collectors.step_times.pause()
         self._steps.pause()
@@ -402,12 +436,15 @@ class RunMonitor:
         """Stops everything, and logs the verdict. Returns the findings that fail the fit."""
         self._tracing.end(failed=True)
         self._open_step = None
-        self._guard.always(Part.LAST_READINGS, self._scheduler.finish)
+        self._guard.always(Part.LAST_READINGS, self._scheduler.finish, error is not None)
         self._stop_observing()
+        if pooled := self._guard.run(Part.EARLIER_RUNS, self._repeats.pool.add, self._recorder.run):
+            self._recorder.add(pooled)
         self._guard.always(Part.LAST_READINGS, self._record_end, error)
         self._job.gather()
         self._report = self._reporter.close()
         failing = self._job.close(self._reporter.failing)
+        self._loggers.close()
         self._on_finish(self._report)
         return failing
 
@@ -446,10 +483,13 @@ class RunMonitor:
     def _record_end(self, error: BaseException | None) -> None:
         end_s = round(clock.now() - self._started_at, 4)
         out_of_memory = None if error is None else self._collectors.read_out_of_memory(error)
+        self._repeats.run_ended(end_s, self._steps.done["train"])
         self._recorder.add(end_entry(end_s, error, out_of_memory))
 
 
-def _start_entry(framework: str, engine: Engine, options: Options, guard: Guard) -> Start:
+def _start_entry(
+    framework: str, task: Task, engine: Engine, options: Options, guard: Guard
+) -> Start:
     return Start(
         format=FORMAT,
         version=FORMAT_VERSION,
@@ -461,4 +501,6 @@ def _start_entry(framework: str, engine: Engine, options: Options, guard: Guard)
         ignore=options.ignore,
         cores=guard.run(Part.CORE_COUNT, usable_cores),
         machine_cores=os.cpu_count(),
+        name=options.name,
+        task=task,
     )

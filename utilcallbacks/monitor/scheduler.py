@@ -70,7 +70,7 @@ class Scheduler:
         self._rules_ran_at = started_at
         self._tick_at = 0.0
         self._has_news = False  # there is evidence that the rules have not seen
-        self._epoch_first_step = 0
+        self._epoch_first_batch = 0
         self._model_read_at_step: int | None = None
         self._epoch_line: str | None = None  # of the epoch that has ended, until it is logged
         self._epoch_needs_rules = False
@@ -82,9 +82,9 @@ class Scheduler:
 
     def epoch_begin(self, epoch: int) -> None:
         self.epoch = epoch
-        self._epoch_first_step = self._done["train"]
-        self._growth.epoch_begin(self._epoch_first_step)
-        self._tracing.schedule.epoch_begin(self._epoch_first_step)
+        self._epoch_first_batch = self._collectors.steps.batches
+        self._growth.epoch_begin(self._done["train"])
+        self._tracing.schedule.epoch_begin(self._done["train"])
 
     def validation_begin(self) -> None:
         pipeline = self._run.pipelines.get("validation")
@@ -121,11 +121,16 @@ class Scheduler:
                 self._run_rules(needs_first_line=True, now=True)
             self._reporter.log_epoch(line)
 
-    def finish(self) -> None:
-        """Takes the last readings, and closes the last window."""
+    def metrics_so_far(self) -> Metrics:
+        return self._guard.run(Part.EPOCH_METRICS, self._metrics_so_far) or {}
+
+    def finish(self, failed: bool) -> None:
+        """Takes the last readings. An epoch that an error has cut short gets a last row."""
         self._readings.read_last()
         self.validation_end()
         self._windows.close()
+        if failed and self.epoch is not None and self._batches_in_epoch():
+            self._guard.run(Part.EPOCH_METRICS, self._log_interim, self.epoch)
 
     def _expect_routine_steps(self) -> None:
         if event := self._collectors.step_times.next_event():
@@ -165,16 +170,28 @@ class Scheduler:
         self._collectors.memory.fold()
         self._has_news |= self._readings.read_news()
         interim_is_due = self._epochs.interim_is_due(now)
-        if interim_is_due or self._check_is_due(self._windows.closed_at):
+        was_suspended = self._collectors.suspensions.have_occurred()
+        if interim_is_due or was_suspended or self._check_is_due(self._windows.closed_at):
             self._growth.read_soon(self._done["train"])
             self._close_window()
             self._has_news = True
         if interim_is_due and self.epoch is not None:
             self._readings.read_model()
-            self._run_rules(needs_first_line=True)
             self._tracing.schedule.interim(self._done["train"], elapsed_s)
-            title = f"epoch {self.epoch}, step {self._done['train'] - self._epoch_first_step:,}"
-            self._epochs.interim(title, self._reporter.log_interim)
+            self._log_interim(self.epoch)
+
+    def _log_interim(self, epoch: int) -> None:
+        self._run_rules(needs_first_line=True)
+        self._epochs.interim(epoch, self._batches_in_epoch(), self._reporter.log_interim)
+
+    def _batches_in_epoch(self) -> int:
+        return self._collectors.steps.batches - self._epoch_first_batch
+
+    def _metrics_so_far(self) -> Metrics:
+        is_stale = clock.now() - self._windows.closed_at >= _MIN_CHECK_S
+        if is_stale or not self._run.steady.timed_steps:
+            self._close_window()
+        return self._epochs.so_far()
 
     def _read_model_for_epoch(self) -> None:
         urgent = len(self._run.epochs) < _URGENTLY_READ_EPOCHS

@@ -68,18 +68,21 @@ class Watcher:
 
     def _run(self) -> None:
         sampler = self._collectors.stack_sampler
-        while True:
-            if self._samples_stacks and sampler.is_overdue:
-                sampler.sample(self._stop)
+        suspensions = self._collectors.suspensions
+        while not self._stop.is_set():
             due_at = self._do_what_is_due()
+            suspensions.begin()
             if self._samples_stacks:
                 if clock.now() >= sampler.due_at:
                     sampler.sample(self._stop)
                 due_at = min(due_at, sampler.due_at)
             else:
                 sampler.skip()
-            if self._stop.wait(due_at - clock.now()):
-                return
+            suspensions.sleep(self._stop, due_at)
+            if self._samples_stacks and sampler.is_overdue and not self._stop.is_set():
+                sampler.sample(self._stop)
+            if suspensions.end():
+                self._collectors.steps.note_other_work(clock.now())  # or it would be a stall
 
     @property
     def _samples_stacks(self) -> bool:

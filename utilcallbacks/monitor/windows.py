@@ -1,5 +1,7 @@
 """Cuts what the collectors have measured into windows, and records them."""
 
+from msgspec.structs import replace
+
 from ..collectors.gpu import GpuWindow
 from ..collectors.memory import MemoryUse
 from ..collectors.stacks import Stacks
@@ -39,8 +41,12 @@ class Windows:
 
     def close(self) -> Window:
         """Ends the open window, and records it."""
+        suspended_s = self._leave_out_suspensions()
         now = clock.now()
         window = self._take(now)
+        if suspended_s:
+            window = _without_timings(window, suspended_s)
+            self._job.take_waits()
         self.closed_at = now
         self._epoch.add(window)
         self._interim.add(window)
@@ -71,8 +77,22 @@ class Windows:
         """Returns the sum of the epoch's windows."""
         stretch, self._epoch = self._epoch, Stretch()
         self._interim = Stretch()
-        stretch.device_is_behind = self._collectors.step_times.device_is_behind
         return stretch
+
+    def epoch_so_far(self) -> Stretch:
+        """Returns that sum, which later windows go on adding to."""
+        return self._epoch
+
+    def _leave_out_suspensions(self) -> float:
+        """Drops what is being measured across any, and returns how long they lasted."""
+        collectors = self._collectors
+        suspensions = collectors.suspensions.take()
+        for start, end in suspensions:
+            collectors.gpu.leave_out(start, end)
+            collectors.gpu_waits.forget_pending()
+            collectors.step_times.forget_open()
+            collectors.stacks.count_from_now()
+        return sum(end - start for start, end in suspensions)
 
     def _take(self, now: float) -> Window:
         collectors = self._collectors
@@ -111,3 +131,24 @@ class Windows:
             after_steps=collectors.growth.take("train"),
             loader=collectors.loader.take(),
         )
+
+
+def _without_timings(window: Window, suspended_s: float) -> Window:
+    """Nothing says in which step or phase the process stood still, so none of them counts."""
+    return replace(
+        window,
+        suspended_s=round(suspended_s, 3),
+        seconds=0,
+        steps=0,
+        epoch_starts=0,
+        timed_steps=0,
+        timed_s=0,
+        validations=0,
+        validation_s=0,
+        traced_s=0,
+        compiles=(),
+        phases=(),
+        stacks=(),
+        unsampled_s=0,
+        loader=None,
+    )

@@ -54,7 +54,6 @@ class Stretch:
     peak: Peak = field(default_factory=Peak)
     reserved_bytes: int | None = None
     ram_bytes: int | None = None
-    device_is_behind: bool = False  # so the host's time in a step says nothing of its length
 
     def add(self, window: Window) -> None:
         (self.warm_up if window.warm_up else self.steady).add(window)
@@ -89,9 +88,6 @@ def core_metrics(run: Run, stretch: Stretch, gpus: Mapping[str, GpuMetrics]) -> 
     trace = run.traces.get("train")
     idle = sum(seconds for pct, seconds in seconds_at.items() if pct < IDLE_BELOW_PCT)
     step_s = timed.step_s or run.steady.step_s
-    if step_s is None and timed.steps and not stretch.device_is_behind:  # too few steps to time
-        in_steps = (p for p in timed.phases.values() if p.mode == "train" and p.kind == "step")
-        step_s = sum(phase.seconds for phase in in_steps) / timed.steps
     # Arrays need no starting: that time is TensorFlow's own, which at times pauses between epochs.
     arrays = (pipeline := run.pipelines.get("train")) and pipeline.kind == "arrays"
     waiting = timed.host_s("input") + (0 if arrays else timed.host_s("epoch-start"))
@@ -126,6 +122,7 @@ def extra_metrics(
     power = _sum(gpu.mean("power_w") for gpu in each)
     pipeline = run.pipelines.get("train")
     samples = timed.steps * (pipeline.batch_size or 0) if pipeline else 0
+    wall_s = max(timed.seconds, timed.device_s)
     metrics: Metrics = {f"gpu/util_p{n}_pct": _percentile(seconds_at, n) for n in (10, 50, 90)}
     metrics |= {
         "gpu/power_w": power,
@@ -134,7 +131,7 @@ def extra_metrics(
         "gpu/sm_clock_mhz": _mean(gpu.mean("clock_mhz") for gpu in each),
         "gpu/sm_active_pct": _mean(gpu.mean("sm_active_pct") for gpu in each),
         "gpu/tensor_active_pct": _mean(gpu.mean("tensor_active_pct") for gpu in each),
-        "gpu/samples_per_s": samples / timed.seconds if samples and timed.seconds > 0 else None,
+        "gpu/samples_per_s": samples / wall_s if samples and wall_s > 0 else None,
         "host/cpu_pct": cpu_pct,
     }
     labels = run.placement.devices if run.placement else ()

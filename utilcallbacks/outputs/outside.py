@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from ..records.environment import Machine
 from ..records.gpus import Gpu, GpuUse
 from ..records.units import duration, plural, size
+from .layout import plain
 from .metrics import IDLE_BELOW_PCT
-from .text import plain
 
 _MIN_GAP_S = 0.15  # one of the driver's readings, less its jitter
 NOT_SEEN = "Placement was not seen: that takes a Lightning or Keras fit, or a GPUMonitor."

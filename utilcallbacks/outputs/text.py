@@ -1,36 +1,40 @@
-"""The lines of the log."""
+"""The lines of the log. `layout.wrap` fits them to the terminal."""
 
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import PureWindowsPath
 
+from ..analysis.memory import MemorySplit
 from ..analysis.run import Run
 from ..records.findings import Finding, Verdict
-from ..records.units import GIB, MIB, amount, duration, percent, ranks, size
+from ..records.units import MIB, amount, duration, not_counted, percent, ranks, size
+from .layout import plain
+from .memory import memory_line
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _MAX_SPEED_UP = 20
-
-
-def plain(text: str) -> str:
-    """Escapes control characters and undecodable bytes, so users' names and source stay text."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+_DOING = {
+    "fit": "training",
+    "validate": "validating",
+    "test": "testing",
+    "evaluate": "evaluating",
+    "predict": "predicting",
+}
 
 
 def first_line(run: Run) -> str:
-    """The line that says where training is about to run."""
+    """The line that says where the model is about to run."""
     start = run.start
-    line = _where_it_trains(run)
+    line = _where_it_runs(run)
     return f"rank {start.rank} of {start.world_size:,}: {line}" if start.world_size > 1 else line
 
 
-def _where_it_trains(run: Run) -> str:
+def _where_it_runs(run: Run) -> str:
     placement = run.placement
     if placement is None:
         return "the model's weights could not be read"
+    doing = _DOING[run.start.task]
     weights = f"{amount(placement.weights)} weights"
     if not run.on_gpu:
-        return f"training on the CPU, with {weights}"
+        return f"{doing} on the CPU, with {weights}"
     gpus = [(gpu.device.label, gpu.name or gpu.device.name, gpu.capacity) for gpu in run.gpus] or [
         (label, None, None) for label in placement.devices
     ]
@@ -40,9 +44,10 @@ def _where_it_trains(run: Run) -> str:
         for _, name, capacity in gpus
     )
     about = "; ".join(filter(None, kinds))
-    share = percent(placement.on_gpu_pct or 0)
+    pct = placement.on_gpu_pct or 0
+    share = "all" if pct == 100 else f"{percent(pct)} of"
     return plain(
-        f"training on {labels}{f' ({about})' if about else ''}; {share} of {weights} are there"
+        f"{doing} on {labels}{f' ({about})' if about else ''}, with {share} {weights} there"
     )
 
 
@@ -50,7 +55,10 @@ def metrics_line(
     title: str,
     metrics: Mapping[str, float | None],
     run: Run,
+    *,
     input_hidden: bool = False,
+    peak_is_lower_bound: bool = False,
+    ops_not_counted: str | None = None,
     util_note: str = "",
 ) -> str:
     """An epoch's line, or an interim one. A missing figure reads n/a, never 0."""
@@ -62,10 +70,8 @@ def metrics_line(
         idle = metrics.get("gpu/idle_pct") or 0
         spiky = f", idle {idle:.0f}% of the time" if idle >= 20 and (util or 0) >= 5 else ""
         parts.append("GPU n/a" if util is None else f"GPU {util:.0f}%{util_note}{spiky}")
-        parts.append(_memory(metrics, run.capacity))
-        shares = {name: metrics.get(f"gpu/{name}_on_gpu_pct") for name in ("weights", "ops")}
-        known = [f"{name} {percent(pct)}" for name, pct in shares.items() if pct is not None]
-        parts.append(f"on GPU: {', '.join(known) or 'n/a'}")
+        parts.append(_peak(metrics.get("gpu/mem_peak_mib"), run.capacity, peak_is_lower_bound))
+        parts.append(_placement(metrics, ops_not_counted))
     elif run.placement:
         parts.append("on the CPU")
     timing = [] if step_ms is None else [f"{duration(step_ms / 1e3)}/step"]
@@ -75,19 +81,23 @@ def metrics_line(
     return " | ".join(filter(None, [*parts, ", ".join(timing)]))
 
 
-def _memory(metrics: Mapping[str, float | None], capacity: int | None) -> str:
-    peak = metrics.get("gpu/mem_peak_mib")
-    reserved = metrics.get("gpu/mem_reserved_mib")
-    device = metrics.get("gpu/mem_device_mib")
-    amounts = [
-        f"{size(v * MIB)} {name}"
-        for v, name in ((peak, "in use"), (reserved, "reserved"))
-        if v is not None
-    ]
-    if device is not None:
-        of = f" of {capacity / GIB:.1f} GiB" if capacity else ""
-        amounts.append(f"card {size(device * MIB)}{of}")
-    return f"memory {', '.join(amounts) or 'n/a'}"
+def _peak(peak_mib: float | None, capacity: int | None, is_lower_bound: bool) -> str:
+    if peak_mib is None:
+        return "peak n/a"
+    peak = size(peak_mib * MIB)
+    if capacity:
+        unit = size(capacity).partition(" ")[2]
+        peak = f"{peak.removesuffix(f' {unit}')} of {size(capacity)}"
+    return f"peak at least {peak}" if is_lower_bound else f"peak {peak}"
+
+
+def _placement(metrics: Mapping[str, float | None], ops_not_counted: str | None) -> str:
+    known = []
+    if (weights := metrics.get("gpu/weights_on_gpu_pct")) is not None:
+        known.append(f"weights {percent(weights)}")
+    if (ops := metrics.get("gpu/ops_on_gpu_pct")) is not None:
+        known.append(f"ops {percent(ops)}{not_counted(ops_not_counted)}")
+    return f"on GPU: {', '.join(known) or 'n/a'}"
 
 
 def where(finding: Finding) -> str:
@@ -98,25 +108,18 @@ def where(finding: Finding) -> str:
     return " on ".join(filter(None, (place, ranks(finding.ranks) if finding.ranks else "")))
 
 
-def warning(finding: Finding) -> str:
-    """A warning's lines: what happens and what it costs, the line of source, and the fix."""
+def finding_lines(finding: Finding) -> str:
+    """What happens and what it costs. A warning also has the line of source, and the fix."""
     place = where(finding)
     cost = finding.cost or 0
     costs = f" Costs about {cost:.0%} of the run." if cost >= 0.005 else ""
-    lines = [f"WARNING [{finding.code}] {place + ': ' if place else ''}{finding.message}{costs}"]
+    line = f"[{finding.code}] {place + ': ' if place else ''}{finding.message}{costs}"
+    if finding.severity != "warning":
+        return plain(line)
+    lines = [f"WARNING {line}"]
     lines += [f"      {finding.source}"] if finding.source else []
     lines += [f"    {finding.advice}"] if finding.advice else []
     return "\n".join(map(plain, lines))
-
-
-def clause(finding: Finding) -> str:
-    """An info finding, to go on the end of another line."""
-    place = where(finding)
-    cost = finding.cost or 0
-    costs = f" (about {cost:.0%} of the run)" if cost >= 0.005 else ""
-    return plain(
-        f"[{finding.code}] {place + ': ' if place else ''}{finding.message.rstrip('.')}{costs}"
-    )
 
 
 def speed_up(cost: float) -> str:
@@ -126,10 +129,11 @@ def speed_up(cost: float) -> str:
 
 
 def verdict_lines(
-    verdict: Verdict, findings: Sequence[Finding], clauses: Sequence[str] = ()
+    verdict: Verdict, findings: Sequence[Finding], memory: MemorySplit, notes: Sequence[str] = ()
 ) -> str:
-    """The summary, then the warnings in order with the speed-up to expect."""
-    lines = [" | ".join([plain(f"verdict: {verdict.summary}"), *clauses])]
+    """The summary, the memory and any notes, then the warnings with the speed-up to expect."""
+    lines = [f"verdict: {verdict.summary}"]
+    lines += [f"    {line}" for line in (memory_line(memory), *notes) if line]
     for rank, finding in enumerate((f for f in findings if f.severity == "warning"), 1):
         about = ", ".join(filter(None, (finding.cause, where(finding))))
         line = f"    {rank}. [{finding.code}] {about}".rstrip()
@@ -138,5 +142,5 @@ def verdict_lines(
             line += (
                 f"{',' if about else ''} about {cost:.0%}; up to {speed_up(cost)} faster without it"
             )
-        lines.append(plain(line))
-    return "\n".join(lines)
+        lines.append(line)
+    return "\n".join(map(plain, lines))

@@ -5,6 +5,7 @@ from typing import Literal
 
 import msgspec
 from msgspec.structs import force_setattr
+from typing_extensions import Self
 
 from .masking import mask_code
 
@@ -16,6 +17,10 @@ class Part(msgspec.Struct, frozen=True, omit_defaults=True):
 
     A field that is added after a release needs a default, so that older records still load.
     """
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """It is frozen, so a copy of a `Run` can share it."""
+        return self
 
 
 class Entry(Part, frozen=True, tag_field="type"):

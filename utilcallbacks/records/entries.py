@@ -6,6 +6,7 @@ from .gpus import Gpus, OtherGpus
 from .job import Hang, Waits
 from .ops import Trace
 from .placement import Placement, ValidationMemory
+from .pooled import Pooled
 from .setup import Pipeline, Settings
 from .timing import Window
 
@@ -27,4 +28,5 @@ AnyEntry = (
     | Waits
     | Hang
     | ValidationMemory
+    | Pooled
 )

@@ -122,3 +122,4 @@ class Window(Entry, frozen=True, tag="window"):
     moments: tuple[Moment, ...] = ()
     peak_bounds: PeakBounds | None = None
     ram: HostRam | None = None
+    suspended_s: float = 0  # the process stood still for this long, so the window has no timings

@@ -21,7 +21,9 @@ def duration(seconds: float) -> str:
         return f"{seconds / 60:.0f} min"
     if seconds >= 1:
         return f"{seconds:.1f} s"
-    return f"{seconds * 1e3:.0f} ms" if seconds >= 0.01 else f"{seconds * 1e3:.1f} ms"
+    if seconds >= 0.01:
+        return f"{seconds * 1e3:.0f} ms"
+    return "under 0.1 ms" if seconds < 0.00005 else f"{seconds * 1e3:.1f} ms"
 
 
 def amount(count: int) -> str:
@@ -37,6 +39,11 @@ def percent(pct: float) -> str:
     if 99 < pct < 100:
         return f"{min(pct, 99.9):.1f}%"
     return f"{max(pct, 0.1):.1f}%" if 0 < pct < 1 else f"{pct:.0f}%"
+
+
+def not_counted(what: str | None) -> str:
+    """Format what a share of ops leaves out, to follow that share."""
+    return f" ({what} not counted)" if what else ""
 
 
 def plural(count: int, noun: str) -> str:

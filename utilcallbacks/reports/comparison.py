@@ -108,6 +108,8 @@ def _notes(before: RunResults, after: RunResults, samples: Change) -> Iterator[s
             f"A step takes {samples.before:,} samples in A and {samples.after:,} in B, "
             "so speed is compared by the sample."
         )
+    if before.task != after.task:
+        yield f"A is a call of {before.task}, and B of {after.task}."
     gpus_before = _gpu_names(before)
     gpus_after = _gpu_names(after)
     if gpus_before and gpus_after and gpus_before != gpus_after:
@@ -117,6 +119,10 @@ def _notes(before: RunResults, after: RunResults, samples: Change) -> Iterator[s
             yield f"{name} did not finish: it {_HOW_IT_ENDED[report.outcome]}."
         if not (_from_outside(report) or IdleTimeModel(report.run).judged):
             yield f"{name} is too short for its times, or its lack of findings, to be trusted."
+        if report.peak_is_lower_bound:
+            yield f"{name}'s peak memory is at least its figure, and may have been more."
+        if report.ops_not_counted:
+            yield f"{name}'s share of ops does not count {report.ops_not_counted}."
         if any(rank.missing for rank in report.ranks):
             yield f"{name} lacks the records of some ranks."
     if hidden := sorted(set(after.run.start.ignore) - set(before.run.start.ignore)):

@@ -51,12 +51,14 @@ def about(report: RunResults) -> list[str]:
     start = run.start
     gpus = dict.fromkeys(map(_describe_gpu, run.gpus))
     outside = run.framework.watched_from_outside
+    passes = plural(len(run.epochs), "epoch") if start.task == "fit" else start.task
     dated = 0 < start.started_at < _MAX_TIMESTAMP_S
     parts = [
+        start.name or "",
         "watched from outside" if outside else f"{start.adapter} on {start.engine}",
         *gpus,
         plural(len(report.ranks), "rank") if report.ranks else "",
-        "" if outside else plural(len(run.epochs), "epoch"),
+        "" if outside else passes,
         long_duration(run.elapsed_s),
         time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(start.started_at)) if dated else "",
     ]

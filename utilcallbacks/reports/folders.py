@@ -46,9 +46,13 @@ def newest_job(path: Path) -> list[Path]:
 
 
 def _newest_records(starts: dict[Path, Start]) -> list[Path]:
-    """Return the records of the run that started last. Of two copies, the longer is taken."""
+    """Return the records of the fit that started last or, with no fit, of any other run.
+
+    Of two copies, the longer is taken.
+    """
+    fits = [file for file, start in starts.items() if start.task == "fit"]
     oldest_first = sorted(
-        starts, key=lambda file: (starts[file].started_at, file.stat().st_size, file.name)
+        fits or starts, key=lambda file: (starts[file].started_at, file.stat().st_size, file.name)
     )
     newest = oldest_first[-1]
     job = starts[newest].job

@@ -7,6 +7,7 @@ import html
 from collections.abc import Iterable, Sequence
 
 from ..outputs import text
+from ..outputs.layout import plain
 from ..records.findings import Finding
 from . import display
 from .results import RunResults
@@ -72,4 +73,4 @@ def _row(tag: str, cells: Sequence[str]) -> str:
 
 
 def _escape(value: str) -> str:
-    return html.escape(text.plain(value))
+    return html.escape(plain(value))

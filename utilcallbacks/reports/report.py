@@ -6,13 +6,13 @@ import msgspec
 from typing_extensions import override
 
 from ..outputs import text
-from ..outputs.memory import memory_line
+from ..outputs.layout import plain, wrap
 from .notebook import fragment
 from .results import RunResults
 
 
 class RunReport(RunResults):
-    """The conclusions about one training run: where it ran, what slowed it, and what to change.
+    """The conclusions about one run: where it ran, what slowed it, and what to change.
 
     Get one from a monitor, during training or after it, or from a record:
 
@@ -28,6 +28,8 @@ class RunReport(RunResults):
     `to_dict()` are.
 
     Attributes:
+        name: the monitor's `name` option.
+        task: the call that ran: "fit", "validate", "test", "evaluate" or "predict".
         verdict: `ran_on` ("gpu", "mixed", "cpu" or "unknown"), `bottleneck` (a finding's code, or
             None) and `summary`.
         findings: warnings first, then by cost. Each is a `Finding`.
@@ -48,7 +50,7 @@ class RunReport(RunResults):
     def to_dict(self) -> dict[str, Any]:
         """Return the attributes, less `path`, as plain data for `json.dumps`."""
         names = ("verdict", "epochs", "findings", "time", "memory", "outcome", "ranks")
-        marks = ("peak_is_lower_bound", "ops_not_counted")
+        marks = ("name", "task", "peak_is_lower_bound", "ops_not_counted")
         return {name: msgspec.to_builtins(getattr(self, name)) for name in (*names, *marks)}
 
     @override
@@ -57,18 +59,12 @@ class RunReport(RunResults):
 
     @override
     def __str__(self) -> str:
-        lines = [
-            text.warning(finding) if finding.severity == "warning" else text.clause(finding)
-            for finding in self.findings
-        ]
-        lines.append(text.verdict_lines(self.verdict, self.findings))
-        if memory := memory_line(self.memory):
-            lines.append(f"    {memory}")
-        return "\n".join(lines)
+        verdict = text.verdict_lines(self.verdict, self.findings, self.memory)
+        return wrap("\n".join([*map(text.finding_lines, self.findings), verdict]))
 
     @override
     def __repr__(self) -> str:
-        return f"<RunReport: {text.plain(self.verdict.summary)}>"
+        return f"<RunReport: {plain(self.verdict.summary)}>"
 
     def _repr_html_(self) -> str:
         """Jupyter calls this to show the report."""

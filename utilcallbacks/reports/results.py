@@ -31,6 +31,8 @@ class RunResults:
         ops_not_counted: str | None = None,
     ) -> None:
         self.run = run  # the evidence; its layout is not part of the stable interface
+        self.name = run.start.name
+        self.task = run.start.task
         self.verdict = verdict
         self.findings = list(findings)
         self.outcome: str = run.end.outcome if run.end else "unfinished"

@@ -10,7 +10,7 @@ import msgspec
 from ..analysis.idle_time import IdleTimeModel
 from ..analysis.run import Run
 from ..analysis.totals import highest
-from ..records.units import MIB, duration, percent, size
+from ..records.units import MIB, duration, not_counted, percent, size
 from .results import RunResults
 
 
@@ -91,7 +91,7 @@ def format_metric(
     if name == "mem_peak_mib" and peak_is_lower_bound:
         return f"at least {text}"
     if name == "ops_on_gpu_pct" and ops_not_counted:
-        return f"{text} ({ops_not_counted} not counted)"
+        return text + not_counted(ops_not_counted)
     return text
 
 
@@ -138,7 +138,7 @@ def _step_ms(run: Run) -> float | None:
 
 def _wall_step_s(run: Run) -> float | None:
     if run.steady.steps > 0 and run.steady.seconds > 0:
-        return IdleTimeModel(run).wall_s / run.steady.steps
+        return max(IdleTimeModel(run).wall_s, run.steady.device_s) / run.steady.steps
     return None
 
 

@@ -119,7 +119,7 @@ def _warning(obstacle: Obstacle) -> Finding:
         code=CODE,
         cause=obstacle.cause,
         severity="warning",
-        message=f"Training runs on the CPU: {obstacle.message}.",
+        message=f"The model runs on the CPU: {obstacle.message}.",
         advice=obstacle.advice,
     )
 
@@ -127,7 +127,7 @@ def _warning(obstacle: Obstacle) -> Finding:
 def _no_gpu(machine: Machine) -> Finding:
     # Without a bus to look at, only NVIDIA's driver would have shown a GPU.
     kind = "NVIDIA GPU" if machine.nvidia_on_bus is None else "GPU"
-    message = f"Training runs on the CPU: no {kind} was found on this machine."
+    message = f"The model runs on the CPU: no {kind} was found on this machine."
     return Finding(code=CODE, cause="no-gpu", severity="info", message=message)
 
 

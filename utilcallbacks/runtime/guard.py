@@ -52,11 +52,13 @@ class Part(str, Enum):
     FAIL_ON = "fail_on"
     IGNORE_COMMENTS = "the check of ignore comments"
     FIRST_LINE = "the first line"
+    EARLIER_RUNS = "the pooling of short runs"
     EPOCH_METRICS = "epoch figures"
     JOB_RULES = "the rules about the job"
     VERDICT = "the verdict"
     TIME_SPLIT = "the time split"
     CALLBACK_METRICS = "callback_metrics"
+    LOGGERS = "the loggers"
     CSV_HEADER = "the CSV header check"
     SPAWN_REPORT = "the report for the parent process"
 

@@ -1,6 +1,7 @@
 """`run` on unchanged Lightning and Keras scripts: one monitor for each fit."""
 
 import sys
+from collections import Counter
 from importlib.util import find_spec
 
 import pytest
@@ -57,6 +58,7 @@ def lone_fits():
     first = lightning.Trainer(**OPTIONS)
     first.fit(Net())
     print("left:", [type(callback).__name__ for callback in first.callbacks])
+    assert not first.callback_metrics
     first.fit_loop.max_epochs = 2
     first.fit(Net())
 
@@ -89,11 +91,14 @@ x = np.ones((8, 2), "float32")
 model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
 model.compile("sgd", "mse")
 history = model.fit(x, x[:, 0], verbose=0).history
-assert history["gpu/weights_on_gpu_pct"] == [0], history
+assert list(history) == ["loss"], history
+model.evaluate(x, x[:, 0], verbose=0)
+for _ in range(100):
+    model.predict(x, 4, 0, None, [])
 mine = [Count()]
 model.fit(x, x[:, 0], 4, 1, 0, mine)
 assert len(mine) == 1
-model.fit(x, x[:, 0], verbose=0, callbacks=Count())
+model.fit(x, x[:, 0], verbose=0, callbacks=Count(), validation_data=(x, x[:, 0]))
 model.fit(x, x[:, 0], callbacks=keras.callbacks.CallbackList(mine, model=model))
 
 from utilcallbacks.keras import GPUMonitor
@@ -137,5 +142,42 @@ def test_each_lightning_fit_and_rank_has_one_monitor_also_under_a_nested_run(str
 )
 def test_each_keras_fit_has_one_monitor(package, backend, tmp_path):
     done, records = run(tmp_path, KERAS.format(package=package), KERAS_BACKEND=backend)
-    assert done.stderr.count("verdict: ran on the CPU") == len(records) == 5
+    assert done.stderr.count("verdict: ran on the CPU") == 7
+    tasks = Counter(read_start(record).task for record in records)
+    assert (tasks["fit"], tasks["evaluate"]) == (5, 1)
+    assert 10 <= tasks["predict"] < 50  # brief calls in a loop are soon left alone
     assert done.stdout.count("callback ran") == 4
+
+
+def run_one_fit(tmp_path, *flags):
+    source = """
+        import sys
+        sys.modules["tensorflow"] = None
+        import keras, numpy as np
+
+        model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        print(model.fit(np.ones((8, 2)), np.ones(8), verbose=0).history["gpu/weights_on_gpu_pct"])
+    """
+    script = write(tmp_path / "train.py", source)
+    env = environment(CUDA_VISIBLE_DEVICES="", KERAS_BACKEND="jax")
+    return cli("run", *flags, "--", sys.executable, script, env=env)
+
+
+def test_metrics_and_ignore_reach_the_monitor(tmp_path):
+    done = run_one_fit(tmp_path, "--ignore", "stalled,gpu-not-used", "--metrics")
+    assert (done.returncode, done.stdout) == (0, "[0.0]\n"), done.stderr
+    assert "gpu-not-used" not in done.stderr
+
+
+def test_fail_on_reaches_the_monitor(tmp_path):
+    done = run_one_fit(tmp_path, "--fail-on", "gpu-not-used")
+    assert done.returncode == 1
+    assert "FindingError: [gpu-not-used]" in done.stderr
+
+
+@pytest.mark.parametrize("flag", ["--ignore", "--fail-on"])
+def test_a_wrong_code_stops_it_before_the_command_starts(flag):
+    done = cli("run", flag, "cpu-ops", "--", "echo", "ran")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert f"{flag} has the unknown code 'cpu-ops'. Did you mean 'cpu-op'?" in done.stderr

@@ -13,7 +13,7 @@ from utilcallbacks.monitor.options import Options
 from utilcallbacks.monitor.recorder import Recorder
 from utilcallbacks.monitor.reporter import LiveReporter
 from utilcallbacks.outputs.console import Console
-from utilcallbacks.outputs.text import plain
+from utilcallbacks.outputs.layout import plain
 from utilcallbacks.records.events import Stall
 from utilcallbacks.records.findings import Finding
 from utilcallbacks.records.job import RankInfo

@@ -9,6 +9,7 @@ from typing_extensions import override
 
 from ...records.base import Mode
 from ...records.environment import Build
+from ...records.events import Task
 from ...records.placement import Allocator, Device, Placement
 from ...records.setup import Compile
 from ...runtime.sites import Sources
@@ -29,9 +30,9 @@ class JaxEngine(keras_model.KerasEngine):
     cap_setting = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
     def __init__(
-        self, model: Any, sources: Sources, describe_input: keras_model.DescribeInput
+        self, model: Any, task: Task, sources: Sources, describe_input: keras_model.DescribeInput
     ) -> None:
-        super().__init__(model, sources, describe_input)
+        super().__init__(model, task, sources, describe_input)
         self._result: Any = None
         self._placement: Placement | None = None
         self._cpu_layer: str | None = None  # the layer whose arrays pull the step to the CPU
@@ -85,6 +86,8 @@ class JaxEngine(keras_model.KerasEngine):
             return {}
         model = self._model
         state = self._result[1]
+        if not (isinstance(state, tuple) and all(isinstance(part, list) for part in state)):
+            return {}  # an older Keras's `predict` returns only the non-trainable variables
         groups = [model.trainable_variables, model.non_trainable_variables]
         if len(state) == 4:  # a test step's has no optimizer state
             groups.append(getattr(model.optimizer, "variables", ()))
@@ -109,7 +112,7 @@ class JaxEngine(keras_model.KerasEngine):
 
     @override
     def tracer(self) -> Tracer:
-        return StepTracer(self._model, self._sources, self.placement)
+        return StepTracer(self._model, self._task, self._sources, self.placement)
 
     @override
     def compiled(self, mode: Mode, batch: object) -> Compile | None:

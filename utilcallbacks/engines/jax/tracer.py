@@ -10,6 +10,7 @@ import jax
 from typing_extensions import override
 
 from ...records.base import Mode
+from ...records.events import Task
 from ...records.ops import Trace
 from ...records.placement import Placement
 from ...runtime.attributes import has
@@ -27,9 +28,9 @@ class StepTracer(GraphTracer):
     works_without_gpu = True
 
     def __init__(
-        self, model: Any, sources: Sources, placement: Callable[[], Placement | None]
+        self, model: Any, task: Task, sources: Sources, placement: Callable[[], Placement | None]
     ) -> None:
-        super().__init__(model, sources, placement)
+        super().__init__(model, task, sources, placement)
         self._call: tuple[Any, tuple[Any, ...]] | None = None  # the function and its arguments
         self._patches = Patches()
         self._proxies = Patches()  # undone as soon as one is called
@@ -38,7 +39,11 @@ class StepTracer(GraphTracer):
     @override
     def begin(self, mode: Mode, batch: object) -> bool:
         self._mode = mode
-        jitted = [] if jax.config.jax_disable_jit else step_functions(self._model, mode, _is_jitted)
+        jitted = (
+            []
+            if jax.config.jax_disable_jit
+            else step_functions(self._model, self._task, mode, _is_jitted)
+        )
         if not jitted:
             self._eager = self._new_program()
             for primitive in private.callback_primitives():

@@ -6,6 +6,7 @@ from typing import Any
 from typing_extensions import override
 
 from ...records.base import Mode
+from ...records.events import Task
 from ...records.setup import Pipeline, Settings
 from ...runtime.sites import Sources
 from ..base import Engine
@@ -20,8 +21,11 @@ DescribeInput = Callable[[Mode, object], Pipeline | None]
 class KerasEngine(Engine):
     """Answers what the TensorFlow and JAX engines both read from the Keras model."""
 
-    def __init__(self, model: Any, sources: Sources, describe_input: DescribeInput) -> None:
+    def __init__(
+        self, model: Any, task: Task, sources: Sources, describe_input: DescribeInput
+    ) -> None:
         self._model = model
+        self._task = task
         self._sources = sources
         self._describe_input = describe_input
 

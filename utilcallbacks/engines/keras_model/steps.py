@@ -6,12 +6,20 @@ from types import CellType, FunctionType
 from typing import Any
 
 from ...records.base import Mode
+from ...records.events import Task
 from ...runtime.attributes import own_attributes
 from ...runtime.patches import Wrapper
 
+_NAMES = {"fit": "train_function", "evaluate": "test_function", "predict": "predict_function"}
+
+
+def function_name(task: Task, mode: Mode) -> str:
+    """The model's attribute that runs a step of this mode."""
+    return _NAMES[task if mode == "train" else "evaluate"]
+
 
 def step_functions(
-    model: Any, mode: Mode, is_compiled: Callable[[object], bool]
+    model: Any, task: Task, mode: Mode, is_compiled: Callable[[object], bool]
 ) -> list[tuple[Any, CellType | None]]:
     """Return the compiled functions in the step function's closures, each with its cell.
 
@@ -19,7 +27,7 @@ def step_functions(
     """
     found = []
     seen = set()
-    step = getattr(model, "train_function" if mode == "train" else "test_function", None)
+    step = getattr(model, function_name(task, mode), None)
     todo: list[tuple[Any, CellType | None]] = [(step, None)]
     while todo:
         value, cell = todo.pop()

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...records.base import Mode
+from ...records.events import Task
 from ...records.placement import Placement
 from ...runtime.sites import Sources
 from ..base import Tracer
@@ -17,11 +18,12 @@ class GraphTracer(Tracer):
     """
 
     def __init__(
-        self, model: Any, sources: Sources, placement: Callable[[], Placement | None]
+        self, model: Any, task: Task, sources: Sources, placement: Callable[[], Placement | None]
     ) -> None:
         super().__init__()
         self.wanted = {"train", "validation"}
         self._model = model
+        self._task = task
         self._sources = sources
         self._placement = placement
         self._mode: Mode = "train"  # of the step that is being traced

@@ -5,6 +5,7 @@ from typing import Any
 import tensorflow as tf
 
 from ...records.base import Mode
+from ...records.events import Task
 from ...records.setup import Compile
 from ...runtime import clock
 from ...runtime.weak import WeakKeys
@@ -24,15 +25,16 @@ _COMPILED_SHAPES: WeakKeys[set[Shapes]] = WeakKeys()
 class Compiles:
     """Watches the training and validation functions of one run."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, task: Task) -> None:
         self._model = model
+        self._task = task
         # Keras's eager step may call the user's own tf.functions, each traced by itself.
         eager_layers = keras_model.layers(model) if model.run_eagerly else ()
         self._layer_functions = [layer.call for _, layer in eager_layers if is_function(layer.call)]
         self._functions: dict[Mode, list[Any]] = {}
         known = (
-            step_functions(model, "train")
-            + step_functions(model, "validation")
+            step_functions(model, task, "train")
+            + step_functions(model, task, "validation")
             + self._layer_functions
         )
         self._trace_counts = {id(f): f.experimental_get_tracing_count() for f in known}
@@ -46,7 +48,9 @@ class Compiles:
         gap = now - self._last_call_at
         self._last_call_at = now
         if mode not in self._functions:
-            self._functions[mode] = step_functions(self._model, mode) + self._layer_functions
+            self._functions[mode] = (
+                step_functions(self._model, self._task, mode) + self._layer_functions
+            )
         traced = None
         xla = None
         for function in self._functions[mode]:

@@ -8,6 +8,7 @@ from typing_extensions import override
 
 from ...records.base import Mode
 from ...records.environment import Build
+from ...records.events import Task
 from ...records.placement import Allocator, Device, Placement
 from ...records.setup import Compile, Pipeline
 from ...runtime.patches import Patches
@@ -30,14 +31,14 @@ class TensorFlowEngine(keras_model.KerasEngine):
     cap_setting = "the memory_limit of tf.config.LogicalDeviceConfiguration"
 
     def __init__(
-        self, model: Any, sources: Sources, describe_input: keras_model.DescribeInput
+        self, model: Any, task: Task, sources: Sources, describe_input: keras_model.DescribeInput
     ) -> None:
-        super().__init__(model, sources, describe_input)
+        super().__init__(model, task, sources, describe_input)
         # The first step makes the rest of the weights. Until then, a lone pretrained layer on the
         # CPU would pass for the whole model.
         self._unbuilt = not model.built
         self._gpus: Gpus | None = None
-        self._compiles = Compiles(model)
+        self._compiles = Compiles(model, task)
         self._patches = Patches()
 
     @override
@@ -68,7 +69,7 @@ class TensorFlowEngine(keras_model.KerasEngine):
 
     @override
     def tracer(self) -> Tracer:
-        return StepTracer(self._model, self._sources, self.placement)
+        return StepTracer(self._model, self._task, self._sources, self.placement)
 
     @override
     def pipeline(self, mode: Mode, source: object) -> Pipeline:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ...records.base import Mode
+from ...records.events import Task
 from .. import keras_model
 
 
@@ -11,6 +12,6 @@ def is_function(value: object) -> bool:
     return hasattr(type(value), "experimental_get_tracing_count")
 
 
-def step_functions(model: Any, mode: Mode) -> list[Any]:
+def step_functions(model: Any, task: Task, mode: Mode) -> list[Any]:
     """Return the step's outermost `tf.function`s, traced or not. An eager step has none."""
-    return [function for function, _ in keras_model.step_functions(model, mode, is_function)]
+    return [function for function, _ in keras_model.step_functions(model, task, mode, is_function)]

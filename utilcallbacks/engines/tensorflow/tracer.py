@@ -8,6 +8,7 @@ import tensorflow as tf
 from typing_extensions import override
 
 from ...records.base import Mode
+from ...records.events import Task
 from ...records.ops import Trace
 from ...records.placement import Placement
 from ...runtime.sites import Sources
@@ -30,9 +31,9 @@ class StepTracer(GraphTracer):
     """Reads a step's graph once, and watches each eager step that it is given."""
 
     def __init__(
-        self, model: Any, sources: Sources, placement: Callable[[], Placement | None]
+        self, model: Any, task: Task, sources: Sources, placement: Callable[[], Placement | None]
     ) -> None:
-        super().__init__(model, sources, placement)
+        super().__init__(model, task, sources, placement)
         self._functions: list[Any] = []
         self._collecting = False
         self._eager: EagerWatch | None = None
@@ -46,7 +47,9 @@ class StepTracer(GraphTracer):
             return False
         self._mode = mode
         self._functions = (
-            [] if tf.config.functions_run_eagerly() else step_functions(self._model, mode)
+            []
+            if tf.config.functions_run_eagerly()
+            else step_functions(self._model, self._task, mode)
         )
         if not self._functions:
             self._eager = EagerWatch(LayerNames(self._model), self._sources)

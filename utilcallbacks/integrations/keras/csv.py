@@ -1,12 +1,15 @@
-"""Keeps the columns of the file that a `CSVLogger` appends to.
+"""Keeps the columns of a `CSVLogger`'s file as the user expects them.
 
-Keras does not read the header. It writes the epoch's keys in sorted order, so the monitor's keys
-would move the user's values to other columns.
+Keras does not read the header of a file that it appends to. It writes the epoch's keys in sorted
+order, so the monitor's keys would move the user's values to other columns. And if the first epoch
+has no validation, it adds a `val_` column for every key, the monitor's too.
 """
 
 import csv
 import io
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
 
@@ -30,3 +33,32 @@ def adopt_header(logger: Any, keys: Collection[str]) -> bool:
     logger.keys = [name for name in columns if name != "epoch"]
     logger.writer = csv.DictWriter(logger.csv_file, columns, delimiter=logger.sep)
     return True
+
+
+@contextmanager
+def first_rows_held(logger: Any) -> Iterator[io.StringIO]:
+    """Catches the header and the first row, and writes what the buffer then has to the file."""
+    file = logger.csv_file
+    held = logger.csv_file = io.StringIO(newline="")
+    try:
+        yield held
+    finally:
+        logger.csv_file = file
+        if made := logger.writer:
+            logger.writer = csv.DictWriter(file, made.fieldnames, dialect=made.writer.dialect)
+        file.write(held.getvalue())
+        file.flush()
+
+
+def drop_columns(logger: Any, held: io.StringIO, unwanted: Collection[str]) -> None:
+    """Takes these columns out of the `held` rows, and out of the logger's later ones."""
+    if logger.writer is None:
+        return
+    dialect = logger.writer.writer.dialect
+    kept = [name not in unwanted for name in logger.writer.fieldnames]
+    rows = list(csv.reader(io.StringIO(held.getvalue(), newline=""), dialect))
+    held.seek(0)
+    held.truncate()
+    csv.writer(held, dialect).writerows(compress(row, kept) for row in rows)
+    logger.writer.fieldnames = list(compress(logger.writer.fieldnames, kept))
+    logger.keys = [name for name in logger.keys if name not in unwanted]

@@ -19,6 +19,7 @@ FRAMEWORK = Framework(
     name="keras",
     packages=("keras", "tf_keras"),
     syncs_each_step=True,
+    first_epoch=1,
     validation_options=("validation_freq", "validation_steps"),
     fuse_option="steps_per_execution",
     select_gpu_advice=_select_gpu_advice,

@@ -1,4 +1,4 @@
-"""Follows a Keras fit by wrapping its step functions and its iterators.
+"""Follows a Keras `fit`, `evaluate` or `predict` by wrapping its step functions and its iterators.
 
 A hook at the end of a batch would turn async dispatch off for every callback, so there is none.
 """
@@ -15,19 +15,24 @@ from ...distributed.job import Job
 from ...engines.base import Engine
 from ...engines.for_keras import create_engine
 from ...engines.keras_backend import backend_of
+from ...engines.keras_model.steps import function_name
 from ...monitor.base import NewRun
+from ...monitor.loggers import Loggers
 from ...monitor.run_monitor import PhaseContext
 from ...records.base import Mode
+from ...records.events import Task
 from ...runtime.attributes import has
 from ...runtime.guard import Part
 from ...runtime.sites import Sources
 from ...runtime.threads import is_on_stack
-from .frames import FitCall, error_ends, find_fit, runs_within, validation_iterator
+from .frames import RunCall, error_ends, find_call, runs_within, validation_iterator
 from .framework import FRAMEWORK
+from .loggers import CallbackLoggers
 from .siblings import time_callbacks
 
 # Keras calls the first, and `next` in a step function of the user's calls the second.
 _FETCHES = ("get_next_as_optional", "_next_internal")
+_END_HOOKS = {"evaluate": "on_test_end", "predict": "on_predict_end"}
 
 
 def _gives_batches(iterator: Any) -> bool:
@@ -55,25 +60,29 @@ class KerasLoop:
         closes_epochs: the same for the end of an epoch.
     """
 
-    def __init__(self, model: Any, new_run: NewRun) -> None:
+    def __init__(self, model: Any, task: Task, new_run: NewRun) -> None:
         sources = Sources(model)
-        self._engine: Engine = create_engine(model, sources)
+        self._engine: Engine = create_engine(model, task, sources)
         self.run = new_run(
             framework=FRAMEWORK.name,
             engine=self._engine,
             sources=sources,
+            task=task,
             find_job=partial(_find_job, model, self._engine),
         )
         self.sees_steps = False
         self.closes_epochs = False
         self._model = model
-        self._call = FitCall(None, None)
+        self._task = task
+        self._call = RunCall(None, None)
         self._thread = threading.get_ident()
         self._fetching = self.run.fetching()
         self._validation_patches = self.run.patches()
         self._iterator_patches = self.run.patches()
         self._patches = self.run.patches()
         self._times_input = True
+        # TensorFlow's `predict` takes batches from the iterator itself, and passes on a list.
+        self._step_fetches_batch = self._engine.step_fetches_batch and task != "predict"
         self._iterator: object = None  # TensorFlow's, while its fetches are timed
         self._validation_iterator: object = None
         self._batch: object = None
@@ -84,33 +93,46 @@ class KerasLoop:
         self._our_keys: set[str] = set()
 
     def attach(self, monitor: object) -> None:
-        """Patches the model, the data and the other callbacks. Call it from `on_train_begin`."""
+        """Patches the model, the data and the other callbacks. Call it from the first hook."""
         model = self._model
         wrap = self._patches.wrap
         guarded = self._call_and_finish_on_error
-        self._call = call = find_fit(monitor, model)
+        self._call = call = find_call(self._task, monitor, model)
         if call.callback_list is not None:
             time_callbacks(self.run, call.callback_list.callbacks, guarded, self._our_keys)
-            wrap(call.callback_list, "on_epoch_end", self._on_epoch_end)
-            for hook in ("on_epoch_begin", "on_epoch_end"):
-                wrap(call.callback_list, hook, guarded)
-            self.closes_epochs = True
+            self._follow_callbacks(call.callback_list)
         for name in ("save", "save_weights"):
             wrap(model, name, self.run.phase("checkpoint", name=f"model.{name}").around)
         if call.frame is not None:
             self.run.finish_when(self._fit_has_returned)
             self.sees_steps = True
-            wrap(model, "evaluate", self._evaluate)
+            if self._task == "fit":
+                wrap(model, "evaluate", self._evaluate)
             wrap(model, "reset_metrics", guarded)
             catches = hasattr(call.epoch_iterator, "catch_stop_iteration")
             if catches and not self._engine.step_takes_batch:
                 wrap(call.epoch_iterator, "catch_stop_iteration", self._around_steps)
         if has(model, "steps_per_execution"):
             self._batches_in_step = int(model.steps_per_execution or 1)
-        fetches_in_graph = self._engine.step_fetches_batch and self._batches_in_step > 1
+        fetches_in_graph = self._step_fetches_batch and self._batches_in_step > 1
         if fetches_in_graph or not _gives_batches(call.epoch_iterator):
             self._stop_timing_input()
-        self._watch_input("train", call.train_data, call.epoch_iterator)
+        self._watch_input("train", call.data, call.epoch_iterator)
+
+    def _follow_callbacks(self, callback_list: Any) -> None:
+        """Takes over the hook that ends an epoch, so that the monitor's place does not matter."""
+        wrap = self._patches.wrap
+        if self._task == "fit":
+            wrap(callback_list, "on_epoch_end", self._on_epoch_end)
+            for hook in ("on_epoch_begin", "on_epoch_end"):
+                wrap(callback_list, hook, self._call_and_finish_on_error)
+            loggers = self.run.attempt(
+                Part.LOGGERS, CallbackLoggers, callback_list.callbacks, self.run
+            )
+            self.run.send_to(loggers or Loggers())
+        else:
+            wrap(callback_list, _END_HOOKS[self._task], self._on_pass_end)
+        self.closes_epochs = True
 
     def release(self) -> None:
         """Lets go of the fit's data, once it has ended.
@@ -118,10 +140,14 @@ class KerasLoop:
         The monitor's objects are freed only by a full garbage collection. Until then, `fit`'s frame
         would keep the user's arrays, and each iterator its threads and buffers.
         """
-        self._call = FitCall(None, None)
+        self._call = RunCall(None, None)
         self._iterator = None
         self._validation_iterator = None
         self._batch = None
+
+    def is_under_way(self) -> bool:
+        """Whether its call has yet to return. Of a loop of the user's, that is never known."""
+        return self._call.frame is None or not self._fit_has_returned()
 
     def is_in_other_run(self) -> bool:
         """Whether the caller works for a run that began within the fit, such as a callback's.
@@ -138,9 +164,10 @@ class KerasLoop:
 
     def epoch_begin(self) -> None:
         """Wraps the step function, anew if a callback has compiled the model again."""
-        function = getattr(self._model, "train_function", None)
+        name = function_name(self._task, "train")
+        function = getattr(self._model, name, None)
         if self.sees_steps and function is not None and not self._patches.is_under(function):
-            self._patches.wrap(self._model, "train_function", partial(self._step, "train"))
+            self._patches.wrap(self._model, name, partial(self._step, "train"))
 
     def validation_begin(self) -> None:
         """Wraps the test function for this pass only: a callback's `evaluate` is its own time."""
@@ -172,6 +199,15 @@ class KerasLoop:
         self.close_epoch(logs)
         result = original(epoch, logs)
         self.run.log_epoch()
+        return result
+
+    def _on_pass_end(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Ends `evaluate` or `predict` after the whole list's hook, so below the progress bar."""
+        result = self._call_and_finish_on_error(original, *args, **kwargs)
+        if not self.is_in_other_run():
+            self.close_epoch(None)
+            self.run.log_epoch()
+            self.run.finish()
         return result
 
     def _call_and_finish_on_error(
@@ -221,10 +257,11 @@ class KerasLoop:
         data: Any = args[-1] if args else None
         try:
             self._in_step = True
-            is_new_iterator = engine.step_fetches_batch and data is not self._iterator
+            is_new_iterator = self._step_fetches_batch and data is not self._iterator
             if is_new_iterator and not run.attempt(Part.INPUT_TIMING, self._time_fetches, data):
                 self._stop_timing_input()
-            self._batch = data if engine.step_takes_batch else None
+            takes_batch = engine.step_takes_batch or isinstance(data, list)
+            self._batch = data if takes_batch else None
             run.step_begin(mode, self._batch)
             result = function(*args, **kwargs)
             if run.is_running():
@@ -269,6 +306,8 @@ class KerasLoop:
         with starting:
             batches: Iterator[Any] = self._call_and_finish_on_error(lambda: iter(get()))
         if self._engine.step_fetches_batch:
+            if self._task == "predict":
+                self.run.attempt(Part.INPUT_TIMING, self._time_fetches, batches)
             return batches
         return _Batches(partial(self._fetch, batches.__next__))
 

@@ -17,7 +17,7 @@ from ...records.timing import PhaseKind
 from ...runtime.attributes import has, stored
 from ...runtime.guard import Part
 from ...runtime.patches import Patches, function_behind
-from .csv import adopt_header
+from .csv import adopt_header, drop_columns, first_rows_held
 
 _HOOKS = (
     "on_train_begin",
@@ -32,7 +32,14 @@ _HOOKS = (
     "on_test_end",
     "on_test_batch_begin",
     "on_test_batch_end",
+    "on_predict_batch_begin",
+    "on_predict_batch_end",
 )
+_BAR_HOOKS = {
+    "fit": ("on_train_batch_end", "on_epoch_end"),
+    "evaluate": ("on_test_batch_end", "on_test_end"),
+    "predict": ("on_predict_batch_end", "on_predict_end"),
+}
 _SAVERS = ("ModelCheckpoint", "BackupAndRestore", "OrbaxCheckpoint")
 _LOGGERS = ("TensorBoard", "CSVLogger", "ProgbarLogger", "RemoteMonitor")
 _LOGGER_NAME = re.compile(r"(?i)logger$|^(wandb|mlflow|neptune|comet)")
@@ -54,7 +61,8 @@ def time_callbacks(
         if is_a(callback, "CSVLogger"):
             patches.wrap(callback, "on_epoch_end", partial(_write_csv_row, run, callback, our_keys))
         for name in filter(partial(_has_own_hook, callback), _HOOKS):
-            mode: Mode = "validation" if name.startswith("on_test_batch") else "train"
+            validates = name.startswith("on_test_batch") and run.task == "fit"
+            mode: Mode = "validation" if validates else "train"
             title = f"{type(callback).__name__}.{name}"
             phase = run.phase(_kind(callback), mode, title, code=getattr(callback, name))
             patches.wrap(callback, name, partial(call_hook, phase.around))
@@ -83,13 +91,19 @@ def _write_csv_row(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Runs a `CSVLogger`'s `on_epoch_end`, keeping to the header of a file that it appends to.
+    """Runs a `CSVLogger`'s `on_epoch_end`. Its first call settles the columns.
 
-    Under a header that cannot be matched, the rows are those of a fit with no monitor.
+    Under an existing header that cannot be matched, the rows are those of a fit with no monitor.
     """
     logs = _logs_among(args, kwargs)
-    if stored(logger, "writer") is not None or stored(logger, "append_header", True):
+    if stored(logger, "writer") is not None or not our_keys:
         return original(*args, **kwargs)
+    if stored(logger, "append_header", True):
+        with first_rows_held(logger) as held:
+            result = original(*args, **kwargs)
+            unwanted = {f"val_{key}" for key in our_keys}
+            run.attempt(Part.CSV_HEADER, drop_columns, logger, held, unwanted)
+        return result
     with _hidden(logs, our_keys):
         if not run.attempt(Part.CSV_HEADER, adopt_header, logger, list(logs)):
             return original(*args, **kwargs)  # the first row settles the logger's columns
@@ -127,8 +141,9 @@ class _ProgressBar:
         self._lock = threading.RLock()  # its holder owns the terminal's last line
 
     def attach(self, run: RunMonitor, patches: Patches) -> None:
-        patches.wrap(self._callback, "on_train_batch_end", self._draw)
-        patches.wrap(self._callback, "on_epoch_end", self._finish)
+        draw, finish = _BAR_HOOKS[run.task]
+        patches.wrap(self._callback, draw, self._draw)
+        patches.wrap(self._callback, finish, self._finish)
         run.log_within(self._on_a_new_line)
 
     def _draw(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

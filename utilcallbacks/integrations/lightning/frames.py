@@ -10,17 +10,17 @@ _PACKAGES = frozenset({"lightning", "pytorch_lightning"})
 _RUNS = frozenset({"fit", "validate", "test", "predict", "lr_find", "scale_batch_size"})
 
 
-class FitCall:
-    """The call of `Trainer.fit` that is under way when this object is made."""
+class RunCall:
+    """The call of `Trainer.fit`, `test` or the like that is under way when this object is made."""
 
-    def __init__(self) -> None:
+    def __init__(self, task: str) -> None:
         self._thread = threading.get_ident()
-        # A spawned process's stack begins below `fit`.
-        calls = calls_of({"fit"}, _PACKAGES) or calls_of({"_fit_impl"}, _PACKAGES)
+        # A spawned process's stack begins below that call.
+        calls = calls_of({task}, _PACKAGES) or calls_of({f"_{task}_impl"}, _PACKAGES)
         self._frame = calls[0] if calls else None
 
     def is_in_other_run(self) -> bool:
-        """Whether the caller works for another run, which began while this fit is under way."""
+        """Whether the caller works for another run, which began while this one is under way."""
         if threading.get_ident() == self._thread and not calls_of(_RUNS, _PACKAGES, self._frame):
             return False
         return is_on_stack(self._thread, self._frame)

@@ -15,13 +15,16 @@ from ...engines.torch.engine import TorchEngine
 from ...monitor.base import MonitorBase, NewRun
 from ...monitor.run_monitor import UnknownError
 from ...records.base import Mode
+from ...records.events import Task
 from ...records.timing import PhaseKind
 from ...runtime.guard import Part
 from ...runtime.patches import function_behind
 from ...runtime.sites import Sources
-from .frames import FitCall, callback_being_called
+from .callback_metrics import CallbackMetrics
+from .classes import is_a
+from .frames import RunCall, callback_being_called
 from .framework import FRAMEWORK
-from .metrics import publish
+from .loggers import TrainerLoggers
 from .profiler import ProfilerHooks
 from .spawn import is_spawned
 
@@ -29,6 +32,8 @@ from .spawn import is_spawned
 _STEP_HOOKS = (
     "training_step",
     "validation_step",
+    "test_step",
+    "predict_step",
     "backward",
     "optimizer_step",
     "optimizer_zero_grad",
@@ -42,18 +47,23 @@ _STEP_HOOKS = (
     "on_train_batch_end",
     "on_validation_batch_start",
     "on_validation_batch_end",
+    "on_test_batch_start",
+    "on_test_batch_end",
+    "on_predict_batch_start",
+    "on_predict_batch_end",
     "transfer_batch_to_device",
     "on_save_checkpoint",
 )
 _BASES = ("Callback.", "ModelHooks.", "DataHooks.", "CheckpointHooks.", "LightningModule.")
 _FIT_LOOP_METHODS = ("on_advance_start", "advance", "on_advance_end")
+_FETCHES = ("train_dataloader_next", "val_next", "test_next", "predict_next")
 
 
-def begin_failed_fit(module: Any, is_placed: bool, new_run: NewRun) -> None:
-    """Makes the run of a fit whose set-up failed. Its weights are read only if they were placed."""
+def begin_failed_run(module: Any, task: Task, is_placed: bool, new_run: NewRun) -> None:
+    """Makes the run of a call whose set-up failed. Weights are read only if they were placed."""
     sources = Sources(module)
     engine = TorchEngine([module] if is_placed else [], (), sources)
-    new_run(framework=FRAMEWORK.name, engine=engine, sources=sources)
+    new_run(framework=FRAMEWORK.name, engine=engine, sources=sources, task=task)
 
 
 class LightningLoop:
@@ -63,15 +73,18 @@ class LightningLoop:
         sees_steps: whether it sees each step begin and end. If not, the callback's hooks say so.
     """
 
-    def __init__(self, trainer: Any, module: Any, call: FitCall, new_run: NewRun) -> None:
+    def __init__(
+        self, trainer: Any, module: Any, task: Task, call: RunCall, new_run: NewRun
+    ) -> None:
         sources = Sources(module)
-        engine = TorchEngine([module], trainer.optimizers, sources)
+        engine = TorchEngine([module], trainer.optimizers if task == "fit" else (), sources)
         # A Trainer with one device is on its own, even in a process that is a rank of a job.
         in_job = trainer.world_size > 1
         self.run = new_run(
             framework=FRAMEWORK.name,
             engine=engine,
             sources=sources,
+            task=task,
             find_job=lambda: find_job(engine.modules, engine.current_device) if in_job else None,
         )
         self.sees_steps = False
@@ -79,11 +92,14 @@ class LightningLoop:
         self._patches = self.run.patches()
         # A run inside the fit may use the same Trainer or profiler, and so passes our wrappers.
         self._is_in_other_run = call.is_in_other_run
+        self._task = task
+        self._loggers = TrainerLoggers(trainer, self.run)
+        self._callback_metrics = CallbackMetrics(trainer, self.run)
         self._batch: object = None
         self._began_early = False
 
     def attach(self) -> None:
-        """Patches the Trainer's profiler, loggers and logger connector until the fit ends."""
+        """Patches the Trainer's profiler, loggers and logger connector until the run ends."""
         trainer = self._trainer
         wrap = self._patches.wrap
         ProfilerHooks(self._context_of).attach(trainer.profiler, self._patches)
@@ -93,10 +109,15 @@ class LightningLoop:
             wrap(logger, "log_metrics", phase.around)
             wrap(logger, "save", phase.around)
         connector = getattr(trainer, "_logger_connector", None)
-        if hasattr(connector, "on_batch_start") and hasattr(connector, "on_batch_end"):
+        marks_steps = hasattr(connector, "on_batch_start") and hasattr(connector, "on_batch_end")
+        if marks_steps and self._task != "predict":
             wrap(connector, "on_batch_start", self._on_batch_start)
             wrap(connector, "on_batch_end", self._on_batch_end)
             self.sees_steps = True
+        if self._task == "fit":
+            self.run.send_to(self._loggers)
+            self._loggers.attach(self._patches)
+            self._callback_metrics.attach(self._patches)
         # In a spawned process Lightning calls no `on_exception`: it leaves that to the parent.
         for name in _FIT_LOOP_METHODS if is_spawned(trainer) else ():
             if hasattr(trainer.fit_loop, name):
@@ -105,7 +126,15 @@ class LightningLoop:
     def close_epoch(self) -> None:
         """Hands over the metrics. It runs before any `on_train_epoch_end`, so all see them."""
         if self.run.in_epoch() and not self._is_in_other_run():
-            publish(self._trainer, self.run.epoch_end(), self.run)
+            metrics = self.run.epoch_end()
+            self._callback_metrics.set(metrics)
+            self._loggers.log_epoch(metrics)
+
+    def close_validation(self) -> None:
+        """Ends a fit's validation before any `on_validation_end`, so that all see the metrics."""
+        if self.run.mode() == "validation" and not self._is_in_other_run():
+            self.run.validation_end()
+            self._callback_metrics.after_validation()
 
     def step_begin(self, batch: object, counted: bool = True) -> None:
         """Begins a step. Until Lightning has `counted` its batch, it may or may not accumulate."""
@@ -114,7 +143,10 @@ class LightningLoop:
         mode = run.mode()
         if not run.in_epoch():  # a fit that resumes within an epoch has no start of it
             run.epoch_begin(trainer.current_epoch)
-        accumulates = counted and mode == "train" and trainer.accumulate_grad_batches > 1
+        trains = mode == "train" and self._task == "fit"
+        if trains:
+            self._callback_metrics.before_step()
+        accumulates = counted and trains and trainer.accumulate_grad_batches > 1
         skips_optimizer = accumulates and getattr(trainer.fit_loop, "_should_accumulate", bool)()
         run.step_begin(mode, batch, traceable=not skips_optimizer)
 
@@ -161,6 +193,8 @@ class LightningLoop:
         context = self.run.attempt(Part.LOOP_TIMING, self._phase_of, action)
         if action.endswith(".on_train_epoch_end"):
             return _CallFirst(self.close_epoch, context or nullcontext())
+        if action.endswith(".on_validation_end"):
+            return _CallFirst(self.close_validation, context or nullcontext())
         if action.endswith(".on_exception"):  # another callback's may raise before ours runs
             return _CallFirst(self._on_exception, context or nullcontext())
         return context
@@ -169,7 +203,7 @@ class LightningLoop:
         """The phase that an action is timed as, or None if it is no phase of its own."""
         run = self.run
         (owner_name, _, hook) = action.rpartition(".")
-        if hook in ("train_dataloader_next", "val_next"):
+        if hook in _FETCHES:
             return run.fetching()
         if hook == "save_checkpoint":
             return run.phase("checkpoint", name="save_checkpoint")
@@ -183,11 +217,11 @@ class LightningLoop:
         if hook == "on_after_batch_transfer":  # augmentation on the device: the step begins here
             self._patches.wrap(self._trainer.strategy, "batch_to_device", self._note_batch)
             return _CallFirst(self._begin_early, run.phase("step", mode=None))
-        if hook in _STEP_HOOKS and not _is_a(owner, "Callback"):
+        if hook in _STEP_HOOKS and not is_a(owner, "Callback"):
             return None
-        kind: PhaseKind = "checkpoint" if _is_a(owner, "Checkpoint") else "callback"
+        kind: PhaseKind = "checkpoint" if is_a(owner, "Checkpoint") else "callback"
         within = hook.startswith(("on_validation_batch", "on_validation_epoch"))
-        mode: Mode = "validation" if within else "train"
+        mode: Mode = "validation" if within and self._task == "fit" else "train"
         return run.phase(kind, mode, f"{type(owner).__name__}.{hook}", function)
 
     def _owner(self, name: str) -> object:
@@ -199,11 +233,6 @@ class LightningLoop:
             return trainer.datamodule
         callback = callback_being_called() if name.startswith("[Callback]") else None
         return None if isinstance(callback, MonitorBase) else callback
-
-
-def _is_a(value: object, name: str) -> bool:
-    """`isinstance` by name, since Lightning's two packages each have a class of their own."""
-    return any(cls.__name__ == name for cls in type(value).__mro__)
 
 
 class _CallFirst:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..._version import __version__
 from ...outputs import text
+from ...outputs.layout import plain
 from ...records import units
 from .. import display
 from ..report import RunReport
@@ -144,7 +145,7 @@ def _sanitize(value: object) -> object:
     if not isinstance(value, str) or hasattr(value, "__html__"):
         return value
     short = value if len(value) <= _MAX_CHARACTERS else f"{value[:_MAX_CHARACTERS]}…"
-    return text.plain(short)
+    return plain(short)
 
 
 def _read_asset(name: str) -> str:

@@ -44,7 +44,7 @@ def failure_findings(run: Run) -> list[Finding]:
 
 def _speed_candidates(run: Run, attempt: Attempt) -> list[Candidate]:
     """What slows the whole steady run, and its latest stretch if steps have become slower."""
-    context = Context(run)
+    context = Context(run, run.pooled)
     if attempt(TIME_SHARES, lambda: context.timing) is None:
         _find_ops(context, None, attempt)
         return context.candidates

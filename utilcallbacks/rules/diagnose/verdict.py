@@ -10,11 +10,14 @@ from ...analysis.run import Run
 from ...records.findings import Finding, RanOn, Verdict
 from ...records.job import RankSummary
 from ...records.thresholds import LIMITS
-from ...records.units import coverage, percent, plural, ranks
+from ...records.units import coverage, duration, percent, plural, ranks
 from ..core.parts import ALL_RULES, OP_COSTS, OP_GROUPS, SPEED_RULES, TIME_SHARES
 from ..core.registry import rule_for, rules
 
+TOO_SHORT = "Too short to judge its speed."
 _MAX_UNSEEN = 3
+_BUSY_DIFFERS_PCT = 3
+_MIN_EPOCHS_SHARE = 0.9  # of the run, for their figures to stand for all of it
 _ENDINGS = {"failed": "Stopped by {error}.", "interrupted": "Interrupted.", "finished": ""}
 
 
@@ -29,8 +32,13 @@ def verdict(run: Run, findings: Sequence[Finding], job: Sequence[RankSummary] = 
         sentences.append(_held_back_by(top, job))
     elif warnings:
         sentences.append(f"{plural(len(warnings), 'warning')}.")
-    elif run.on_gpu and not IdleTimeModel(run).judged:
-        sentences.append("Too short to judge its speed.")
+    elif run.on_gpu and not IdleTimeModel(run, run.pooled).judged:
+        sentences.append(TOO_SHORT)
+    sentences.append(_how_judged(run))
+    if run.suspended_s:
+        sentences.append(
+            f"It was suspended for about {duration(run.suspended_s)}, which is left out."
+        )
     sentences.append(_not_seen(run))
     if job and (missing := missing_ranks(job, run.start.world_size)):
         sentences.append(f"Missing: {ranks(missing)}.")
@@ -99,8 +107,12 @@ def _where(run: Run, ran_on: RanOn, job: Sequence[RankSummary]) -> str:
     evidence = f"{percent(weights or 0)} of weights"
     if ops is not None:
         evidence += f" and {percent(ops)} of ops"
+    evidence += " there"
+    left_out = [run.ops_not_counted, *(rank.standing.ops_not_counted for rank in job)]
+    if ops is not None and (what := next(filter(None, left_out), None)):
+        evidence += f"; {what} not counted"
     mixed = ", with some work on the CPU" if ran_on == "mixed" else ""
-    return f"{who}ran on the GPU{mixed} ({evidence} there)."
+    return f"{who}ran on the GPU{mixed} ({evidence})."
 
 
 def _lowest(own: float | None, others: Iterable[float | None]) -> float | None:
@@ -108,15 +120,47 @@ def _lowest(own: float | None, others: Iterable[float | None]) -> float | None:
 
 
 def _how_busy(run: Run, job: Sequence[RankSummary]) -> str:
+    """The share of the whole run, as in its epochs, and that of the steady time if it differs."""
+    whole = _whole_run_util_pct(run)
     by_rank = {r.rank: r.standing.util_pct for r in job if r.standing.util_pct is not None}
-    if len(by_rank) < 2:
-        util = next(iter(by_rank.values()), run.util_pct)
-        return "" if util is None else f"GPU busy {util:.0f}% of the time."
-    lowest = min(by_rank, key=lambda rank: by_rank[rank])
-    return (
-        f"GPUs busy {fmean(by_rank.values()):.0f}% of the time "
-        f"(lowest {by_rank[lowest]:.0f}%, rank {lowest})."
-    )
+    if len(by_rank) > 1:
+        lowest = min(by_rank, key=lambda rank: by_rank[rank])
+        steady = f"{fmean(by_rank.values()):.0f}% after warm-up"
+        steady += f" (lowest {by_rank[lowest]:.0f}%, rank {lowest})"
+        of_epochs = (
+            f"{whole:.0f}% of {duration(run.elapsed_s)}, and " if whole and run.leads else ""
+        )
+        return f"The GPUs were busy {of_epochs}{steady}."
+    if whole is None:
+        return (
+            "" if run.util_pct is None else f"The GPU was busy {run.util_pct:.0f}% after warm-up."
+        )
+    sentence = f"The GPU was busy {whole:.0f}% of {duration(run.elapsed_s - run.suspended_s)}"
+    if run.util_pct is not None and abs(run.util_pct - whole) >= _BUSY_DIFFERS_PCT:
+        sentence += f", and {run.util_pct:.0f}% leaving out warm-up, compiling and tracing"
+    return f"{sentence}."
+
+
+def _whole_run_util_pct(run: Run) -> float | None:
+    """The mean of the epochs' figures by their lengths. If they leave a part out, the driver's."""
+    seconds = busy = ended_s = 0.0
+    for epoch in run.epochs:
+        if (pct := epoch.metrics.get("gpu/util_pct")) is not None:
+            seconds += epoch.end_s - ended_s
+            busy += pct * (epoch.end_s - ended_s)
+        ended_s = epoch.end_s
+    if seconds > _MIN_EPOCHS_SHARE * run.elapsed_s and not run.suspended_s:
+        return busy / seconds
+    measured_s = sum(use.measured_s for use in run.uses.values())
+    if run.util_pct is None or not measured_s:
+        return None
+    return 100 * sum(use.busy_s for use in run.uses.values()) / measured_s
+
+
+def _how_judged(run: Run) -> str:
+    if run.pooled and IdleTimeModel(run, run.pooled).judged:
+        return f"Its speed is judged over {run.pooled_runs:,} runs that are alike."
+    return ""
 
 
 def _held_back_by(top: Finding, job: Sequence[RankSummary]) -> str:

@@ -1,0 +1,1 @@
+from tests.integration.keras_trackers import *  # noqa: F403

@@ -1,0 +1,1 @@
+from tests.integration.keras_passes import *  # noqa: F403
