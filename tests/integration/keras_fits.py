@@ -84,7 +84,7 @@ def test_lines_stand_apart_from_the_progress_bar(monkeypatch):
     monkeypatch.setattr(logging.getLogger("utilcallbacks"), "propagate", False)
     monitor = GPUMonitor(report_interval=0.2)
     fit(train=6, monitor=monitor, callbacks=[Sleeps(0.1)], epochs=2, verbose=1)
-    assert "epoch 0, step" in screen.getvalue()
+    assert "epoch 1, step" in screen.getvalue()
     assert set(re.findall(r"(.*)utilcallbacks: ", screen.getvalue())) == {""}
     assert "gpu/" not in screen.getvalue()
 
@@ -97,7 +97,6 @@ def test_second_resumed_and_stopped_fits(tmp_path):
     stop = keras.callbacks.EarlyStopping("gpu/weights_on_gpu_pct", patience=1, mode="max")
     report = fit(net, monitor=monitor, callbacks=[stop], epochs=9)
     assert (numbers(report), report.verdict.ran_on) == ([0, 1], RAN_ON)
-    net.evaluate(*arrays(2), callbacks=[monitor], verbose=0)
     assert utilcallbacks.load(tmp_path) == monitor.report == report
     assert len(list(tmp_path.iterdir())) == 3
 

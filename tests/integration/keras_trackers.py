@@ -60,6 +60,7 @@ def test_tensorboard(tmp_path, update_freq):
     assert [step for step, _ in stored[f"batch_{WEIGHTS}"]] == pytest.approx([20, 40], abs=5)
     assert b"    verdict: ran on the" in stored["utilcallbacks/verdict"][-1][1]
     assert b"WARNING [loop-overhead]" in stored["utilcallbacks/findings"][-1][1]
+    assert len(list(tmp_path.rglob("events.out.*"))) == 1
     assert not board._writers
 
 

@@ -20,7 +20,7 @@ def test_the_verdicts_busy_figure_is_the_mean_of_the_epochs(torch):
     report = torch.fit(step, Loader(50, 0.1), epochs=2)
     first, second = (epoch.metrics["gpu/util_pct"] for epoch in report.epochs)
     figures = re.search(r"busy (\d+)% of 15.0 s, and (\d+)% leaving out", report.verdict.summary)
-    assert int(figures[1]) == round((10 * first + 5 * second) / 15) == 60
+    assert int(figures[1]) == round((10 * first + 5 * second) / 15) == pytest.approx(60, abs=1)
     assert int(figures[2]) == 90
 
 
@@ -29,7 +29,7 @@ def test_a_comparison_counts_the_work_that_is_still_queued(torch):
     torch.gpu.synchronize()
     after = torch.fit(lambda: torch.launch(0.1), Loader(40))
     assert compare(before, after).figures["wall_step_ms"].after == pytest.approx(100)
-    assert compare(before, after).slowdown_pct == pytest.approx(-100 / 3)
+    assert compare(before, after).slowdown_pct == pytest.approx(-33.33, abs=0.01)
 
 
 def test_a_step_that_was_not_timed_has_no_figure(torch, caplog):

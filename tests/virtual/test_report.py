@@ -36,7 +36,8 @@ def test_the_same_fit_gives_the_same_record_and_log(play):
 
 def test_reading_the_report_mid_fit_changes_nothing(play):
     reports = []
-    assert play(lambda torch: reports.append(torch.monitor.report())) == play(lambda torch: None)
+    unread = play(lambda torch: None)
+    assert play(lambda torch: reports.append(torch.monitor.report())) == unread
     assert warnings(reports[0]) == []
     assert len(warnings(reports[-1])) == 2
 
@@ -52,5 +53,6 @@ def test_a_rule_that_fails_during_a_read_is_not_turned_off(play):
                 reports.append(torch.monitor.report())
 
     reports = []
-    assert play(read) == play(lambda torch: None)
+    unread = play(lambda torch: None)
+    assert play(read) == unread
     assert "injected" in find(reports[0], "monitor-degraded").message

@@ -157,7 +157,7 @@ def judge(engine: str, machine: Machine | None, probe: ProbeResult) -> Answer:
 
 def _reason(finding: Finding) -> str:
     """Return the finding's message, less its claim about a run."""
-    reason = finding.message.removeprefix("Training runs on the CPU: ")
+    reason = finding.message.removeprefix("The model runs on the CPU: ")
     first, _, rest = reason.partition(" ")
     return f"{first.capitalize()} {rest}" if first in ("no", "the", "this", "driver") else reason
 

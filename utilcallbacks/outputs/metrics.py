@@ -13,6 +13,7 @@ from ..records.timing import Window
 from ..records.units import MIB
 
 Metrics = dict[str, float | None]
+KEY_PREFIXES = ("gpu/", "host/")
 IDLE_BELOW_PCT = 5
 
 

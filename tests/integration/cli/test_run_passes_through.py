@@ -247,4 +247,4 @@ def test_a_python_without_our_package_runs_unharmed(tmp_path):
     command = [tmp_path / "bare" / "bin" / "python", write(tmp_path / "train.py", script)]
     done = cli("run", "--", *command, env=environment(PYTHONPATH=""), cwd=ROOT)
     assert (done.returncode, done.stdout) == (0, "fitted\nSourceFileLoader\n")
-    assert f"{command[0]} could not load the monitor" in done.stderr
+    assert f"{command[0]} could not load the monitor" in " ".join(done.stderr.split())

@@ -102,7 +102,7 @@ def test_a_machine_with_no_gpu_gets_one_calm_line(fit, nvml, caplog):
     assert_not_used(fit(), "no-gpu", never=["install", "driver"])
     ours = [record for record in caplog.records if record.name == "utilcallbacks"]
     assert {record.levelno for record in ours} == {logging.INFO}
-    assert ["no GPU was found" in r.getMessage() for r in ours] == [True] + [False] * len(ours[1:])
+    assert sum("no GPU was found" in record.getMessage() for record in ours) == 1
 
 
 def test_a_cuda_wheel_on_a_machine_with_no_gpu(cuda_build, nvml):

@@ -39,7 +39,7 @@ def test_sharded_and_replicated_weights_count_once(make, shard_shape, caplog):
     assert report.run.placement.weights == net.count_params()
     assert report.run.placement.cpu_bytes == 4 * net.count_params()
     assert (report.verdict.ran_on, len(report.epochs), untimed_warnings(report)) == ("cpu", 2, [])
-    assert caplog.text.count("utilcallbacks: verdict") == 1
+    assert caplog.text.count("verdict: ") == 1
 
     keras.utils.set_random_seed(0)
     twin = model()

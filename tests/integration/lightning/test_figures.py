@@ -55,10 +55,10 @@ def test_the_log_of_a_healthy_run(caplog):
     report = fit(Net(0.06), loader(12, 0.035), epochs=2)
     first, *epochs, verdict = [r.message for r in caplog.records if r.name == "utilcallbacks"]
     assert f"training on {DEVICE}:0" in first
-    assert "100% of 289 weights" in first
+    assert "all 289 weights" in first
     for line, epoch in zip(epochs, report.epochs, strict=True):
         assert f"epoch {epoch.epoch} | GPU {epoch.metrics['gpu/util_pct']:.0f}%" in line
-    assert verdict.startswith("utilcallbacks: verdict: ran on the GPU (100% of weights")
+    assert verdict.startswith("verdict: ran on the GPU (100% of weights")
     assert (report.verdict.ran_on, report.verdict.bottleneck, warnings(report)) == ("gpu", None, [])
     assert set(report.epochs[1].metrics) == CORE_METRICS
     assert report.epochs[1].metrics["gpu/step_ms"] == pytest.approx(60)

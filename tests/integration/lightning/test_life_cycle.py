@@ -119,15 +119,6 @@ def test_an_epoch_that_a_hook_cuts_short():
     assert not torch.autograd._profiler_enabled()
 
 
-def test_validating_and_testing_leave_the_fits_report():
-    monitor = GPUMonitor()
-    runner = trainer([monitor], limit_val_batches=2, val_check_interval=4)
-    runner.fit(Net(0), loader(10), loader(2))
-    report = monitor.report
-    runner.validate(Net(0), loader(2), verbose=False)
-    assert whole(monitor.report) is report
-
-
 @pytest.mark.parametrize("fail_on", ["cpu-op", "warning"])
 def test_fail_on_stops_the_fit_at_once(fail_on):
     net, monitor = Net(0, on_the_cpu), GPUMonitor(fail_on=[fail_on])

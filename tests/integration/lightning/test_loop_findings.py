@@ -80,7 +80,7 @@ def test_fine_tuning_a_frozen_resnet_on_jpegs_under_windows(decodes, nvml, caplo
     assert report.verdict.ran_on == "gpu" and "ran on the GPU" in report.verdict.summary
     assert warnings(report) == ["input-bound/no-workers"] * decodes
     assert "Task Manager" in find(report, "readings-limited/wddm").message
-    assert "KiB in use" in caplog.text and "GiB" in caplog.text
+    assert "KiB of 8.0 GiB" in caplog.text
     if decodes:
         found = find(report, "input-bound")
         assert found.cost == about(0.75)

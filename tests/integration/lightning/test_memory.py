@@ -79,7 +79,7 @@ def test_a_warning_that_does_not_hold_is_taken_back(caplog):
     net = keeping(4, lambda kept, module: len(kept) > 19 and kept.pop(0))
     assert "memory-growth" not in untimed_warnings(fit(net, loader(20, 0.025), epochs=4))
     assert "WARNING [memory-growth]" in caplog.text
-    assert "the memory-growth warning above did not hold" in caplog.messages[-1]
+    assert "The memory-growth warning above did not hold" in caplog.messages[-1]
 
 
 def test_growth_over_a_few_short_epochs():

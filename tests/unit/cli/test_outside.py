@@ -37,16 +37,16 @@ def watch(nvml, virtual_time, monkeypatch, caplog, tmp_path):
         else:
             time.sleep(step)
 
-    def run(*script, driver=None, container=False, code=0, superseded=lambda: False):
+    def run(*script, driver=None, container=False, code=0, superseded=lambda: False, **options):
         monkeypatch.setattr(machine, "_in_container", lambda root: container)
         play(driver or {})
-        watcher = OutsideWatcher(Options(output_dir=tmp_path), superseded)
+        watcher = run.watcher = OutsideWatcher(Options(tmp_path, **options), superseded)
         watcher.start()
         for step in script:
             play(step)
         watcher.finish(code, None)
         assert "degraded" not in caplog.text
-        return "\n".join(caplog.messages)
+        return "\n".join(message.replace("\n    ", " ") for message in caplog.messages)
 
     return run
 
@@ -81,6 +81,13 @@ def test_idle_gaps_are_counted(watch):
     # The scripted history repeats the latest value, so only polled readings show the changes.
     log = watch({"pid": OURS, "nproc": 1}, *script, driver={"fail.nvmlDeviceGetSamples": 3})
     assert re.search(r"busy 5\d% .* 2 idle gaps, 2.0 s in all, the longest 1.0 s", log)
+
+
+@pytest.mark.parametrize("ignore", [(), ("throttled",)])
+def test_fail_on_and_ignore_hold_for_a_program_without_a_monitor(watch, ignore):
+    hot = {"pid": OURS, "nproc": 1, "gpu": 99, "reasons": 0x40, "clock": 500}
+    log = watch(hot, 5, fail_on=("throttled",), ignore=ignore)
+    assert watch.watcher.has_failed == ("[throttled]" in log) == (not ignore)
 
 
 def test_ranks_on_one_gpu_are_not_strangers(watch, child):

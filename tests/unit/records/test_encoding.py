@@ -9,11 +9,13 @@ from tests.unit.reports.records import SVD, fit
 from utilcallbacks import load
 from utilcallbacks.distributed.messages import pack, unpack
 from utilcallbacks.distributed.single_process import SingleProcess
+from utilcallbacks.monitor.loggers import LoggerQueue
 from utilcallbacks.monitor.options import Options
 from utilcallbacks.monitor.recorder import Recorder
 from utilcallbacks.monitor.reporter import LiveReporter
 from utilcallbacks.outputs.console import Console
 from utilcallbacks.outputs.layout import plain
+from utilcallbacks.outputs.run_log import Logged
 from utilcallbacks.records.events import Stall
 from utilcallbacks.records.findings import Finding
 from utilcallbacks.records.job import RankInfo
@@ -36,6 +38,8 @@ def test_the_record_the_log_and_the_page_go_on(tmp_path, caplog):
         recorder=recorder,
         sources=Sources(),
         console=Console(),
+        logged=Logged(),
+        loggers=LoggerQueue(enabled=True),
         options=Options(),
         job=SingleProcess(),
         guard=guard,

@@ -13,10 +13,12 @@ from tests.unit.rules.builder import phase, run_of, window
 from utilcallbacks import load
 from utilcallbacks.distributed.single_process import SingleProcess
 from utilcallbacks.distributed.summary import summarize
+from utilcallbacks.monitor.loggers import LoggerQueue
 from utilcallbacks.monitor.options import parse
 from utilcallbacks.monitor.recorder import Recorder
 from utilcallbacks.monitor.reporter import LiveReporter
 from utilcallbacks.outputs.console import Console
+from utilcallbacks.outputs.run_log import Logged
 from utilcallbacks.records.events import Degraded, End, OutOfMemory, Stall
 from utilcallbacks.records.gpus import Gpu, Gpus, GpuUse
 from utilcallbacks.records.ops import HostWork, Trace
@@ -127,6 +129,8 @@ def reporter_of(*entries, folder=None, ignore=()):
         recorder=recorder,
         sources=Sources(),
         console=Console(),
+        logged=Logged(),
+        loggers=LoggerQueue(enabled=True),
         options=parse({"ignore": ignore}),
         job=SingleProcess(),
         guard=guard,

@@ -34,7 +34,8 @@ def fetches(seconds):
             HEALTHY,
             "gpu",
             None,
-            "ran on the GPU (100% of weights and 100% of ops there). GPU busy 98% of the time.",
+            "ran on the GPU (100% of weights and 100% of ops there). "
+            "The GPU was busy 98% after warm-up.",
         ),
         (
             record_of(
@@ -43,16 +44,21 @@ def fetches(seconds):
             ),
             "gpu",
             "input-bound",
-            f"{ALL_THERE} GPU busy 30% of the time. "
+            f"{ALL_THERE} The GPU was busy 30% after warm-up. "
             "Held back most by input-bound/no-workers, at about 50% of the run.",
         ),
-        (record_of(training(fetches(0.9))), "gpu", None, f"{ALL_THERE} GPU busy 91% of the time."),
+        (
+            record_of(training(fetches(0.9))),
+            "gpu",
+            None,
+            f"{ALL_THERE} The GPU was busy 91% after warm-up.",
+        ),
         (
             record_of(SVD, training(idle_s=3)),
             "mixed",
             "cpu-op",
             "ran on the GPU, with some work on the CPU (100% of weights and 90% of ops there). "
-            "GPU busy 70% of the time. "
+            "The GPU was busy 70% after warm-up. "
             "Held back most by cpu-op/cpu-inputs, at about 30% of the run.",
         ),
         (
@@ -125,7 +131,7 @@ def test_the_summary_says_what_is_not_known(record, ending, tmp_path):
         (
             record_of(training(idle_s=1)),
             "gpu",
-            ["2 ranks ran on the GPU", "GPUs busy 94% of the time (lowest 90%, rank 1)."],
+            ["2 ranks ran on the GPU", "were busy 94% after warm-up (lowest 90%, rank 1)."],
         ),
         (record_of(training(fetches(5))), "gpu", ["Held back most by input-bound on rank 1,"]),
         (record_of(SVD), "mixed", ["90% of ops"]),

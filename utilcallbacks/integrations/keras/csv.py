@@ -12,11 +12,14 @@ from contextlib import contextmanager
 from itertools import compress
 from typing import Any
 
+from ...outputs.metrics import KEY_PREFIXES
 
-def adopt_header(logger: Any, keys: Collection[str]) -> bool:
+
+def adopt_header(logger: Any, keys: Collection[str], adds_metrics: bool) -> bool:
     """Has the logger write its rows under the file's own header. Call before its first row.
 
-    `keys` are the fit's own. False if the header does not name the epoch and some of them.
+    `keys` are the fit's own. False if the header does not name the epoch and some of them, or if
+    neither the file nor the rows have a metric of the monitor's.
     """
     # Keras opens a remote file, and Keras 2 any file, with TensorFlow's GFile.
     opener: Any = open if isinstance(logger.csv_file, io.IOBase) else type(logger.csv_file)
@@ -27,6 +30,8 @@ def adopt_header(logger: Any, keys: Collection[str]) -> bool:
     spelling = {key.casefold(): key for key in ("epoch", *keys)}
     columns = [name if name in keys else spelling.get(name.casefold(), name) for name in header]
     if "epoch" not in columns or set(columns).isdisjoint(keys):
+        return False
+    if not adds_metrics and not any(name.startswith(KEY_PREFIXES) for name in columns):
         return False
     if not text.endswith(("\n", "\r")):
         logger.csv_file.write(csv.excel.lineterminator)

@@ -16,6 +16,7 @@ from ...monitor.loggers import Loggers
 from ...monitor.run_monitor import RunMonitor
 from ...outputs.metrics import Metrics
 from ...runtime.attributes import stored
+from ...runtime.patches import Patches
 from .. import trackers
 
 _Row = dict[str, float]
@@ -34,9 +35,9 @@ class CallbackLoggers(Loggers):
 
     def __init__(self, callbacks: Sequence[Any], run: RunMonitor) -> None:
         self._run = run
-        self._trackers: list[tuple[str, _Tracker]] = [
-            ("TensorBoard", _TensorBoard(one)) for one in callbacks if is_a(one, "TensorBoard")
-        ]
+        patches = run.patches()
+        self._boards = [_TensorBoard(one, patches) for one in callbacks if is_a(one, "TensorBoard")]
+        self._trackers: list[tuple[str, _Tracker]] = [("TensorBoard", one) for one in self._boards]
         if wandb_callbacks := [one for one in callbacks if _is_from("wandb", one)]:
             self._trackers.append(("W&B", _WandB(wandb_callbacks)))
         if any(_is_from("mlflow", one) for one in callbacks):
@@ -51,6 +52,11 @@ class CallbackLoggers(Loggers):
     def log_text(self, key: str, text: str) -> None:
         self._to_each("logging text", lambda tracker, step: tracker.log_text(key, text, step))
 
+    @override
+    def close(self) -> None:
+        for board in self._boards:
+            board.close()
+
     def _to_each(self, what: str, write: Callable[[_Tracker, int], None]) -> None:
         for name, tracker in self._trackers:
             self._run.attempt(f"{what} to {name}", write, tracker, self._run.batches_done())
@@ -61,10 +67,15 @@ def _is_from(package: str, callback: object) -> bool:
 
 
 class _TensorBoard:
-    """Keras writes through TensorFlow, or without that through tensorboardX."""
+    """Uses the callback's writer, which is TensorFlow's or else tensorboardX's.
 
-    def __init__(self, callback: Any) -> None:
+    The callback's `on_train_end` may come before the verdict, so its writer is kept open till then.
+    """
+
+    def __init__(self, callback: Any, patches: Patches) -> None:
         self._callback = callback
+        self._should_close = False
+        patches.replace(callback, "_close_writers", self._put_off_closing)
 
     def log_row(self, row: _Row, step: int) -> None:
         with self._writer() as writer:
@@ -77,14 +88,20 @@ class _TensorBoard:
             write = getattr(writer, "add_text", None) or sys.modules["tensorflow"].summary.text
             write(trackers.tag(key), trackers.as_markdown(text), step)
 
+    def close(self) -> None:
+        if self._should_close:
+            self._callback._close_writers()
+
+    def _put_off_closing(self) -> None:
+        self._should_close = True
+        for writer in self._callback._writers.values():
+            writer.flush()
+
     @contextlib.contextmanager
     def _writer(self) -> Iterator[Any]:
-        """The callback's writer. Once the callback has closed that, a new one for the moment."""
-        writers = self._callback._writers
-        was_open = "train" in writers
         writer = self._callback._train_writer
         with contextlib.ExitStack() as stack:
-            stack.callback(writer.flush if was_open else writers.pop("train").close)
+            stack.callback(writer.flush)
             if hasattr(writer, "as_default"):
                 tf = sys.modules["tensorflow"]
                 stack.enter_context(tf.device("CPU"))

@@ -17,7 +17,6 @@ from ...engines.for_keras import create_engine
 from ...engines.keras_backend import backend_of
 from ...engines.keras_model.steps import function_name
 from ...monitor.base import NewRun
-from ...monitor.loggers import Loggers
 from ...monitor.run_monitor import PhaseContext
 from ...records.base import Mode
 from ...records.events import Task
@@ -129,7 +128,8 @@ class KerasLoop:
             loggers = self.run.attempt(
                 Part.LOGGERS, CallbackLoggers, callback_list.callbacks, self.run
             )
-            self.run.send_to(loggers or Loggers())
+            if loggers:
+                self.run.send_to(loggers)
         else:
             wrap(callback_list, _END_HOOKS[self._task], self._on_pass_end)
         self.closes_epochs = True

@@ -96,16 +96,18 @@ def _write_csv_row(
     Under an existing header that cannot be matched, the rows are those of a fit with no monitor.
     """
     logs = _logs_among(args, kwargs)
-    if stored(logger, "writer") is not None or not our_keys:
+    if stored(logger, "writer") is not None:
         return original(*args, **kwargs)
     if stored(logger, "append_header", True):
+        if not our_keys:
+            return original(*args, **kwargs)
         with first_rows_held(logger) as held:
             result = original(*args, **kwargs)
             unwanted = {f"val_{key}" for key in our_keys}
             run.attempt(Part.CSV_HEADER, drop_columns, logger, held, unwanted)
         return result
     with _hidden(logs, our_keys):
-        if not run.attempt(Part.CSV_HEADER, adopt_header, logger, list(logs)):
+        if not run.attempt(Part.CSV_HEADER, adopt_header, logger, list(logs), bool(our_keys)):
             return original(*args, **kwargs)  # the first row settles the logger's columns
         if lost := sorted(logs.keys() - logger.keys):
             note = f"CSVLogger's file has no column for {', '.join(lost)}. Start a new file for it."

@@ -7,13 +7,12 @@ import torch
 
 from ...distributed.metrics import shared
 from ...monitor.run_monitor import RunMonitor
-from ...outputs.metrics import Metrics
+from ...outputs.metrics import KEY_PREFIXES, Metrics
 from ...runtime.attributes import stored
 from ...runtime.guard import Part
 from ...runtime.patches import Patches
 from .classes import is_a
 
-_OUR_KEYS = ("gpu/", "host/")
 # For a checkpoint that goes by the time, or a scheduler that looks after each step.
 _REFRESH_EVERY_STEPS = 50
 
@@ -35,7 +34,7 @@ class CallbackMetrics:
         trainer = self._trainer
         for watcher in (*trainer.callbacks, *trainer.lr_scheduler_configs):
             key = stored(watcher, "monitor")
-            if not (isinstance(key, str) and key.startswith(_OUR_KEYS)):
+            if not (isinstance(key, str) and key.startswith(KEY_PREFIXES)):
                 continue
             self._watched.add(key)
             if every := stored(watcher, "_every_n_train_steps"):
