@@ -6,8 +6,11 @@ import textwrap
 WIDTH = 120
 _INDENT = "    "
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_BETWEEN_PARTS = re.compile(r"(?<=\.) (?=[A-Z])| (?=\| )")
-_MIN_FILLED = WIDTH // 2
+# The spaces to break at if one is far enough along: between sentences or figures, or else clauses.
+_BREAKS = (
+    (re.compile(r"(?<=\.) (?=[A-Z])| (?=\| )"), WIDTH // 2),
+    (re.compile(r"(?<=[,;]) "), WIDTH * 3 // 4),
+)
 
 
 def plain(text: str) -> str:
@@ -24,9 +27,15 @@ def _wrap_line(line: str) -> list[str]:
     indent = " " * (len(line) - len(line.lstrip(" "))) or _INDENT
     parts = []
     while len(line) > WIDTH:
-        gaps = (gap.start() for gap in _BETWEEN_PARTS.finditer(line))
-        end = max((gap for gap in gaps if _MIN_FILLED <= gap <= WIDTH), default=None)
-        end = end or len(textwrap.wrap(line, WIDTH, break_on_hyphens=False)[0])
+        end = _break_in(line)
         parts.append(line[:end])
         line = indent + line[end:].lstrip(" ")
     return [*parts, line]
+
+
+def _break_in(line: str) -> int:
+    for pattern, earliest in _BREAKS:
+        spaces = (found.start() for found in pattern.finditer(line))
+        if fitting := [space for space in spaces if earliest <= space <= WIDTH]:
+            return fitting[-1]
+    return len(textwrap.wrap(line, WIDTH, break_on_hyphens=False)[0])
