@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from lightning.pytorch.utilities.types import STEP_OUTPUT
 
     from .integrations.lightning.loop import LightningLoop
+    from .monitor.run_monitor import RunMonitor
     from .records.events import Task
     from .reports.report import RunReport
 
@@ -285,7 +286,7 @@ class GPUMonitor(MonitorBase["LightningLoop"], Callback):
         self._call = None
         self._forget_trainer()
         if self._run:
-            self._run.finish()
+            _finish(self._run)
 
     @override
     def _keep_report(self, report: "RunReport") -> None:
@@ -323,10 +324,11 @@ class GPUMonitor(MonitorBase["LightningLoop"], Callback):
             loop.run.epoch_begin(0)
 
     def _end_pass(self) -> None:
+        """With work still queued, leaves that to `teardown`. Lightning has waited by then."""
         if loop := self._own_loop():
-            loop.run.epoch_end()
-            loop.run.log_epoch()
-            loop.run.finish()
+            loop.run.epoch_steps_are_over()
+            if not loop.run.gpu_has_work():
+                _finish(loop.run)
 
     def _is_in_other_run(self) -> bool:
         """Whether this hook is of a run that began within the fit, and shares its callbacks."""
@@ -338,6 +340,14 @@ class GPUMonitor(MonitorBase["LightningLoop"], Callback):
     def _loop_that_needs_hooks(self) -> "LightningLoop | None":
         """The loop, if it cannot see the steps by itself."""
         return self._own_loop() if self._loop and not self._loop.sees_steps else None
+
+
+def _finish(run: "RunMonitor") -> None:
+    """Ends a run that has had no error. The one epoch of any but a fit is still open."""
+    if run.task != "fit":
+        run.epoch_end()
+        run.log_epoch()
+    run.finish()
 
 
 # These import the bulk of the package, so they run under the guard.

@@ -61,7 +61,7 @@ def test_tensorboard(tmp_path, update_freq):
     assert b"    verdict: ran on the" in stored["utilcallbacks/verdict"][-1][1]
     assert b"WARNING [loop-overhead]" in stored["utilcallbacks/findings"][-1][1]
     assert len(list(tmp_path.rglob("events.out.*"))) == 1
-    assert not board._writers
+    assert all(writer._closed for writer in board._writers.values())
 
 
 @trackers.needs_wandb

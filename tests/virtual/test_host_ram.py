@@ -37,6 +37,13 @@ def test_a_leak_once_an_epoch(torch):
     assert warnings(report) == [GROWTH]
 
 
+@pytest.mark.parametrize(("mib_a_fit", "expected"), [(200, [GROWTH]), (5, [])])
+def test_a_leak_from_fit_to_fit(torch, mib_a_fit, expected):
+    for _ in range(4):
+        report = torch.fit(holding(torch, lambda: mib_a_fit), 5)
+    assert warnings(report) == expected
+
+
 def test_a_first_epoch_that_ram_will_not_last_is_warned_of_in_time(torch):
     with pytest.raises(RuntimeError, match="host RAM"):
         torch.fit(holding(torch, lambda: 50 * torch.step), 1000, fail_on=["memory-growth"])

@@ -1,21 +1,24 @@
-"""Adds up the steady time of runs that are alike, and each too short to judge by itself."""
+"""Adds up the evidence of the short runs that one call makes in a loop."""
 
 from msgspec.structs import replace
 
+from ..records.placement import RamPoint
 from ..records.pooled import Pooled
 from .idle_time import IdleTimeModel
 from .run import Run
+from .series import Thinned
 from .totals import Totals
 
 # Runs whose steps differ by more than this have another speed, and perhaps another cause for it.
 _MAX_STEP_RATIO = 1.5
 _MAX_INPUT_SHARE_GAP = 0.2
+_MAX_RAM_POINTS = 16
 
 
 class Pool:
-    """The sum of the latest runs that are alike.
+    """The RAM after each run, and the steady time of the latest runs that are alike.
 
-    One run that is unlike the others may have had a hiccup. After two, the pool starts again.
+    One run that is unlike the others may have had a hiccup. After two, the sum starts again.
     """
 
     def __init__(self) -> None:
@@ -23,17 +26,31 @@ class Pool:
         self._runs = 0
         self._set_up: object = None
         self._last_was_unlike = False
+        self._ram: Thinned[RamPoint] = Thinned(_MAX_RAM_POINTS)
+        self._steps = 0
 
     def add(self, run: Run) -> Pooled | None:
-        """Adds a run that has ended. Returns the sum, if that run is to be judged by it."""
-        steady = run.steady
-        if run.start.world_size > 1 or not steady.steps or steady.seconds <= 0:
+        """Adds a run that has ended. Returns what the earlier ones add to its own evidence."""
+        if run.start.world_size > 1:
             return None
+        if last := run.ram.last:
+            self._steps += last.step
+            self._ram.add(replace(last, step=self._steps))
+        ram = tuple(self._ram.items())
+        if self._add_time(run) and self._runs > 1 and not IdleTimeModel(run).judged:
+            return Pooled(self._runs, self._totals.as_window(), ram)
+        return Pooled(ram=ram) if len(ram) > 1 else None
+
+    def _add_time(self, run: Run) -> bool:
+        """Returns whether the run is now in the sum."""
+        steady = run.steady
+        if not steady.steps or steady.seconds <= 0:
+            return False
         same_set_up = _set_up(run) == self._set_up
         is_alike = same_set_up and _are_alike(steady, self._totals)
         if same_set_up and not is_alike and not self._last_was_unlike:
             self._last_was_unlike = True
-            return None
+            return False
         if not is_alike:
             self._totals = Totals()
             self._runs = 0
@@ -41,9 +58,7 @@ class Pool:
         self._last_was_unlike = False
         self._totals.add(steady.as_window())
         self._runs += 1
-        if self._runs == 1 or IdleTimeModel(run).judged:
-            return None
-        return Pooled(self._runs, self._totals.as_window())
+        return True
 
 
 def _set_up(run: Run) -> object:

@@ -13,6 +13,8 @@ class RamHistory:
         first_epoch: the readings through the first epoch, less the warm-up's.
         later: the reading at its end, and those since.
         epoch_ends: the reading at the end of each epoch.
+        run_ends: that at the end of each run that the same call has made in a loop.
+        last: the latest reading.
     """
 
     def __init__(self) -> None:
@@ -22,6 +24,8 @@ class RamHistory:
         self.first_epoch: Thinned[RamPoint] = Thinned(_MAX_POINTS)
         self.later: Thinned[RamPoint] = Thinned(_MAX_POINTS)
         self.epoch_ends: Thinned[RamPoint] = Thinned(_MAX_POINTS)
+        self.run_ends: tuple[RamPoint, ...] = ()
+        self.last: RamPoint | None = None
         self._latest: RamPoint | None = None
 
     def add(self, ram: HostRam, warm_up: bool) -> None:
@@ -29,6 +33,7 @@ class RamHistory:
         self.peak_bytes = max(self.peak_bytes or 0, ram.peak_bytes)
         if ram.available_bytes is not None:
             self.available_bytes = ram.available_bytes
+        self.last = ram.points[-1] if ram.points else self.last
         for point in () if warm_up else ram.points:
             (self.later if self.epochs else self.first_epoch).add(point)
             self._latest = point

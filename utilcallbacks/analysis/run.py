@@ -110,9 +110,7 @@ class Run:
             case Epoch():
                 self._add_epoch(entry)
             case Pooled():
-                self.pooled = Totals()
-                self.pooled.add(entry.sum)
-                self.pooled_runs = entry.runs
+                self._add_pooled(entry)
             case Trace():
                 self._add_trace(entry)
             case Placement():
@@ -181,10 +179,16 @@ class Run:
         return sum(use.used_bytes or 0 for use in self.uses.values()) or None
 
     @property
+    def steady_util_pct(self) -> float | None:
+        """How busy the GPUs were in the steady time, if enough of that was measured."""
+        steady = self.steady
+        return 100 * steady.busy_s / steady.measured_s if steady.measured_s >= 1 else None
+
+    @property
     def util_pct(self) -> float | None:
-        """How busy the GPUs were: after warm-up, if enough of that was measured."""
-        if self.steady.measured_s >= 1:
-            return 100 * self.steady.busy_s / self.steady.measured_s
+        """How busy the GPUs were: in the steady time, or else in the whole run."""
+        if self.steady_util_pct is not None:
+            return self.steady_util_pct
         measured = sum(use.measured_s for use in self.uses.values())
         if measured < LIMITS.min_reading_s * max(len(self.uses), 1):
             return None
@@ -260,6 +264,13 @@ class Run:
         if points := self.in_epochs[-1].items():
             self.across_epochs.add(points[-1])
             self.in_epochs.append(Thinned(_MAX_POINTS))
+
+    def _add_pooled(self, pooled: Pooled) -> None:
+        self.ram.run_ends = pooled.ram
+        if pooled.sum:
+            self.pooled = Totals()
+            self.pooled.add(pooled.sum)
+            self.pooled_runs = pooled.runs
 
     def _add_placement(self, placement: Placement) -> None:
         self.placement = placement

@@ -400,6 +400,10 @@ class RunMonitor:
     def on_gpu(self) -> bool:
         return self._recorder.run.on_gpu
 
+    def gpu_has_work(self) -> bool:
+        """Whether the GPU is known to have work queued."""
+        return self._guard.run(Part.STEP_TIMING, self._phases.stream.is_idle) is False
+
     def in_epoch(self) -> bool:
         return self._scheduler.epoch is not None
 

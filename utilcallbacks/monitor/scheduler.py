@@ -128,7 +128,9 @@ class Scheduler:
         """Takes the last readings. An epoch that an error has cut short gets a last row."""
         self._readings.read_last()
         self.validation_end()
-        self._windows.close()
+        # What follows a finished pass is only the monitor's own wait for other ranks.
+        if self.epoch is not None or self._run.start.task == "fit" or not self._run.epochs:
+            self._windows.close()
         if failed and self.epoch is not None and self._batches_in_epoch():
             self._guard.run(Part.EPOCH_METRICS, self._log_interim, self.epoch)
 

@@ -35,15 +35,18 @@ class GpuMetrics:
 
     @property
     def distribution(self) -> Mapping[float, float]:
-        """Seconds at each utilization. The estimate stands in only where nothing was measured."""
-        return self.seconds_at or ({self.estimated[1]: self.estimated[0]} if self.estimated else {})
+        """Seconds at each utilization, with the estimate."""
+        seconds_at = dict(self.seconds_at)
+        if self.estimated:
+            seconds, pct = self.estimated
+            seconds_at[pct] = seconds_at.get(pct, 0) + seconds
+        return seconds_at
 
     @property
     def util_pct(self) -> float | None:
-        pairs = [(seconds, pct) for pct, seconds in self.seconds_at.items()]
-        pairs += [self.estimated] if self.estimated else []
-        total = sum(seconds for seconds, _ in pairs)
-        return sum(seconds * pct for seconds, pct in pairs) / total if total else None
+        seconds_at = self.distribution
+        total = sum(seconds_at.values())
+        return sum(pct * seconds for pct, seconds in seconds_at.items()) / total if total else None
 
 
 @dataclass

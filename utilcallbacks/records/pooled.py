@@ -1,11 +1,13 @@
-"""The entry for a run that is too short to judge without the runs before it."""
+"""The entry for a run that one call has made again and again."""
 
 from .base import Entry
+from .placement import RamPoint
 from .timing import Window
 
 
 class Pooled(Entry, frozen=True, tag="pooled"):
-    """The steady time of this run and of earlier ones like it, which the same call made."""
+    """The evidence of this run together with that of the same call's earlier ones."""
 
-    runs: int
-    sum: Window
+    runs: int = 0  # in `sum`
+    sum: Window | None = None  # the steady time of those like it, if it is too short by itself
+    ram: tuple[RamPoint, ...] = ()  # at the end of each, with their steps counted on

@@ -82,7 +82,7 @@ def check_fetch(context: Context) -> Iterator[Candidate]:
     if is_ignored_at(CODE, site):
         return
     cause, why, advice = _explain(timing, pipeline, batch_s)
-    who = "The GPU" if context.run.on_gpu else "Training"
+    who = "The GPU" if context.run.on_gpu else "The model"
     batch = "a batch" if mode == "train" else "a validation batch"
     message = f"{who} waits for input: {batch} takes {duration(batch_s)} to arrive. {why}"
     finding = Finding(

@@ -5,8 +5,9 @@ epoch or across epochs; or from 1% of the card through a validation. The steps l
 is full are given. Detach what you keep, and keep totals.
 
 - `host-ram`: this process, or its loader's workers, grow by 128 MiB or more. Mapped files do not
-  count. A cache fills in the first epoch, so growth there counts only if RAM will not last the
-  epoch, or if the fit has no other. After it, workers that restart each epoch are left out.
+  count. Growth that slows is a cache. That takes three epochs to tell, or three runs in a loop, so
+  earlier growth counts only if RAM will not last the epoch, or once a shorter fit has finished.
+  Workers that restart each epoch are left out.
 
 ```python
 # Before
@@ -16,6 +17,7 @@ self.correct += (logits.argmax(1) == y).sum()
 ```
 """
 
+import bisect
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -39,6 +41,9 @@ MAX_STEPS_LEFT = 2_000_000
 MIN_VALIDATION_GROWTH = 0.01
 # Python's and the C library's allocators creep by tens of MiB in a healthy run.
 MIN_RAM_GROWTH_BYTES = 128 << 20
+MIN_RAM_EPOCHS = 3
+# A leak's last third is as steep as its first. A cache that shuffled batches fill is less so.
+MIN_RAM_PACE_KEPT = 0.8
 
 Points = Sequence[tuple[int, int]]  # (step, bytes in use)
 
@@ -139,35 +144,42 @@ def _ram_series(run: Run, in_workers: bool) -> Iterator[Points]:
     ram = run.ram
     first = levels(ram.first_epoch.items())
     later = levels(ram.later.items())
-    candidates = []
+    # A run that only predicts or evaluates keeps its outputs by design.
+    finished = run.start.task == "fit" and run.end is not None and run.end.outcome == "finished"
+    candidates = [] if in_workers else [(levels(ram.run_ends), MIN_RAM_EPOCHS)]
     if not later or later[-1][0] == later[0][0]:  # no second epoch has begun
-        # A run that only predicts or evaluates keeps its outputs by design.
-        if (run.end and run.start.task == "fit") or _ram_will_not_last(run, first):
+        if finished or _ram_will_not_last(run, first):
             candidates.append((first, LIMITS.growth_points))
     elif not in_workers or any(pipeline.persistent for pipeline in run.pipelines.values()):
-        candidates.append((levels(ram.epoch_ends.items()), MIN_EPOCHS))
+        candidates.append((levels(ram.epoch_ends.items()), MIN_RAM_EPOCHS))
         # What is freed after each epoch rises again, but no higher than it did in the first.
         highest = max(level for _, level in (*first, later[0]))
-        if later[-1][1] - highest >= MIN_RAM_GROWTH_BYTES:
+        is_higher = later[-1][1] - highest >= MIN_RAM_GROWTH_BYTES
+        # Each worker has a cache of its own, which shuffling goes on filling in the second epoch.
+        is_over = finished and not in_workers and ram.epochs < MIN_RAM_EPOCHS
+        if is_higher and (is_over or _ram_will_not_last(run, later)):
             candidates.append((later, LIMITS.growth_points))
     for points, needed in candidates:
-        yield from (part for part in (points, points[len(points) // 2 :]) if len(part) >= needed)
+        # A half of only the fewest points would show too little of a slowing.
+        halves = [points[len(points) // 2 :]] if len(points) > 2 * needed else []
+        yield from (part for part in (points, *halves) if len(part) >= needed)
 
 
 def _ram_will_not_last(run: Run, points: Points) -> bool:
-    """Whether the first epoch, as far as it has gone, is set to use up the RAM that is left."""
+    """Whether growth at this rate uses up the RAM that is left before the epoch ends."""
     available = run.ram.available_bytes
     if available is None or len(points) < 2 or points[-1][0] == points[0][0]:
         return False
     (first_step, first), (last_step, last) = points[0], points[-1]
     # An epoch of unknown length is taken to be half done.
-    steps_to_go = (run.pipeline("train").batches or 2 * last_step) - last_step
+    batches = run.pipeline("train").batches
+    steps_to_go = -last_step % batches if batches else last_step
     return (last - first) / (last_step - first_step) * steps_to_go > available
 
 
 def _ram_finding(run: Run, points: Points, in_workers: bool) -> Finding | None:
     (first_step, first), (last_step, last) = points[0], points[-1]
-    if last - first < MIN_RAM_GROWTH_BYTES or not _rises_throughout(points):
+    if last - first < MIN_RAM_GROWTH_BYTES or not _keeps_its_pace(points):
         return None
     per_step = (last - first) / (last_step - first_step)
     available = run.ram.available_bytes
@@ -179,7 +191,7 @@ def _ram_finding(run: Run, points: Points, in_workers: bool) -> Finding | None:
         f"The host RAM of {whose} grows by {size(per_step)} a step, and has reached {size(last)}."
     )
     if steps_left is not None:
-        message += f" At that rate it runs out in about {steps_left:,} steps."
+        message += f" Unless that is a cache, RAM runs out in about {steps_left:,} steps."
     advice = (
         "Something keeps data from each step, such as a list of outputs or batches. Keep totals, "
         "write the rest to disk, and limit any cache."
@@ -190,6 +202,24 @@ def _ram_finding(run: Run, points: Points, in_workers: bool) -> Finding | None:
             "them. Limit any cache, and hold long lists as NumPy arrays."
         )
     return Finding(code=CODE, cause="host-ram", severity="warning", message=message, advice=advice)
+
+
+def _keeps_its_pace(points: Points) -> bool:
+    """Whether it rises in each third of the steps, the last about as much as the first."""
+    steps = [step for step, _ in points]
+    if steps[-1] <= steps[0]:
+        return False
+
+    def level_at(step: float) -> float:
+        after = min(max(bisect.bisect(steps, step), 1), len(points) - 1)
+        (step_a, level_a), (step_b, level_b) = points[after - 1], points[after]
+        return level_a + (level_b - level_a) * (step - step_a) / (step_b - step_a or 1)
+
+    thirds = [steps[0] + (steps[-1] - steps[0]) * n / 3 for n in range(4)]
+    rises = [level_at(end) - level_at(start) for start, end in itertools.pairwise(thirds)]
+    falls = sum(max(a[1] - b[1], 0) for a, b in itertools.pairwise(points))
+    is_steady = min(rises) >= sum(rises) / 8 and falls <= sum(rises) / 4
+    return is_steady and rises[-1] >= MIN_RAM_PACE_KEPT * rises[0]
 
 
 def _rises_throughout(points: Points) -> bool:

@@ -12,8 +12,9 @@ import tensorflow as tf
 import tf_keras as keras
 
 from tests.integration.keras_2.keras_2_kit import BATCH, WIDTH, arrays, fit, model
-from tests.integration.kit import CORE_METRICS, find, run_script, warnings
+from tests.integration.kit import CORE_METRICS, find, run_script, warnings, whole
 from tests.integration.machines import assert_not_used
+from tests.integration.trackers import board_values
 from tools.simgpu import tf_device
 from utilcallbacks.keras import GPUMonitor
 
@@ -161,3 +162,18 @@ def test_the_monitor_is_imported_first(legacy, tmp_path):
         """
     done = run_script(tmp_path, source, TF_USE_LEGACY_KERAS="1", CUDA_VISIBLE_DEVICES="-1")
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("task", ["evaluate", "predict"])
+def test_a_pass_outside_a_fit(task):
+    monitor = GPUMonitor()
+    data = arrays(6)[: 2 if task == "evaluate" else 1]
+    getattr(model(), task)(*data, batch_size=BATCH, callbacks=[monitor])
+    report = whole(monitor.report)
+    assert (report.task, report.outcome, report.verdict.ran_on) == (task, "finished", "gpu")
+    assert report.epochs[0].metrics["gpu/ops_on_gpu_pct"] == 100
+
+
+def test_tensorboard_gets_the_verdict(tmp_path):
+    fit(model(), callbacks=[keras.callbacks.TensorBoard(tmp_path, write_graph=False)])
+    assert b"verdict: ran on the GPU" in board_values(tmp_path)["utilcallbacks/verdict"][-1][1]

@@ -26,7 +26,7 @@ def no_gpu(nvml):
 @needs_two_cores
 def test_a_pydataset_with_no_workers():
     report = fit(model(), Batches(30, 0.05))
-    assert "Training waits" in blamed(report, "input-bound/no-workers").message
+    assert "The model waits" in blamed(report, "input-bound/no-workers").message
     assert report.epochs[0].metrics["gpu/input_wait_pct"] == pytest.approx(100, abs=2)
 
 

@@ -207,6 +207,23 @@ def callbacks_on_our_key(seen):
     seen.best = saver.best_model_path
 
 
+def validates_often_and_alone(seen):
+    """A fit that stops at a validation within its epoch, and then a `validate`."""
+    seen.monitor = GPUMonitor()
+    stopper = pl.callbacks.EarlyStopping("gpu/input_wait_pct", min_delta=1000, patience=2)
+    trainer = pl.Trainer(
+        val_check_interval=5,
+        max_epochs=1,
+        use_distributed_sampler=False,
+        callbacks=[stopper, seen.monitor],
+        **QUIET | gpu.trainer_kwargs(devices=2),
+    )
+    net = Net(0.002)
+    trainer.fit(net, loader(50, 0.02 * RANK), loader(1))
+    seen.stopped = (trainer.global_step, float(stopper.best_score))
+    trainer.validate(net, loader(6), verbose=False)
+
+
 def fails_on_one_rank(seen):
     options = {"fail_on": "cpu-op"} if RANK == 1 else {}
     fit(seen, Net(0.002, after=_on_rank_1), loader(5000), **options)

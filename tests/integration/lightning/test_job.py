@@ -23,6 +23,7 @@ SCENES = (
     "cpu_ops",
     "long_epoch",
     "callbacks_on_our_key",
+    "validates_often_and_alone",
     "fails_on_one_rank",
     "fails_at_the_end",
     "only_rank_0",
@@ -123,7 +124,16 @@ def test_a_finding_is_said_once_with_the_ranks_that_have_it(job):
 def test_interim_lines_cover_the_job(job):
     first, second = job["long_epoch"]
     assert any("| 2 ranks |" in line for line in lines(first, "epoch 0, step "))
+    assert len(first.rows) == len(lines(first, "epoch 0"))
     assert second.log == []
+
+
+def test_ranks_decide_alike_within_an_epoch_and_validate_as_a_job(job):
+    first, second = job["validates_often_and_alone"]
+    assert first.stopped == second.stopped
+    assert first.stopped[0] == 15
+    report = whole(first.report)
+    assert (report.task, [rank.outcome for rank in report.ranks]) == ("validate", ["finished"] * 2)
 
 
 def test_callbacks_that_watch_a_metric_of_ours_decide_alike(job):

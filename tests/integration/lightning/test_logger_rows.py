@@ -83,6 +83,17 @@ def test_rows_follow_a_step_that_is_logged_at_the_epochs_end():
     assert rows.steps() == rows.steps("loss") == [0, 1, 2]
 
 
+def test_rows_within_an_epoch_stay_on_the_axis_of_lightnings():
+    class ByEpoch(Net):
+        def on_train_epoch_end(self):
+            self.log("step", float(self.current_epoch))
+
+    rows = Rows()
+    monitor = GPUMonitor(report_interval=1.4)
+    fit(ByEpoch(0.05, logs_loss), 40, monitor=monitor, epochs=2, log_every_n_steps=5, logger=rows)
+    assert rows.steps() == [pytest.approx(30, abs=3), 0, pytest.approx(70, abs=3), 1]
+
+
 def test_every_callback_sees_the_metrics_after_each_validation():
     class Reader(pl.Callback):
         def on_validation_end(self, trainer, module):

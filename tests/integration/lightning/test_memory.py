@@ -1,6 +1,5 @@
 """Memory that grows, fills the card or runs out."""
 
-import gc
 import re
 import sys
 from types import SimpleNamespace
@@ -10,20 +9,11 @@ import torch
 
 from tests.integration.kit import find, untimed_warnings, whole
 from tests.integration.kit_lightning import Net, fit, loader
-from tools.device import DEVICE, gpu
+from tests.integration.lightning.memory_kit import MIB, block
+from tools.device import gpu
 from utilcallbacks.lightning import GPUMonitor
 
-MIB = 1 << 20
-
-
-@pytest.fixture(autouse=True)
-def nothing_is_kept_from_the_last_test():
-    gc.collect()
-    gpu.reset_memory()
-
-
-def block(mib):
-    return torch.empty(int(mib * MIB), dtype=torch.uint8, device=DEVICE)
+pytestmark = pytest.mark.usefixtures("fresh_memory")
 
 
 def keeping(mib, keep=lambda kept, module: None):

@@ -62,6 +62,15 @@ def test_an_op_on_the_cpu(task):
     assert "fft2" in find(report, "cpu-op").source
 
 
+@in_virtual_time
+def test_a_pass_covers_the_work_that_it_leaves_in_the_queue():
+    report, _ = run("test", Inference(0.1), loader(30))
+    silent(report)
+    assert report.verdict.ran_on == "gpu"
+    assert report.epochs[0].metrics["gpu/step_ms"] == pytest.approx(100)
+    assert "busy 100% of 3.0 s" in report.verdict.summary
+
+
 def test_predictions_are_the_same():
     model = Inference(0)
     expected = trainer([]).predict(model, loader(6))

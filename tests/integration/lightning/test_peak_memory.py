@@ -1,7 +1,5 @@
 """The peak of each epoch, and what holds the memory at the steady peak."""
 
-import gc
-
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -9,21 +7,12 @@ from torch import nn
 
 from tests.integration.kit import ours_on, untimed, untimed_warnings, whole
 from tests.integration.kit_lightning import Net, fit, loader
+from tests.integration.lightning.memory_kit import MIB, block
 from tools.device import DEVICE, gpu
 from utilcallbacks.torch import GPUMonitor
 
-MIB = 1 << 20
+pytestmark = pytest.mark.usefixtures("fresh_memory")
 counters = torch.get_device_module(DEVICE)
-
-
-@pytest.fixture(autouse=True)
-def nothing_is_kept_from_the_last_test():
-    gc.collect()
-    gpu.reset_memory()
-
-
-def block(mib):
-    return torch.empty(int(mib * MIB), dtype=torch.uint8, device=DEVICE)
 
 
 def near(mib):

@@ -113,7 +113,7 @@ SERIAL = source(workers=0)
     case(
         "on the CPU",
         starved(SERIAL, placement=ON_CPU),
-        warning(NO_WORKERS, 0.7, says="Training waits"),
+        warning(NO_WORKERS, 0.7, says="The model waits"),
     ),
     case("on the CPU, under 10 ms a batch", starved(SERIAL, 0.9, placement=ON_CPU)),
     case(

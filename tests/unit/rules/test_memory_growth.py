@@ -1,8 +1,9 @@
 """`memory-growth`: memory in use rises from step to step."""
 
 from tests.unit.rules.builder import MIB, ON_CPU, case, gpu, run_of, table, training, warning
-from utilcallbacks.records.events import Epoch
+from utilcallbacks.records.events import End, Epoch
 from utilcallbacks.records.placement import HostRam, RamPoint, ValidationMemory
+from utilcallbacks.records.pooled import Pooled
 from utilcallbacks.records.setup import Pipeline
 from utilcallbacks.rules.diagnose import diagnose
 
@@ -89,7 +90,7 @@ def test_growth_in_validation(run, expected):
     assert diagnose(run) == expected
 
 
-def in_ram(*levels_by_epoch, workers=False, persistent=False, available=10_000, **options):
+def in_ram(*levels_by_epoch, workers=False, persistent=False, available=10_000, end=(), **options):
     """Each list is the MiB in RAM after each step of an epoch: its own, or its `workers`'."""
     entries = [Pipeline("train", "dataloader", batches=20, persistent=persistent)]
     step = 0
@@ -99,11 +100,16 @@ def in_ram(*levels_by_epoch, workers=False, persistent=False, available=10_000, 
         entries.append(training(ram=HostRam(max(levels) * MIB, available * MIB, points)))
         entries += [Epoch(number, 10 * (number + 1), {})] * options.get("ended", True)
         step += len(levels)
-    return run_of(entries, **options)
+    return run_of(entries, end, **options)
 
 
 ON_HOST = "memory-growth/host-ram"
 LEAKING = [rising(20, start=start) for start in (100, 300, 500, 700)]
+SLOWING = [rising(80), rising(40, start=900), rising(20, start=1300), rising(15, start=1500)]
+
+
+def after_runs(*levels):
+    return Pooled(ram=tuple(RamPoint(10 * n, mib * MIB, 0) for n, mib in enumerate(levels, 1)))
 
 
 @table(
@@ -118,6 +124,13 @@ LEAKING = [rising(20, start=start) for start in (100, 300, 500, 700)]
     case("a cache", in_ram(rising(100), [1100] * 10, [1100] * 10, [1100] * 10)),
     case("a cache, and then a leak", in_ram(rising(500), rising(20, start=5100)), warning(ON_HOST)),
     case("it begins late", in_ram(*[[100] * 10] * 6, *LEAKING), warning(ON_HOST)),
+    case("over three epochs", in_ram(*LEAKING[:3]), warning(ON_HOST)),
+    case("a cache that fills ever more slowly", in_ram(*SLOWING)),
+    case("that of each worker", in_ram(*SLOWING, workers=True, persistent=True)),
+    case("in their second epoch", in_ram(*SLOWING[:2], workers=True, persistent=True)),
+    case("a cache, in a fit that fails", in_ram(rising(20), ended=False, end=End(9, "failed"))),
+    case("over runs in a loop", run_of(after_runs(100, 300, 500)), warning(ON_HOST)),
+    case("a first run that loads the data", run_of(after_runs(100, 900, 910, 915))),
     case("workers that restart", in_ram(*[rising(50)] * 4, workers=True)),
     case("those of a growing epoch", in_ram(rising(20), rising(50), workers=True)),
     case(

@@ -121,7 +121,7 @@ def test_who_is_slow(run, expected, tmp_path):
     case(
         "its loader, in a job on the CPU",
         [rank(5, placement=ON_CPU), rank(0, steps=starved(5), placement=ON_CPU)],
-        warning("straggler/input-bound", 0.5, ranks=[1], says="Training waits"),
+        warning("straggler/input-bound", 0.5, ranks=[1], says="The model waits"),
     ),
     case(
         "a phase with no finding of its own",

@@ -45,8 +45,9 @@ class Gradients:
         for index, weight in enumerate(weights.values()):
             plain = type(weight.data) is torch.Tensor and not torch.nn.parameter.is_lazy(weight)
             if plain and weight.requires_grad and weight.is_leaf:
+                with torch.inference_mode(False), torch.enable_grad():  # a run may begin without
+                    node = torch.autograd.graph.get_gradient_edge(weight).node
                 # DDP's own hook, which was there first, runs between these two.
-                node = torch.autograd.graph.get_gradient_edge(weight).node
                 arrive = partial(self._hook, self._gradient_arrived, index)
                 self._hooks[index] = [
                     weight.register_post_accumulate_grad_hook(arrive),

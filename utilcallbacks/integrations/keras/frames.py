@@ -31,6 +31,7 @@ class RunCall(NamedTuple):
     data: Any = None
     validation_data: Any = None
     epoch_iterator: Any = None
+    step_runner: Any = None  # Keras 2's `evaluate` calls the step function through this
 
 
 def find_call(task: Task, callback: object, model: object) -> RunCall:
@@ -46,7 +47,9 @@ def find_call(task: Task, callback: object, model: object) -> RunCall:
             if "data_handler" in names:
                 data = [keras_2.Keras2Source.of(source, names) for source in data]
                 iterator = keras_2.epoch_iterator(names["data_handler"])
-            return RunCall(frame, callback_list, data[0], data[1], iterator)
+            return RunCall(
+                frame, callback_list, data[0], data[1], iterator, names.get("test_function_runner")
+            )
         if isinstance(siblings, list) and any(sibling is callback for sibling in siblings):
             callback_list = names["self"]
     return RunCall(None, callback_list)

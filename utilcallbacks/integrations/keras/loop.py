@@ -164,10 +164,12 @@ class KerasLoop:
 
     def epoch_begin(self) -> None:
         """Wraps the step function, anew if a callback has compiled the model again."""
-        name = function_name(self._task, "train")
-        function = getattr(self._model, name, None)
+        owner, name = self._model, function_name(self._task, "train")
+        if self._call.step_runner is not None:
+            owner, name = self._call.step_runner, "_function"
+        function = getattr(owner, name, None)
         if self.sees_steps and function is not None and not self._patches.is_under(function):
-            self._patches.wrap(self._model, name, partial(self._step, "train"))
+            self._patches.wrap(owner, name, partial(self._step, "train"))
 
     def validation_begin(self) -> None:
         """Wraps the test function for this pass only: a callback's `evaluate` is its own time."""

@@ -23,8 +23,12 @@ class TrainerLoggers(Loggers):
     def __init__(self, trainer: Any, run: RunMonitor) -> None:
         self._trainer = trainer
         self._run = run
+        # The user's step in Lightning's latest row within an epoch, and in one at this epoch's end.
         self._users_step: int | None = None
-        self._row_has_users_step = False
+        self._users_epoch_step: int | None = None
+        self._has_seen_users_step = False
+        self._latest_step: int | None = None  # that a logger was given
+        self._in_epoch_row = False
         self._follows_epoch_row = False
         self._epoch_row: Metrics | None = None  # until Lightning has logged its own
         self._early_rows: list[Metrics] = []  # until the user's step is first seen
@@ -46,7 +50,7 @@ class TrainerLoggers(Loggers):
 
     @override
     def log_metrics(self, metrics: Metrics) -> None:
-        self._log_row(metrics, self._optimizer_steps())
+        self._log_row(metrics, self._users_step, self._optimizer_steps())
 
     def log_epoch(self, metrics: Metrics) -> None:
         """Logs an epoch's row after Lightning's, as `on_train_epoch_end` may log the step."""
@@ -62,7 +66,7 @@ class TrainerLoggers(Loggers):
     @override
     def close(self) -> None:
         self._log_epoch_row(self._optimizer_steps() - 1)
-        for row in self._early_rows[-1:]:
+        for row in self._early_rows[-1:]:  # the user's step never came, so they share Lightning's
             self._to_each("logging", _write_row, row, max(self._optimizer_steps() - 1, 0))
 
     def _optimizer_steps(self) -> int:
@@ -70,40 +74,54 @@ class TrainerLoggers(Loggers):
         return int(getattr(epoch_loop, "_batches_that_stepped", self._trainer.global_step))
 
     def _around_row(self, original: Any, metrics: Any, step: int | None = None) -> None:
-        self._row_has_users_step = step is None and "step" in metrics
-        try:
-            original(metrics, step)
-        finally:
-            self._row_has_users_step = False
-        while self._early_rows and self._users_step is not None:
-            self._to_each("logging", _write_row, self._early_rows.pop(0), self._users_step)
+        original(metrics, step)
+        if step is not None or not metrics:  # validation's steps have an axis of their own
+            return
+        users_step = self._latest_step if "step" in metrics else None
+        if self._trainer.training and not self._in_epoch_row:
+            self._users_step = users_step
+        elif users_step is not None:
+            self._users_epoch_step = users_step
+        if users_step is not None:
+            self._has_seen_users_step = True
+            while self._early_rows:
+                self._to_each("logging", _write_row, self._early_rows.pop(0), users_step)
 
     def _note_step(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._row_has_users_step:
-            self._users_step = kwargs.get("step")
+        self._latest_step = kwargs.get("step")
         return original(*args, **kwargs)
 
     def _around_epoch_row(self, original: Any) -> None:
-        original()
+        self._in_epoch_row = True
+        try:
+            original()
+        finally:
+            self._in_epoch_row = False
         self._log_epoch_row(self._optimizer_steps())  # Lightning has taken one off meanwhile
 
     def _log_epoch_row(self, optimizer_step: int) -> None:
         metrics, self._epoch_row = self._epoch_row, None
+        own_step, self._users_epoch_step = self._users_epoch_step, None
         if metrics:
-            self._log_row(metrics, max(optimizer_step, 0))
+            users_step = self._users_step if own_step is None else own_step
+            self._log_row(metrics, users_step, max(optimizer_step, 0))
 
-    def _log_row(self, metrics: Metrics, optimizer_step: int) -> None:
+    def _log_row(self, metrics: Metrics, users_step: int | None, optimizer_step: int) -> None:
         row: Metrics = {key: value for key, value in metrics.items() if value is not None}
-        connector = getattr(self._trainer, "_logger_connector", None)
-        if not row:
+        if not row or not self._trainer.loggers:
             return
-        if self._users_step is not None:
-            self._to_each("logging", _write_row, row, self._users_step)
-        elif self._trainer.loggers and "step" in getattr(connector, "_logged_metrics", ()):
+        if users_step is not None:
+            self._to_each("logging", _write_row, row, users_step)
+        elif self._awaits_users_step():
             self._early_rows.append(row)
         else:
             row["epoch"] = self._trainer.current_epoch
             self._to_each("logging", _write_row, row, optimizer_step)
+
+    def _awaits_users_step(self) -> bool:
+        """Whether the user logs a step, which has not been in a row yet."""
+        connector = getattr(self._trainer, "_logger_connector", None)
+        return not self._has_seen_users_step and "step" in getattr(connector, "_logged_metrics", ())
 
     def _to_each(self, what: str, write: Callable[..., None], *args: Any) -> None:
         for logger in self._trainer.loggers:

@@ -1,7 +1,6 @@
 """The verdict: where the run trained and what held it back most, in a few sentences."""
 
 from collections.abc import Iterable, Sequence
-from statistics import fmean
 
 from ...analysis.idle_time import IdleTimeModel
 from ...analysis.ignoring import is_ignored, without_ignored
@@ -13,11 +12,10 @@ from ...records.thresholds import LIMITS
 from ...records.units import coverage, duration, percent, plural, ranks
 from ..core.parts import ALL_RULES, OP_COSTS, OP_GROUPS, SPEED_RULES, TIME_SHARES
 from ..core.registry import rule_for, rules
+from .busy import how_busy
 
 TOO_SHORT = "Too short to judge its speed."
 _MAX_UNSEEN = 3
-_BUSY_DIFFERS_PCT = 3
-_MIN_EPOCHS_SHARE = 0.9  # of the run, for their figures to stand for all of it
 _ENDINGS = {"failed": "Stopped by {error}.", "interrupted": "Interrupted.", "finished": ""}
 
 
@@ -27,7 +25,7 @@ def verdict(run: Run, findings: Sequence[Finding], job: Sequence[RankSummary] = 
     ran_on = _ran_on(run, warnings, job)
     costly = [finding for finding in warnings if (finding.cost or 0) >= LIMITS.warn_cost]
     top = max(costly, key=lambda finding: finding.cost or 0, default=None)
-    sentences = [_where(run, ran_on, job), _how_busy(run, job)]
+    sentences = [_where(run, ran_on, job), how_busy(run, job)]
     if top:
         sentences.append(_held_back_by(top, job))
     elif warnings:
@@ -117,44 +115,6 @@ def _where(run: Run, ran_on: RanOn, job: Sequence[RankSummary]) -> str:
 
 def _lowest(own: float | None, others: Iterable[float | None]) -> float | None:
     return min((value for value in (own, *others) if value is not None), default=None)
-
-
-def _how_busy(run: Run, job: Sequence[RankSummary]) -> str:
-    """The share of the whole run, as in its epochs, and that of the steady time if it differs."""
-    whole = _whole_run_util_pct(run)
-    by_rank = {r.rank: r.standing.util_pct for r in job if r.standing.util_pct is not None}
-    if len(by_rank) > 1:
-        lowest = min(by_rank, key=lambda rank: by_rank[rank])
-        steady = f"{fmean(by_rank.values()):.0f}% after warm-up"
-        steady += f" (lowest {by_rank[lowest]:.0f}%, rank {lowest})"
-        of_epochs = (
-            f"{whole:.0f}% of {duration(run.elapsed_s)}, and " if whole and run.leads else ""
-        )
-        return f"The GPUs were busy {of_epochs}{steady}."
-    if whole is None:
-        return (
-            "" if run.util_pct is None else f"The GPU was busy {run.util_pct:.0f}% after warm-up."
-        )
-    sentence = f"The GPU was busy {whole:.0f}% of {duration(run.elapsed_s - run.suspended_s)}"
-    if run.util_pct is not None and abs(run.util_pct - whole) >= _BUSY_DIFFERS_PCT:
-        sentence += f", and {run.util_pct:.0f}% leaving out warm-up, compiling and tracing"
-    return f"{sentence}."
-
-
-def _whole_run_util_pct(run: Run) -> float | None:
-    """The mean of the epochs' figures by their lengths. If they leave a part out, the driver's."""
-    seconds = busy = ended_s = 0.0
-    for epoch in run.epochs:
-        if (pct := epoch.metrics.get("gpu/util_pct")) is not None:
-            seconds += epoch.end_s - ended_s
-            busy += pct * (epoch.end_s - ended_s)
-        ended_s = epoch.end_s
-    if seconds > _MIN_EPOCHS_SHARE * run.elapsed_s and not run.suspended_s:
-        return busy / seconds
-    measured_s = sum(use.measured_s for use in run.uses.values())
-    if run.util_pct is None or not measured_s:
-        return None
-    return 100 * sum(use.busy_s for use in run.uses.values()) / measured_s
 
 
 def _how_judged(run: Run) -> str:

@@ -1,0 +1,68 @@
+"""The verdict's sentence about how busy the GPU was, and over what time."""
+
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from ...analysis.run import Run
+from ...records.job import RankSummary
+from ...records.units import duration
+
+_BUSY_DIFFERS_PCT = 3
+_MIN_EPOCHS_SHARE = 0.9  # of the run, for their figures to stand for all of it
+
+
+class _Busy(NamedTuple):
+    pct: float
+    seconds: float
+
+    def __str__(self) -> str:
+        return f"{self.pct:.0f}% of {duration(self.seconds)}"
+
+
+def how_busy(run: Run, job: Sequence[RankSummary]) -> str:
+    """The share of the whole run, as in its epochs, and that of the steady time if it differs."""
+    by_rank = {r.rank: r.standing.util_pct for r in job if r.standing.util_pct is not None}
+    if len(by_rank) > 1:
+        return _how_busy_in_job(run, by_rank)
+    whole = _busy_in_epochs(run) or _busy_by_driver(run)
+    steady = run.steady_util_pct
+    if whole is None:
+        return "" if steady is None else f"The GPU was busy {steady:.0f}% after warm-up."
+    if steady is None or abs(steady - whole.pct) < _BUSY_DIFFERS_PCT:
+        return f"The GPU was busy {whole}."
+    return (
+        f"The GPU was busy {whole}, and {steady:.0f}% leaving out warm-up, compiling and tracing."
+    )
+
+
+def _how_busy_in_job(run: Run, by_rank: Mapping[int, float]) -> str:
+    whole = _busy_in_epochs(run) if run.leads else None
+    lowest = min(by_rank, key=lambda rank: by_rank[rank])
+    return (
+        f"The GPUs were busy {f'{whole}, and ' if whole else ''}{fmean(by_rank.values()):.0f}% "
+        f"after warm-up (lowest {by_rank[lowest]:.0f}%, rank {lowest})."
+    )
+
+
+def _busy_in_epochs(run: Run) -> _Busy | None:
+    """The mean of the epochs' figures by their lengths, if those stand for the whole run."""
+    seconds = busy = ended_s = 0.0
+    for epoch in run.epochs:
+        if (pct := epoch.metrics.get("gpu/util_pct")) is not None:
+            seconds += epoch.end_s - ended_s
+            busy += pct * (epoch.end_s - ended_s)
+        ended_s = epoch.end_s
+    # After a job's last epoch, its leader may only have waited for the other ranks.
+    whole_s = ended_s if run.leads and run.end and run.end.outcome == "finished" else run.elapsed_s
+    if seconds <= _MIN_EPOCHS_SHARE * whole_s or run.suspended_s:
+        return None
+    return _Busy(busy / seconds, whole_s)
+
+
+def _busy_by_driver(run: Run) -> _Busy | None:
+    measured_s = sum(use.measured_s for use in run.uses.values())
+    if run.util_pct is None or not measured_s:
+        return None
+    busy_s = sum(use.busy_s for use in run.uses.values())
+    return _Busy(100 * busy_s / measured_s, run.elapsed_s - run.suspended_s)
