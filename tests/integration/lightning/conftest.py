@@ -1,6 +1,5 @@
 """Fixtures of the Lightning bed."""
 
-import gc
 import logging
 import sys
 
@@ -43,12 +42,3 @@ def x():
     from tools.device import DEVICE
 
     return torch.ones(BATCH, WIDTH, device=DEVICE)
-
-
-@pytest.fixture
-def fresh_memory():
-    """Nothing is kept on the device from the last test."""
-    from tools.device import gpu
-
-    gc.collect()
-    gpu.reset_memory()

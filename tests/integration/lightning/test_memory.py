@@ -9,11 +9,13 @@ import torch
 
 from tests.integration.kit import find, untimed_warnings, whole
 from tests.integration.kit_lightning import Net, fit, loader
-from tests.integration.lightning.memory_kit import MIB, block
+from tests.integration.lightning.memory_kit import (
+    MIB,
+    block,
+    nothing_is_kept_from_the_last_test,  # noqa: F401
+)
 from tools.device import gpu
 from utilcallbacks.lightning import GPUMonitor
-
-pytestmark = pytest.mark.usefixtures("fresh_memory")
 
 
 def keeping(mib, keep=lambda kept, module: None):
@@ -104,7 +106,7 @@ def test_running_out_says_what_held_the_memory():
     assert untimed_warnings(report) == ["out-of-memory"]
     assert "500.0 MiB more" in finding.message
     assert "weights 600.0 MiB" in finding.message
-    assert finding.file == __file__
+    assert finding.file == block.__code__.co_filename
 
 
 def test_running_out_points_to_growth():

@@ -7,11 +7,14 @@ from torch import nn
 
 from tests.integration.kit import ours_on, untimed, untimed_warnings, whole
 from tests.integration.kit_lightning import Net, fit, loader
-from tests.integration.lightning.memory_kit import MIB, block
+from tests.integration.lightning.memory_kit import (
+    MIB,
+    block,
+    nothing_is_kept_from_the_last_test,  # noqa: F401
+)
 from tools.device import DEVICE, gpu
 from utilcallbacks.torch import GPUMonitor
 
-pytestmark = pytest.mark.usefixtures("fresh_memory")
 counters = torch.get_device_module(DEVICE)
 
 
