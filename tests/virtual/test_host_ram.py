@@ -37,9 +37,9 @@ def test_a_leak_once_an_epoch(torch):
     assert warnings(report) == [GROWTH]
 
 
-@pytest.mark.parametrize(("mib_a_fit", "expected"), [(200, [GROWTH]), (5, [])])
+@pytest.mark.parametrize(("mib_a_fit", "expected"), [(200, [GROWTH]), (20, [])])
 def test_a_leak_from_fit_to_fit(torch, mib_a_fit, expected):
-    for _ in range(4):
+    for _ in range(12):
         report = torch.fit(holding(torch, lambda: mib_a_fit), 5)
     assert warnings(report) == expected
 

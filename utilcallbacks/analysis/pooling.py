@@ -1,22 +1,24 @@
 """Adds up the evidence of the short runs that one call makes in a loop."""
 
+from collections import deque
+
 from msgspec.structs import replace
 
 from ..records.placement import RamPoint
 from ..records.pooled import Pooled
 from .idle_time import IdleTimeModel
 from .run import Run
-from .series import Thinned
 from .totals import Totals
 
 # Runs whose steps differ by more than this have another speed, and perhaps another cause for it.
 _MAX_STEP_RATIO = 1.5
 _MAX_INPUT_SHARE_GAP = 0.2
-_MAX_RAM_POINTS = 16
+# A framework keeps a few MiB of each model that it has run, which many runs would add up.
+_RAM_RUNS = 4
 
 
 class Pool:
-    """The RAM after each run, and the steady time of the latest runs that are alike.
+    """The RAM after the last few runs, and the steady time of the latest runs that are alike.
 
     One run that is unlike the others may have had a hiccup. After two, the sum starts again.
     """
@@ -26,7 +28,7 @@ class Pool:
         self._runs = 0
         self._set_up: object = None
         self._last_was_unlike = False
-        self._ram: Thinned[RamPoint] = Thinned(_MAX_RAM_POINTS)
+        self._ram: deque[RamPoint] = deque(maxlen=_RAM_RUNS)
         self._steps = 0
 
     def add(self, run: Run) -> Pooled | None:
@@ -35,8 +37,8 @@ class Pool:
             return None
         if last := run.ram.last:
             self._steps += last.step
-            self._ram.add(replace(last, step=self._steps))
-        ram = tuple(self._ram.items())
+            self._ram.append(replace(last, step=self._steps))
+        ram = tuple(self._ram)
         if self._add_time(run) and self._runs > 1 and not IdleTimeModel(run).judged:
             return Pooled(self._runs, self._totals.as_window(), ram)
         return Pooled(ram=ram) if len(ram) > 1 else None

@@ -13,7 +13,7 @@ class RamHistory:
         first_epoch: the readings through the first epoch, less the warm-up's.
         later: the reading at its end, and those since.
         epoch_ends: the reading at the end of each epoch.
-        run_ends: that at the end of each run that the same call has made in a loop.
+        run_ends: that at the end of the last few runs that the same call has made in a loop.
         last: the latest reading.
     """
 

@@ -10,4 +10,4 @@ class Pooled(Entry, frozen=True, tag="pooled"):
 
     runs: int = 0  # in `sum`
     sum: Window | None = None  # the steady time of those like it, if it is too short by itself
-    ram: tuple[RamPoint, ...] = ()  # at the end of each, with their steps counted on
+    ram: tuple[RamPoint, ...] = ()  # at the end of the last few, with their steps counted on
