@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from lightning.pytorch.utilities.types import STEP_OUTPUT
 
     from .integrations.lightning.loop import LightningLoop
-    from .monitor.run_monitor import RunMonitor
     from .records.events import Task
     from .reports.report import RunReport
 
@@ -286,7 +285,7 @@ class GPUMonitor(MonitorBase["LightningLoop"], Callback):
         self._call = None
         self._forget_trainer()
         if self._run:
-            _finish(self._run)
+            self._run.finish()
 
     @override
     def _keep_report(self, report: "RunReport") -> None:
@@ -328,7 +327,7 @@ class GPUMonitor(MonitorBase["LightningLoop"], Callback):
         if loop := self._own_loop():
             loop.run.epoch_steps_are_over()
             if not loop.run.gpu_has_work():
-                _finish(loop.run)
+                loop.run.finish()
 
     def _is_in_other_run(self) -> bool:
         """Whether this hook is of a run that began within the fit, and shares its callbacks."""
@@ -340,14 +339,6 @@ class GPUMonitor(MonitorBase["LightningLoop"], Callback):
     def _loop_that_needs_hooks(self) -> "LightningLoop | None":
         """The loop, if it cannot see the steps by itself."""
         return self._own_loop() if self._loop and not self._loop.sees_steps else None
-
-
-def _finish(run: "RunMonitor") -> None:
-    """Ends a run that has had no error. The one epoch of any but a fit is still open."""
-    if run.task != "fit":
-        run.epoch_end()
-        run.log_epoch()
-    run.finish()
 
 
 # These import the bulk of the package, so they run under the guard.

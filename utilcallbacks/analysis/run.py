@@ -187,8 +187,12 @@ class Run:
     @property
     def util_pct(self) -> float | None:
         """How busy the GPUs were: in the steady time, or else in the whole run."""
-        if self.steady_util_pct is not None:
-            return self.steady_util_pct
+        steady = self.steady_util_pct
+        return self.whole_util_pct if steady is None else steady
+
+    @property
+    def whole_util_pct(self) -> float | None:
+        """How busy the GPUs were over all that the driver has reported of the run."""
         measured = sum(use.measured_s for use in self.uses.values())
         if measured < LIMITS.min_reading_s * max(len(self.uses), 1):
             return None

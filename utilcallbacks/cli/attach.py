@@ -10,6 +10,7 @@ from types import CodeType
 from typing import Any
 
 from ..integrations.calls import calls_of
+from ..integrations.keras.framework import FRAMEWORK as KERAS
 from ..monitor.base import MonitorBase
 from ..monitor.launcher import requested_metrics
 from ..outputs.console import Console
@@ -19,7 +20,6 @@ from ..runtime.interrupts import from_signal_handler
 
 _LIGHTNING_METHODS = ("fit", "validate", "test", "predict")
 _KERAS_METHODS = {"fit": 5, "evaluate": 6, "predict": 4}  # with the position of `callbacks`
-_KERAS_PACKAGES = ("keras", "tf_keras")
 # A monitor takes milliseconds to start and end, and some scripts call `predict` for each sample.
 _BRIEF_S = 0.5
 _MAX_BRIEF_CALLS = 10
@@ -72,7 +72,7 @@ def _wrap_keras_method(method: Callable[..., Any], keras: Any) -> Callable[..., 
         return method(model, *args, **kwargs)
 
     def monitored_if_worth_it(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if calls_of(_KERAS_METHODS, _KERAS_PACKAGES):  # it is a part of the fit around it
+        if calls_of(_KERAS_METHODS, KERAS.packages):  # it is a part of the fit around it
             return method(model, *args, **kwargs)
         caller = sys._getframe(1)
         line = (caller.f_code, caller.f_lineno)

@@ -69,7 +69,7 @@ class MonitorBase(Generic[_Loop]):
     def reports(self) -> dict[str, RunReport]:
         """The latest report of each kind of call, such as "fit", "test" or "predict"."""
         latest = self.report
-        return self._reports | ({latest.run.start.task: latest} if latest else {})
+        return self._reports | ({latest.task: latest} if latest else {})
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as a spawned worker gets, has no part in a fit that is under way."""
@@ -117,7 +117,7 @@ class MonitorBase(Generic[_Loop]):
     def _keep_report(self, report: RunReport) -> None:
         """Runs when a fit has ended."""
         self._report = report
-        self._reports = self._reports | {report.run.start.task: report}
+        self._reports = self._reports | {report.task: report}
         self._run = None
         self._loop = None
         if self._forget_forks:

@@ -169,9 +169,16 @@ class RunMonitor:
         self._raise_if_failing()
 
     def finish(self, error: BaseException | None = None) -> None:
-        """Ends the fit, from any thread. Without an `error`, it may raise `FindingError`."""
+        """Ends the run, from any thread if there is an `error`.
+
+        Without one, it first closes the one epoch of any task but "fit", and may raise
+        `FindingError`.
+        """
         if os.getpid() != self._pid:
             return
+        if error is None and self.task != "fit":
+            self.epoch_end()
+            self.log_epoch()
         # The training thread waits for another that is ending the fit, so that it has the report.
         if self._finished and not self.on_training_thread():
             return

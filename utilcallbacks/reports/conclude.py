@@ -49,6 +49,6 @@ def conclude(
         path=path,
         ranks=ranks or (),
         time=attempt(Part.TIME_SPLIT, time_split, run),
-        memory=attempt("the memory split", memory_split, run),
+        memory=attempt(Part.MEMORY_SPLIT, memory_split, run),
         ops_not_counted=next(filter(None, (s.standing.ops_not_counted for s in summaries)), None),
     )

@@ -19,7 +19,7 @@ self.correct += (logits.argmax(1) == y).sum()
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..analysis.memory import memory_limit
@@ -215,24 +215,34 @@ def _keeps_its_pace(points: Points) -> bool:
         (step_a, level_a), (step_b, level_b) = points[after - 1], points[after]
         return level_a + (level_b - level_a) * (step - step_a) / (step_b - step_a or 1)
 
-    thirds = [steps[0] + (steps[-1] - steps[0]) * n / 3 for n in range(4)]
-    rises = [level_at(end) - level_at(start) for start, end in itertools.pairwise(thirds)]
-    falls = sum(max(a[1] - b[1], 0) for a, b in itertools.pairwise(points))
-    is_steady = min(rises) >= sum(rises) / 8 and falls <= sum(rises) / 4
-    return is_steady and rises[-1] >= MIN_RAM_PACE_KEPT * rises[0]
+    rises = _rise_in_each_third(points, level_at)
+    return _is_steady(points, rises, sum(rises)) and rises[-1] >= MIN_RAM_PACE_KEPT * rises[0]
 
 
 def _rises_throughout(points: Points) -> bool:
-    """Whether each third of the steps has its share of the growth, and it never falls far."""
+    """Whether the readings rise steadily through each third of the steps."""
     first_step, first = points[0]
     last_step, last = points[-1]
     grown = last - first
     if grown <= 0 or last_step <= first_step:
         return False
-    thirds = [first_step + (last_step - first_step) * n / 3 for n in range(4)]
-    levels = [min(points, key=lambda point: abs(point[0] - step))[1] for step in thirds]
+
+    def nearest_level(step: float) -> float:
+        return min(points, key=lambda point: abs(point[0] - step))[1]
+
+    return _is_steady(points, _rise_in_each_third(points, nearest_level), grown)
+
+
+def _rise_in_each_third(points: Points, level_at: Callable[[float], float]) -> list[float]:
+    first_step = points[0][0]
+    levels = [level_at(first_step + (points[-1][0] - first_step) * n / 3) for n in range(4)]
+    return [after - before for before, after in itertools.pairwise(levels)]
+
+
+def _is_steady(points: Points, rises: Sequence[float], grown: float) -> bool:
+    """Whether each of the `rises` has its share of the growth, and it never falls far."""
     falls = sum(max(a[1] - b[1], 0) for a, b in itertools.pairwise(points))
-    return all(b - a >= grown / 8 for a, b in itertools.pairwise(levels)) and falls <= grown / 4
+    return min(rises) >= grown / 8 and falls <= grown / 4
 
 
 RULE = Rule(

@@ -57,6 +57,7 @@ class Part(str, Enum):
     JOB_RULES = "the rules about the job"
     VERDICT = "the verdict"
     TIME_SPLIT = "the time split"
+    MEMORY_SPLIT = "the memory split"
     CALLBACK_METRICS = "callback_metrics"
     LOGGERS = "the loggers"
     CSV_HEADER = "the CSV header check"

@@ -207,8 +207,6 @@ class KerasLoop:
         """Ends `evaluate` or `predict` after the whole list's hook, so below the progress bar."""
         result = self._call_and_finish_on_error(original, *args, **kwargs)
         if not self.is_in_other_run():
-            self.close_epoch(None)
-            self.run.log_epoch()
             self.run.finish()
         return result
 

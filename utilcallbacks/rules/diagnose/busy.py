@@ -61,8 +61,5 @@ def _busy_in_epochs(run: Run) -> _Busy | None:
 
 
 def _busy_by_driver(run: Run) -> _Busy | None:
-    measured_s = sum(use.measured_s for use in run.uses.values())
-    if run.util_pct is None or not measured_s:
-        return None
-    busy_s = sum(use.busy_s for use in run.uses.values())
-    return _Busy(100 * busy_s / measured_s, run.elapsed_s - run.suspended_s)
+    pct = run.whole_util_pct
+    return None if pct is None else _Busy(pct, run.elapsed_s - run.suspended_s)
