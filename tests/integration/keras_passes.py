@@ -6,6 +6,7 @@ import pytest
 
 from tests.integration.kit import ours_on, whole
 from tests.integration.kit_keras import BACKEND, BATCH, arrays, fit, model
+from utilcallbacks import load
 from utilcallbacks.keras import GPUMonitor
 
 each_task = pytest.mark.parametrize("task", ["evaluate", "predict"])
@@ -59,3 +60,9 @@ def test_one_monitor_follows_a_fit_and_the_passes_after_it():
         "evaluate": 1,
         "predict": 1,
     }
+
+
+def test_a_name_labels_the_log_and_the_record(tmp_path, caplog):
+    report = fit(monitor=GPUMonitor(name="fold 3", output_dir=tmp_path))
+    assert {text.startswith("fold 3: ") for text in caplog.messages} == {True}
+    assert report.name == load(report.path).name == "fold 3"

@@ -33,11 +33,18 @@ def packs(self, h):
     ],
     ids=["adam", "compiled-to-ops", "compiled-to-kernels", "packed"],
 )
-def test_what_was_not_counted(head, expected):
+def test_what_was_not_counted(head, expected, caplog):
     torch.compiler.reset()
     report = fit(Net(head()), steps=4)
     assert report.epochs[0].metrics["gpu/ops_on_gpu_pct"] == 100
     assert report.ops_not_counted == expected
+    log = " ".join(caplog.text.split())
+    if expected:
+        assert f"ops 100% ({expected} not counted)" in log
+        assert f"; {expected} not counted" in report.verdict.summary
+    else:
+        assert "ops 100%" in log
+        assert "not counted" not in log
 
 
 def test_a_fit_of_two_steps_ended_before_one_was_traced():

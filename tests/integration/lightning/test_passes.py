@@ -94,3 +94,9 @@ def test_the_fits_report_record_and_metrics_stay_within_reach(tmp_path):
     assert monitor.reports == {"fit": fitted, "test": monitor.report}
     assert utilcallbacks.load(tmp_path) == fitted
     assert utilcallbacks.load(monitor.report.path).task == "test"
+
+
+def test_a_name_labels_the_log_and_the_record(tmp_path, caplog):
+    report, _ = run("test", Inference(), loader(6), GPUMonitor(name="fold 3", output_dir=tmp_path))
+    assert {text.startswith("fold 3: ") for text in caplog.messages} == {True}
+    assert report.name == utilcallbacks.load(report.path).name == "fold 3"

@@ -34,17 +34,19 @@ def peaks(report):
     return [epoch.metrics["gpu/mem_peak_mib"] for epoch in report.epochs]
 
 
-def test_identical_epochs_have_the_same_exact_peak():
+def test_identical_epochs_have_the_same_exact_peak(caplog):
     report = fit(spiking(400, 400, 400), epochs=3)
     assert peaks(report) == [near(400)] * 3
     assert not report.peak_is_lower_bound
+    assert "peak at least" not in " ".join(caplog.text.split())
 
 
-def test_a_higher_peak_before_the_fit_leaves_what_was_measured_as_a_lower_bound():
+def test_a_higher_peak_before_the_fit_leaves_what_was_measured_as_a_lower_bound(caplog):
     block(900)
     report = fit(Net(0, lambda net, loss: block(400)), epochs=2)
     assert peaks(report) == [near(400)] * 2
     assert report.peak_is_lower_bound
+    assert "peak at least 4" in " ".join(caplog.text.split())
     assert "activations at least 4" in str(report)
     assert counters.max_memory_allocated() >= 900 * MIB
 
