@@ -1,19 +1,15 @@
 """The monitor for a hand-written PyTorch loop."""
 
 import os
-import threading
 from collections.abc import Iterable, Mapping, Sequence
-from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Literal
 
-from typing_extensions import Self, override
+from typing_extensions import override
 
 from .integrations.extras import installed
-from .integrations.torch.batches import Batches
-from .monitor.base import MonitorBase, NewRun
+from .integrations.passes.block import BlockMonitor
+from .monitor.base import NewRun
 from .monitor.options import suggests_options
-from .outputs.console import Console
-from .runtime.finalizers import delays_interrupts, raise_held
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -25,10 +21,8 @@ installed(("torch",), "torch", "torch")
 
 __all__ = ["GPUMonitor"]
 
-_Batch = TypeVar("_Batch")
 
-
-class GPUMonitor(MonitorBase["HandLoop"]):
+class GPUMonitor(BlockMonitor):
     """Logs whether training runs on the GPU, how busy the GPU is, and what holds it back.
 
     The log gets a first line that says where the weights are, a line for each epoch, and a verdict.
@@ -38,6 +32,7 @@ class GPUMonitor(MonitorBase["HandLoop"]):
 
     Put the loop in a `with` block, and wrap its loaders. Each block is one fit. The weights are
     first looked at when a loader is iterated, so the model may be moved within the block.
+    A pass under `torch.no_grad()`, or over another loader in eval mode, counts as validation.
     `report` has the result, for use in code.
 
     Example:
@@ -90,6 +85,8 @@ class GPUMonitor(MonitorBase["HandLoop"]):
             is raised into training: a part of the monitor that fails is turned off, and says so.
     """
 
+    _imports = ("integrations.torch.loop",)
+
     @suggests_options
     def __init__(
         self,
@@ -122,90 +119,13 @@ class GPUMonitor(MonitorBase["HandLoop"]):
             name=name,
         )
         self._models = Models(model, optimizer)
-        self._entered_by: tuple[int, int] | None = None  # the process and the thread
-        # Unlike `_loop` it outlasts the fit, as it may hold a `FindingError` still to be raised.
-        self._block_loop: HandLoop | None = None
-        self._awaits_start = False
-        self._has_logged_unwatched = False
-
-    def __enter__(self) -> Self:
-        if self._entered_by:
-            raise RuntimeError("This GPUMonitor is already in a `with` block.")
-        self._import_early("integrations.torch.loop")
-        self._report = None
-        self._awaits_start = True
-        self._entered_by = _caller()
-        return self
-
-    @delays_interrupts  # a `break` out of the last loop leads straight here
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        try:
-            if self._awaits_start:  # no loader was iterated, perhaps for lack of memory
-                self._start(failed=error is not None)
-            self._close(error)
-        except BaseException as interruption:
-            self._close(interruption)
-            raise
-        finally:
-            self._entered_by = None
-            self._block_loop = None
-            raise_held()
 
     @override
-    def __getstate__(self) -> dict[str, Any]:
-        idle = {"_entered_by": None, "_block_loop": None, "_awaits_start": False}
-        return super().__getstate__() | idle
-
-    def epoch(self, loader: Iterable[_Batch]) -> Batches[_Batch]:
-        """Returns the loader's batches, unchanged. Each pass is an epoch, and each batch a step.
-
-        A pass under `torch.no_grad()`, or over another loader in eval mode, counts as validation.
-        """
-        return Batches(self, loader, validation=False)
-
-    def validation(self, loader: Iterable[_Batch]) -> Batches[_Batch]:
-        """Returns the loader's batches, unchanged, as validation: between epochs, or within one."""
-        return Batches(self, loader, validation=True)
-
-    def _watching_loop(self) -> "HandLoop | None":
-        """The loop, if it watches a pass that begins now. May raise `FindingError`."""
-        if self._entered_by != _caller():
-            if not self._has_logged_unwatched:
-                self._has_logged_unwatched = True
-                Console().log(
-                    "a loader is iterated outside the monitor's `with` block, or on another "
-                    "thread, so its steps are not seen"
-                )
-            return None
-        if self._awaits_start:
-            self._start()
-        return self._block_loop
-
-    def _start(self, failed: bool = False) -> None:
-        self._awaits_start = False
-        if (loop := self._begin_run(self._follow)) and not failed:
-            self._block_loop = loop
-            loop.start()
-
     def _follow(self, new_run: NewRun) -> "HandLoop":
-        """Imports the bulk of the package, so it runs under the guard."""
         from .integrations.torch.loop import HandLoop
 
         return HandLoop(self._models, new_run)
 
-    def _close(self, error: BaseException | None) -> None:
-        """Ends the fit. It may run twice. Without an `error`, it may raise `FindingError`."""
-        if self._block_loop:
-            self._block_loop.close(failed=error is not None)
+    @override
+    def _release(self) -> None:
         self._models.release()
-        if self._run:
-            self._run.finish(error)
-
-
-def _caller() -> tuple[int, int]:
-    return os.getpid(), threading.get_ident()

@@ -9,7 +9,7 @@ from typing_extensions import override
 from ...runtime.finalizers import when_dropped
 
 if TYPE_CHECKING:
-    from .loop import HandLoop, Pass
+    from .loop import Pass, PassLoop
 
 _Batch = TypeVar("_Batch")
 
@@ -17,7 +17,7 @@ _Batch = TypeVar("_Batch")
 class _Monitor(Protocol):
     """What `Batches` needs of its `GPUMonitor`."""
 
-    def _watching_loop(self) -> "HandLoop | None": ...
+    def _watching_loop(self) -> "PassLoop | None": ...
 
 
 class _StandIn:
@@ -95,7 +95,7 @@ class _Iterator(_StandIn, Iterator[Any]):
 
     __slots__ = ("__dict__", "__weakref__", "_finalizer", "_loop", "_pass")
 
-    def __init__(self, loop: "HandLoop", current: "Pass", batches: Iterator[Any]) -> None:
+    def __init__(self, loop: "PassLoop", current: "Pass", batches: Iterator[Any]) -> None:
         self._loop = loop
         self._pass = current
         self._target = batches
@@ -109,7 +109,7 @@ class _Iterator(_StandIn, Iterator[Any]):
         return self._loop.next(self._pass, self._target)
 
 
-def _leave(loop: "HandLoop", current: "Pass", batches: Iterator[Any]) -> None:
+def _leave(loop: "PassLoop", current: "Pass", batches: Iterator[Any]) -> None:
     """Tells the loop that its iterator was dropped.
 
     `batches` is an argument so that an interrupt's traceback keeps it. Otherwise the interrupt

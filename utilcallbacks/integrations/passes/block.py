@@ -1,0 +1,115 @@
+"""The `with` block of a monitor for a hand-written loop."""
+
+import os
+import threading
+from collections.abc import Iterable
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from typing_extensions import Self, override
+
+from ...monitor.base import MonitorBase, NewRun
+from ...outputs.console import Console
+from ...runtime.finalizers import delays_interrupts, raise_held
+from .batches import Batches
+
+if TYPE_CHECKING:
+    from .loop import PassLoop
+
+_Batch = TypeVar("_Batch")
+
+
+class BlockMonitor(MonitorBase["PassLoop"]):
+    """Makes each `with` block one fit, which starts when a wrapped loader is first iterated."""
+
+    _imports: tuple[str, ...]  # the package's modules that `_follow` needs
+
+    @override
+    def _set_up(self, **options: object) -> None:
+        super()._set_up(**options)
+        self._entered_by: tuple[int, int] | None = None  # the process and the thread
+        # Unlike `_loop` it outlasts the fit, as it may hold a `FindingError` still to be raised.
+        self._block_loop: PassLoop | None = None
+        self._awaits_start = False
+        self._has_logged_unwatched = False
+
+    def __enter__(self) -> Self:
+        if self._entered_by:
+            raise RuntimeError("This GPUMonitor is already in a `with` block.")
+        self._import_early(*self._imports)
+        self._report = None
+        self._awaits_start = True
+        self._entered_by = _caller()
+        return self
+
+    @delays_interrupts  # a `break` out of the last loop leads straight here
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        try:
+            if self._awaits_start:  # no loader was iterated, perhaps for lack of memory
+                self._start(failed=error is not None)
+            self._close(error)
+        except BaseException as interruption:
+            self._close(interruption)
+            raise
+        finally:
+            self._entered_by = None
+            self._block_loop = None
+            raise_held()
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        idle = {"_entered_by": None, "_block_loop": None, "_awaits_start": False}
+        return super().__getstate__() | idle
+
+    def epoch(self, loader: Iterable[_Batch]) -> Batches[_Batch]:
+        """Returns the loader's batches, unchanged. Each pass is an epoch, and each batch a step."""
+        return Batches(self, loader, validation=False)
+
+    def validation(self, loader: Iterable[_Batch]) -> Batches[_Batch]:
+        """Returns the loader's batches, unchanged, as validation: between epochs, or within one."""
+        return Batches(self, loader, validation=True)
+
+    def _watching_loop(self) -> "PassLoop | None":
+        """The loop, if it watches a pass that begins now. May raise `FindingError`."""
+        if self._entered_by != _caller():
+            if not self._has_logged_unwatched:
+                self._has_logged_unwatched = True
+                Console().log(
+                    "a loader is iterated outside the monitor's `with` block, or on another "
+                    "thread, so its steps are not seen"
+                )
+            return None
+        if self._awaits_start:
+            self._start()
+        return self._block_loop
+
+    def _start(self, failed: bool = False) -> None:
+        self._awaits_start = False
+        if (loop := self._begin_run(self._follow)) and not failed:
+            self._block_loop = loop
+            loop.start()
+
+    def _follow(self, new_run: NewRun) -> "PassLoop":
+        """Makes the loop. It imports the bulk of the package, so it runs under the guard."""
+        raise NotImplementedError
+
+    def _release(self) -> None:
+        """Lets go of the model, as the block ends."""
+        raise NotImplementedError
+
+    def _close(self, error: BaseException | None) -> None:
+        """Ends the fit. It may run twice. Without an `error`, it may raise `FindingError`."""
+        if self._block_loop:
+            self._block_loop.close(failed=error is not None)
+        self._release()
+        if self._run:
+            self._run.finish(error)
+
+
+def _caller() -> tuple[int, int]:
+    return os.getpid(), threading.get_ident()

@@ -1,0 +1,222 @@
+"""Follows a hand-written loop from when it asks for batches: a step lasts until it asks again."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+
+from ...monitor.run_monitor import RunMonitor
+from ...records.base import Mode
+from ...records.findings import FindingError
+from ...runtime.guard import Part
+
+
+@dataclass(eq=False)
+class Pass:
+    """One iteration over a loader."""
+
+    loader: Iterable[Any]
+    validation: bool  # the user has said so
+    is_iterator: bool = False  # the user calls `next` on the loader itself, and never `iter`
+    made_at: int = 0  # how many passes had begun by then
+    mode: Mode | None = None  # once it has begun
+    number: int = 0
+    batches: int = 0
+
+
+class PassLoop:
+    """Turns the passes over wrapped loaders into epochs, validation and steps.
+
+    At most one pass of each mode leads. The others, as in `zip`, only have their fetches timed.
+    A subclass adds what its framework can tell.
+    """
+
+    def __init__(self, run: RunMonitor) -> None:
+        self._run = run
+        self._fetching = self._run.fetching()
+        self._attempt = partial(self._run.attempt, Part.LOOP_TIMING)
+        self._pid = os.getpid()
+        self._leading: dict[Mode, Pass] = {}
+        self._lengths: dict[Mode, int] = {}  # of the latest whole pass; `len` is the user's code
+        self._passes_begun = 0
+        self._epochs = 0
+        self._epoch_first_step = 0
+        self._in_step: Pass | None = None  # whose step is under way
+        self._batch: object = None
+        self._failure: FindingError | None = None
+
+    def start(self) -> None:
+        """May raise `FindingError`."""
+        self._run.excuse_stalls_while(self._may_stand_still)
+        self._run.start()
+
+    def new_pass(
+        self, loader: Iterable[Any], validation: bool, is_iterator: bool
+    ) -> tuple[Pass, Iterator[Any]]:
+        """Starts the loader, and with it its workers. Returns the pass, and its batches."""
+        new = Pass(loader, validation, is_iterator, made_at=self._passes_begun)
+        if validation or self._validates(new):
+            phase = self._run.phase("input", "validation")
+        else:
+            phase = self._run.phase("epoch-start")
+        with phase:
+            return new, cast(Iterator[Any], loader) if is_iterator else iter(loader)
+
+    def next(self, current: Pass, batches: Iterator[Any]) -> Any:
+        """Ends the open step, fetches a batch, and begins its step. May raise `FindingError`."""
+        self._raise_held_failure()
+        if not self._is_watched():
+            return next(batches)
+        if current is not self._in_step and not self._take_lead(current):
+            with self._fetching:
+                return next(batches)
+        self._end_step()
+        guessed_validation = current.mode == "validation" and not current.validation
+        if guessed_validation and self._guessed_wrong():
+            self._end_validation()
+            self._begin_pass(current, "train")
+        try:
+            with self._fetching:
+                batch = next(batches)
+        except StopIteration:
+            self._end_pass(current, whole=True)
+            raise
+        self._begin_step(current, batch)
+        return batch
+
+    def leave(self, left: Pass) -> None:
+        """The loop has dropped its iterator: for `break`, or because an exception is on its way.
+
+        Only what follows tells which, so the epoch stays open until then.
+        """
+        if left.mode is None or self._leading.get(left.mode) is not left or not self._is_watched():
+            return
+        try:
+            if self._in_step is left:
+                self._cut_step_short()
+            self._end_pass(left, whole=False)
+        except FindingError as error:  # a finalizer cannot raise
+            self._failure = error
+
+    def close(self, failed: bool) -> None:
+        """The `with` block ends. Unless it `failed`, this may raise `FindingError`."""
+        if not failed:
+            self._raise_held_failure()
+            if self._is_watched():
+                self._cut_step_short()
+                self._end_validation()
+                self._end_epoch()
+
+    # What a subclass may override.
+
+    def _may_stand_still(self) -> bool:
+        """Whether the loop is at work that finishes no step. Asked on a background thread."""
+        return self._in_step is None
+
+    def _validates(self, current: Pass) -> bool:
+        """Whether a pass that was given as an epoch looks like validation, as it begins."""
+        return False
+
+    def _guessed_wrong(self) -> bool:
+        """Whether such a pass has turned out to train."""
+        return False
+
+    def _before_step(self, current: Pass, batch: object) -> None:
+        """Runs when a batch has been fetched."""
+
+    def _after_step(self, current: Pass) -> None:
+        """Runs when the loop is done with that batch."""
+
+    def _step_is_empty(self) -> bool:
+        """Whether the open training step is known to have done no work."""
+        return False
+
+    # Passes, epochs and steps.
+
+    def _is_watched(self) -> bool:
+        """Whether the caller is the training thread of a fit that is under way."""
+        return (
+            self._run.on_training_thread() and os.getpid() == self._pid and self._run.is_running()
+        )
+
+    def _raise_held_failure(self) -> None:
+        if self._failure:
+            failure, self._failure = self._failure, None
+            raise failure
+
+    def _take_lead(self, current: Pass) -> bool:
+        """Makes this the leading pass of its mode, unless it runs beside that one."""
+        mode = current.mode
+        if mode is None:
+            mode = "validation" if current.validation or self._validates(current) else "train"
+        leader = self._leading.get(mode)
+        if leader is not current and leader is not None and current.made_at < leader.number:
+            return False
+        self._cut_step_short()
+        if mode == "train":
+            self._end_validation()
+        if leader is not current:
+            self._begin_pass(current, mode)
+        return True
+
+    def _begin_pass(self, current: Pass, mode: Mode) -> None:
+        run = self._run
+        self._end_validation()
+        if mode == "train" or "train" not in self._leading:
+            self._end_epoch()
+        self._passes_begun += 1
+        current.mode = mode
+        current.number = self._passes_begun
+        self._leading[mode] = current
+        run.describe_input(mode, lambda: current.loader, batches=self._lengths.get(mode))
+        if mode == "validation":
+            run.validation_begin()
+        elif not run.in_epoch():
+            self._epoch_first_step = run.steps_done("train")
+            run.epoch_begin(self._epochs)
+
+    def _begin_step(self, current: Pass, batch: object) -> None:
+        self._before_step(current, batch)
+        self._in_step = current
+        self._batch = batch
+        current.batches += 1
+        self._run.step_begin(current.mode or "train", batch)
+
+    def _end_step(self) -> None:
+        current, self._in_step = self._in_step, None
+        batch, self._batch = self._batch, None
+        if current is not None:
+            self._after_step(current)
+            self._run.step_end(batch)
+
+    def _cut_step_short(self) -> None:
+        """Ends the step at a `break`. One that came before any work is no step."""
+        trains = self._in_step is not None and self._in_step.mode == "train"
+        if trains and self._step_is_empty():
+            self._run.step_abandon()
+        self._end_step()
+
+    def _end_pass(self, current: Pass, whole: bool) -> None:
+        if whole and current.mode:
+            self._lengths[current.mode] = current.batches
+        if current.mode == "validation":
+            self._end_validation()
+            return
+        self._leading.pop("train", None)
+        if whole:
+            self._end_epoch()
+        else:
+            self._run.epoch_steps_are_over()
+
+    def _end_validation(self) -> None:
+        if self._leading.pop("validation", None):
+            self._run.validation_end()
+
+    def _end_epoch(self) -> None:
+        """Ends the open epoch. A pass with no step, such as a look at the first batch, is none."""
+        run = self._run
+        if run.in_epoch() and run.steps_done("train") > self._epoch_first_step:
+            self._epochs += 1
+            run.epoch_end()
+            run.log_epoch()
