@@ -1,7 +1,7 @@
 """The monitor for a hand-written PyTorch loop."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
 from typing_extensions import override
@@ -53,14 +53,17 @@ class GPUMonitor(BlockMonitor):
     Args:
         model: a module, or a list or dict of them.
         optimizer: an optimizer, or a list or dict of them. Without one, its state is not checked.
+        log: a function that is given the metrics, as a dict of floats, after each epoch and with
+            each interim line: `wandb.log`, `accelerator.log`, `fabric.log_dict` or `print`. In a
+            job, only the rank that writes the log calls it. By default there is none.
         output_dir: a folder under which each fit adds a JSONL record, for `utilcallbacks.load`
             and `utilcallbacks report`. By default no file is written.
         ignore: a finding code, or several, to drop. To drop one for a single line, end that line
             with `# utilcallbacks: ignore[code]`. By default nothing is dropped.
         fail_on: a finding code, or several, that stop the fit with `utilcallbacks.FindingError`.
             "warning" stands for every warning. By default nothing does.
-        metrics: what `report.epochs` has for each epoch. "all" adds power, percentiles and more
-            to the keys below. Defaults to "core".
+        metrics: what `log` and `report.epochs` get. "all" adds power, percentiles and more to the
+            keys below, and with "none" `log` is not called. Defaults to "core".
         trace_ops: whether to look at where each op runs, in a few steps. Defaults to True.
         sample_interval: seconds between readings of the GPU. Defaults to 0.2.
         report_interval: seconds between interim figures in a long epoch. Defaults to 300. The
@@ -93,6 +96,7 @@ class GPUMonitor(BlockMonitor):
         model: "Module | Sequence[Module] | Mapping[str, Module]",
         optimizer: "Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer] | None" = None,
         *,
+        log: Callable[[dict[str, float]], object] | None = None,
         output_dir: str | os.PathLike[str] | None = None,
         ignore: str | Iterable[str] = (),
         fail_on: str | Iterable[str] = (),
@@ -107,6 +111,7 @@ class GPUMonitor(BlockMonitor):
         from .integrations.torch.models import Models
 
         self._set_up(
+            log=log,
             output_dir=output_dir,
             ignore=ignore,
             fail_on=fail_on,

@@ -61,14 +61,14 @@ class EpochMetricsExchange:
         )
         return combined
 
-    def follow(self, own: MetricsMessage, needs_answer: bool) -> Combined:
-        """Returns this rank's metrics, with the leader's result for the framework if it needs one.
+    def follow(self, own: MetricsMessage) -> Combined:
+        """Returns this rank's metrics, with the leader's result for the framework.
 
         Callbacks act on the metrics, and strand a rank unless all ranks see the same.
         """
         client = self._client
         leader = client.orders.leader if client.orders else 0
-        if needs_answer and self._turn[0] >= self._excused_until.get(leader, 0):
+        if self._turn[0] >= self._excused_until.get(leader, 0):
             # The leader may itself be waiting for a rank.
             client.wait(lambda: client.answer and client.answer.turn >= own.turn, TIMEOUT_S + 1)
             if client.answer and client.answer.turn == own.turn:

@@ -258,8 +258,9 @@ class JobRank(SingleProcess):
             self._follower.find_leader()
         if self._leading:
             return self._exchange.lead(own)
-        needs_answer = self._logs_metrics and self._local.run.framework.has_loggers
-        return self._exchange.follow(own, needs_answer)
+        if self._logs_metrics and self._local.run.framework.has_loggers:
+            return self._exchange.follow(own)
+        return Combined(recorded=metrics, logged={})  # a loop's `log` is called by the leader
 
     def _interim(self, metrics: Metrics, log: Callable[[Combined], None]) -> None:
         with self._local.lock:

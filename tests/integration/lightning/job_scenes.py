@@ -291,7 +291,8 @@ def _hand_written(seen, steps, epochs, gpu_s):
     net = torch.nn.Linear(16, 1).to(f"{DEVICE}:{RANK}")
     ddp = DistributedDataParallel(net)
     optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
-    seen.monitor = utilcallbacks.torch.GPUMonitor(ddp, optimizer)
+    seen.rows = []
+    seen.monitor = utilcallbacks.torch.GPUMonitor(ddp, optimizer, log=seen.rows.append)
     with _noting_time_outs(seen), seen.monitor as monitor:
         for _ in range(epochs):
             with ddp.join() if steps[0] != steps[1] else contextlib.nullcontext():

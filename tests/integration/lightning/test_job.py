@@ -111,6 +111,14 @@ def test_each_rank_times_its_collectives_and_reports_to_rank_0(job, scene):
     assert all(row.step_ms is not None for row in rows)
 
 
+def test_a_loops_log_function_gets_the_jobs_metrics_on_rank_0_alone(job):
+    first, second = job["hand_written"]
+    (epoch,) = first.report.epochs
+    assert first.rows == [{key: value for key, value in epoch.metrics.items() if value is not None}]
+    assert first.report.run.leads
+    assert second.rows == []
+
+
 def test_a_finding_is_said_once_with_the_ranks_that_have_it(job):
     first, second = job["cpu_ops"]
     found = {f.op: f.ranks for f in whole(first.report).findings if f.code == "cpu-op"}

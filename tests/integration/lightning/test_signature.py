@@ -22,7 +22,8 @@ each_monitor = pytest.mark.parametrize(
 @each_monitor
 def test_the_signature_has_every_option_with_its_default(monitor):
     parameters = inspect.signature(monitor).parameters.values()
-    assert {p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY} == DEFAULTS
+    expected = DEFAULTS | ({"log": None} if monitor is torch.GPUMonitor else {})
+    assert {p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY} == expected
     assert not [p for p in parameters if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
 
 

@@ -94,7 +94,7 @@ def test_a_store_that_hangs_or_fails_holds_training_up_once(monkeypatch, rank, h
     monkeypatch.setattr(client, "wait", wait)
     for _ in range(4):
         figures = ours.next_epoch({"gpu/util_pct": 40.0})
-        combined = ours.follow(figures, needs_answer=True) if rank else ours.lead(figures)
+        combined = ours.follow(figures) if rank else ours.lead(figures)
         assert combined.logged == {"gpu/util_pct": 40}
     assert waits.count(False) == 1
     client.stop()

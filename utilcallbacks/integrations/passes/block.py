@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -25,8 +25,11 @@ class BlockMonitor(MonitorBase["PassLoop"]):
     _imports: tuple[str, ...]  # the package's modules that `_follow` needs
 
     @override
-    def _set_up(self, **options: object) -> None:
+    def _set_up(self, log: Any = None, **options: object) -> None:
         super()._set_up(**options)
+        if log is not None and not callable(log):
+            raise TypeError(f"log must be a function that takes a dict, or None, not {log!r}.")
+        self._log: Callable[[dict[str, float]], object] | None = log
         self._entered_by: tuple[int, int] | None = None  # the process and the thread
         # Unlike `_loop` it outlasts the fit, as it may hold a `FindingError` still to be raised.
         self._block_loop: PassLoop | None = None
@@ -63,8 +66,9 @@ class BlockMonitor(MonitorBase["PassLoop"]):
 
     @override
     def __getstate__(self) -> dict[str, Any]:
+        """A copy has no `log`, which may be a lambda, or hold a tracker's connection."""
         idle = {"_entered_by": None, "_block_loop": None, "_awaits_start": False}
-        return super().__getstate__() | idle
+        return super().__getstate__() | idle | {"_log": None}
 
     def epoch(self, loader: Iterable[_Batch]) -> Batches[_Batch]:
         """Returns the loader's batches, unchanged. Each pass is an epoch, and each batch a step."""
@@ -92,6 +96,8 @@ class BlockMonitor(MonitorBase["PassLoop"]):
         self._awaits_start = False
         if (loop := self._begin_run(self._follow)) and not failed:
             self._block_loop = loop
+            if self._log is not None:
+                loop.log_to(self._log)
             loop.start()
 
     def _follow(self, new_run: NewRun) -> "PassLoop":

@@ -1,15 +1,17 @@
 """Follows a hand-written loop from when it asks for batches: a step lasts until it asks again."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
+from ...monitor.loggers import Loggers
 from ...monitor.run_monitor import RunMonitor
 from ...records.base import Mode
 from ...records.findings import FindingError
 from ...runtime.guard import Part
+from .log_function import LogFunction
 
 
 @dataclass(eq=False)
@@ -45,6 +47,12 @@ class PassLoop:
         self._in_step: Pass | None = None  # whose step is under way
         self._batch: object = None
         self._failure: FindingError | None = None
+        self._loggers = Loggers()
+
+    def log_to(self, log: Callable[[dict[str, float]], object]) -> None:
+        """Has `log` called with the metrics of each epoch and of each interim line."""
+        self._loggers = LogFunction(log, self._run)
+        self._run.send_to(self._loggers)
 
     def start(self) -> None:
         """May raise `FindingError`."""
@@ -218,5 +226,5 @@ class PassLoop:
         run = self._run
         if run.in_epoch() and run.steps_done("train") > self._epoch_first_step:
             self._epochs += 1
-            run.epoch_end()
+            self._loggers.log_metrics(run.epoch_end())
             run.log_epoch()
