@@ -13,7 +13,7 @@ _COMBINED: dict[str, Callable[[Sequence[float]], float]] = {
     **dict.fromkeys(("gpu/step_ms", "gpu/input_wait_pct", "gpu/temperature_c"), max),
     **dict.fromkeys(("gpu/weights_on_gpu_pct", "gpu/ops_on_gpu_pct"), min),
     **dict.fromkeys(("gpu/power_w", "gpu/energy_j", "gpu/samples_per_s"), sum),
-    **dict.fromkeys(("host/cpu_pct", "host/ram_mib"), sum),
+    **dict.fromkeys(("gpu/tokens_per_s", "host/cpu_pct", "host/ram_mib"), sum),
 }
 _OF_EACH_RANK = (
     "util_pct",
