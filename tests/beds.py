@@ -13,7 +13,9 @@ ROOT = TESTS.parent
 TIMING = TESTS / "timing"
 BEDS = sorted(path.parent for path in TESTS.rglob("bed.py"))
 # They use the one torch device, and share a process with each other and with the tests of no bed.
-TORCH_BEDS = [TESTS / "integration" / name for name in ("lightning", "keras_torch", "cuda")]
+TORCH_BEDS = [
+    TESTS / "integration" / name for name in ("lightning", "transformers", "keras_torch", "cuda")
+]
 SEPARATE_BEDS = [bed for bed in BEDS if bed not in TORCH_BEDS]
 
 

@@ -5,7 +5,14 @@ from collections.abc import Callable, Mapping
 from ..distributed.metrics import lowest_note
 from ..distributed.single_process import Combined, SingleProcess
 from ..outputs import text
-from ..outputs.metrics import GpuMetrics, Metrics, Stretch, core_metrics, extra_metrics
+from ..outputs.metrics import (
+    GpuMetrics,
+    Metrics,
+    Stretch,
+    core_metrics,
+    extra_metrics,
+    token_metrics,
+)
 from ..records.events import Epoch
 from ..runtime import clock
 from .collectors import Collectors
@@ -40,6 +47,7 @@ class EpochMetrics:
         self._started_at = windows.closed_at
         self._epoch_from = windows.closed_at
         self._interim_from = windows.closed_at
+        self._row_from = windows.closed_at
         self._interim_gap_s = min(options.report_interval, _FIRST_INTERIM_S)
 
     def interim_is_due(self, now: float) -> bool:
@@ -70,6 +78,14 @@ class EpochMetrics:
         gpus = self._gpu.epoch_so_far(now) or {}
         metrics = self._metrics(self._windows.epoch_so_far(), gpus, now - self._epoch_from)
         return self._job.epoch(metrics).logged
+
+    def row(self, tokens: int) -> Metrics:
+        """Returns the metrics of the windows since the last call, which trained on `tokens`."""
+        now = self._windows.closed_at
+        stretch = self._windows.take_row()
+        metrics = self._metrics(stretch, self._gpu.epoch_so_far(now) or {}, now - self._row_from)
+        self._row_from = now
+        return self._job.epoch(metrics | token_metrics(stretch, tokens)).logged
 
     def close(self, epoch: int) -> tuple[Metrics, str]:
         """Records the epoch. Returns the metrics for the framework, and the line for the log."""

@@ -254,6 +254,13 @@ class RunMonitor:
             return {}
         return self._scheduler.metrics_so_far()
 
+    def metrics_since_last_row(self, tokens: int = 0) -> Metrics:
+        """Returns the metrics for a row that the framework logs. In a job, every rank calls it.
+
+        `tokens` are those of the training steps since the last.
+        """
+        return {} if self._finished else self._scheduler.metrics_since_last_row(tokens)
+
     def validation_begin(self) -> None:
         self.step_end()
         self._scheduler.validation_begin()

@@ -126,6 +126,9 @@ class Scheduler:
     def metrics_so_far(self) -> Metrics:
         return self._guard.run(Part.EPOCH_METRICS, self._metrics_so_far) or {}
 
+    def metrics_since_last_row(self, tokens: int) -> Metrics:
+        return self._guard.run(Part.EPOCH_METRICS, self._close_row, tokens) or {}
+
     def finish(self, failed: bool) -> None:
         """Takes the last readings. An epoch that an error has cut short gets a last row."""
         self._readings.read_last()
@@ -196,6 +199,14 @@ class Scheduler:
         if is_stale or not self._run.steady.timed_steps:
             self._close_window()
         return self._epochs.so_far()
+
+    def _close_row(self, tokens: int) -> Metrics:
+        """Frequent rows leave no window for a tick to close, so they bring the checks on too."""
+        if self._check_is_due(self._rules_ran_at):
+            self._growth.read_soon(self._done["train"])
+            self._has_news = True
+        self._close_window()
+        return self._epochs.row(tokens)
 
     def _read_model_for_epoch(self) -> None:
         urgent = len(self._run.epochs) < _URGENTLY_READ_EPOCHS

@@ -34,6 +34,7 @@ class Windows:
         self._input_seen = True
         self._epoch = Stretch()
         self._interim = Stretch()
+        self._row = Stretch()
 
     def input_is_not_timed(self) -> None:
         """Says, in every window from now on, that the wait for input is unknown."""
@@ -50,6 +51,7 @@ class Windows:
         self.closed_at = now
         self._epoch.add(window)
         self._interim.add(window)
+        self._row.add(window)
         with self._recorder.lock:  # the rules must see both entries or neither
             self._recorder.add(window)
             if not window.warm_up and (waits := self._job.take_waits()):
@@ -71,6 +73,11 @@ class Windows:
     def take_interim(self) -> Stretch:
         """Returns the sum of the windows since the last line in the log."""
         stretch, self._interim = self._interim, Stretch()
+        return stretch
+
+    def take_row(self) -> Stretch:
+        """Returns the sum of the windows since the last call, whichever epochs they are in."""
+        stretch, self._row = self._row, Stretch()
         return stretch
 
     def take_epoch(self) -> Stretch:

@@ -144,6 +144,15 @@ def extra_metrics(
     return _rounded(metrics)
 
 
+def token_metrics(stretch: Stretch, tokens: int) -> Metrics:
+    """The rate of a stretch whose steps, with those of the warm-up, had `tokens` in all."""
+    timed = stretch.timed
+    if not (tokens and timed.steps and timed.seconds > 0):
+        return {}
+    per_step = tokens / (stretch.warm_up.steps + stretch.steady.steps)
+    return _rounded({"gpu/tokens_per_s": per_step * timed.steps / timed.seconds})
+
+
 def per_gpu_metrics(number: str, gpu: GpuMetrics) -> Metrics:
     """The metrics of one of several GPUs, under the framework's number for it."""
     return {

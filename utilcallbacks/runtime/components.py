@@ -26,6 +26,8 @@ _COMPONENTS: dict[str, Component] = {
 
 def is_fit(library: str | None, function: str) -> bool:
     """Whether this is a framework's `fit`, beyond which a stack says nothing of the training."""
+    if library == "transformers":
+        return function in ("_inner_training_loop", "evaluation_loop")
     return library in FRAMEWORKS and function == "fit"
 
 

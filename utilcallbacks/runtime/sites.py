@@ -18,8 +18,11 @@ from .patches import function_behind
 
 # Packages whose code is the machinery of training, never the user's, wherever it is installed.
 FRAMEWORKS = training_packages() | {"utilcallbacks"}
-# Packages of ready-made models, whose code is not the user's although it defines the model.
-_MODEL_LIBRARIES = frozenset({"transformers", "torchvision", "timm", "keras_hub", "diffusers"})
+# Packages of ready-made models and wrappers, whose code is not the user's though it is the model's.
+_MODEL_LIBRARIES = frozenset(
+    {"transformers", "torchvision", "timm", "keras_hub", "diffusers"}
+    | {"accelerate", "deepspeed", "peft", "sentence_transformers", "trl"}
+)
 # What `Sources.library` gives for code that is in no package.
 STDLIB = "python"
 GENERATED = "generated"

@@ -1,0 +1,19 @@
+"""Fixtures of the Trainer's bed."""
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def fresh_device(monkeypatch, tmp_path):
+    """Accelerate takes the tests' device, and each Trainer writes into a folder of its own."""
+    pytest.importorskip("accelerate")
+    from accelerate.state import AcceleratorState, GradientState
+
+    from tools import device
+
+    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", f"{device.DEVICE}:0")
+    monkeypatch.chdir(tmp_path)
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+    device.restore()

@@ -1,0 +1,1 @@
+"""Follows the loop of Hugging Face's Trainer."""
