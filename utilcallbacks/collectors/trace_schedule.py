@@ -39,7 +39,7 @@ class TraceSchedule:
             early = self._epochs + 1 < _EVERY_EPOCH_UNTIL
             gap = 1 if early else share_of(self._epochs, _GAP_SHARE, 1, math.inf)
             self._next_epoch = math.ceil(self._epochs + gap)
-            self._trace_from(done, offset)
+            self.trace_from(done, offset)
         self._epochs += 1
 
     def validation_begin(self, done: int, batches: int | None) -> None:
@@ -52,7 +52,7 @@ class TraceSchedule:
         """A very long epoch is traced as if each interim line began a new one."""
         if elapsed_s >= self._interim_due_s:
             self._interim_due_s = elapsed_s + share_of(elapsed_s, _GAP_SHARE, 0, math.inf)
-            self._trace_from(done)
+            self.trace_from(done)
 
     def traced(self, mode: Mode, done: int) -> None:
         """A step that still sets things up is traced again, if the run goes on for long enough."""
@@ -72,10 +72,10 @@ class TraceSchedule:
         self._step_s = seconds
         self._changed_at_step = done
         self._change_gap.advance()
-        self._trace_from(done)
+        self.trace_from(done)
         return True
 
-    def _trace_from(self, done: int, offset: int = 0) -> None:
+    def trace_from(self, done: int, offset: int = 0) -> None:
         """Asks for the training step `offset` after `done`, and for one in the next validation."""
         earliest = max(done + offset, LIMITS.warm_up_steps - 1)
         self.due["train"] = min(self.due["train"], earliest, self._last(done))

@@ -282,6 +282,11 @@ class RunMonitor:
         if 0 < steps < math.inf:
             self._tracing.schedule.expect(int(steps))
 
+    def trace_again(self) -> None:
+        """Has the next traceable training step traced, as those so far may have had no work."""
+        self._tracing.schedule.trace_from(self._steps.done["train"])
+        self._steps.routine = 0
+
     def step_begin(self, mode: Mode, batch: object = None, traceable: bool = True) -> None:
         """A step that does only part of the work, as in accumulation, is not `traceable`."""
         if self._open_step:
