@@ -59,7 +59,7 @@ class InputSupply:
         fetch_s = sum(phase.seconds for phase in phases)
         if mode == "train":
             self.batches, self.cycle_s = recurring_steps(timing)
-            self.batch_wait_s = fetch_s / max(self.batches - steady.epoch_starts, 1)
+            self.batch_wait_s = fetch_s / batches_made_between_steps(timing)
         else:
             self.batches = max(sum(phase.waits for phase in phases), 1)
             self.batch_wait_s = fetch_s / self.batches
@@ -182,6 +182,13 @@ def recurring_steps(timing: IdleTimeModel) -> tuple[int, float]:
     first_pass_s = sum(phase.seconds for phase in fills)
     first_pass_s += without_input_s * (1 - steps / max(timing.steps, 1))
     return steps, max(all_s - first_pass_s, 0)
+
+
+def batches_made_between_steps(timing: IdleTimeModel) -> int:
+    """The batches of those steps, less the ones that an epoch's start makes. At least one."""
+    starts = timing.steady.epoch_starts
+    ahead = starts + 1 if timing.run.pipeline("train").reads_ahead else 0
+    return max(recurring_steps(timing)[0] - starts - ahead, 1)
 
 
 def works_in_background(timing: IdleTimeModel, pipeline: Pipeline) -> bool:

@@ -7,7 +7,7 @@ from ..records.setup import CACHE_FILL, PASS_START
 from ..records.thresholds import LIMITS
 from ..records.timing import PhaseTime
 from .idle_time import IdleTimeModel, severity
-from .input_supply import recurring_steps, works_in_background
+from .input_supply import batches_made_between_steps, recurring_steps, works_in_background
 
 # An epoch's first batch is late only if it takes this many times a batch's usual wait.
 MIN_START_FACTOR = 1.25
@@ -32,11 +32,13 @@ def input_waits(timing: IdleTimeModel) -> InputWaits:
     pipeline = timing.run.pipeline("train")
     epochs = steady.epoch_starts + 1
     steps, steps_s = recurring_steps(timing)
-    usual_s = train_s / max(steps - steady.epoch_starts, 1)
+    first_batches = 2 if pipeline.reads_ahead else 1
+    usual_s = train_s / batches_made_between_steps(timing)
     if works_in_background(timing, pipeline) and timing.share(train_s) >= LIMITS.warn_cost:
-        usual_s = (pipeline.workers or 1) * (
-            steps_s / steps or usual_s
-        )  # nothing is prefetched yet
+        # Nothing is prefetched yet, and each worker makes one batch at a time.
+        usual_s = max(pipeline.workers or 1, first_batches) * (steps_s / steps or usual_s)
+    else:
+        usual_s *= first_batches
     stall_s = starting_s - usual_s * epochs
     if starting_s <= MIN_START_FACTOR * usual_s * epochs or not severity(timing.share(stall_s)):
         stall_s = 0

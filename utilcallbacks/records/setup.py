@@ -58,6 +58,8 @@ class Pipeline(Entry, frozen=True, tag="pipeline"):
     planned_epochs: int | None = None  # for validation, the number of validations
     planned_steps: int | None = None  # in each, if the user has set that
     epoch_hook: Site | None = None  # a PyDataset's own `on_epoch_end` or `on_epoch_begin`
+    reads_ahead: bool = False  # a pass's first fetch makes two batches, and its last makes none
+    blocking_upload: bool = False  # Accelerate moves each batch, and was not told `non_blocking`
 
     def passes(self, epochs: int | None) -> float | None:
         """How often this many epochs go through the data, if that is known."""

@@ -86,9 +86,11 @@ def check_transfer(context: Context) -> Iterator[Candidate]:
     """Find a slow copy of each batch to the GPU."""
     run = context.run
     timing = context.timing
-    waited_s = timing.gain_s(timing.phases_of("transfer"))
-    cost = timing.share(waited_s)
-    if not run.on_gpu or not (level := severity(cost)):
+    phases = timing.phases_of("transfer")
+    copying_s = sum(map(timing.recurring_wait_s, phases))
+    cost = timing.share(timing.gain_s(phases))
+    # A quick copy that only waits for the GPU's queue is a `host-sync`.
+    if not (run.on_gpu and severity(timing.share(copying_s)) and (level := severity(cost))):
         return
     pipeline = run.pipeline("train")
     pin = "" if pipeline.pinned else f"{run.framework.pin_memory_advice} "
@@ -97,12 +99,12 @@ def check_transfer(context: Context) -> Iterator[Candidate]:
         code=CODE,
         cause="batch-transfer",
         severity=level,
-        message=f"Moving a batch to the GPU takes {duration(waited_s / timing.steps)}.",
+        message=f"Moving a batch to the GPU takes {duration(copying_s / timing.steps)}.",
         advice=f"{pin}Send less: keep {narrow} and convert on the GPU, and stack many small "
         "tensors into one.",
         cost=cost,
     )
-    yield Candidate(finding, phases=timing.phases_of("transfer"))
+    yield Candidate(finding, phases=phases)
 
 
 def check_untimed(context: Context) -> Iterator[Candidate]:

@@ -19,8 +19,10 @@ from ...runtime.sites import Sources
 from ..sample_kinds import handled_by
 from . import private
 
-# Where Lightning's CombinedLoader, tqdm and Accelerate's loaders keep the loaders inside them.
-_INNER_LOADERS = ("_flattened", "iterable", "base_dataloader")
+# Where Lightning's CombinedLoader, tqdm and Fabric's loader keep the loaders inside them.
+_INNER_LOADERS = ("_flattened", "iterable", "_dataloader")
+# Accelerate's loaders that fetch a batch ahead, and move each to the device.
+_PREPARED_LOADERS = ("DataLoaderShard", "DataLoaderDispatcher")
 # Only a few items are read: a list may hold all the batches, and a dataset all its samples.
 _MAX_DEPTH = 3
 _MAX_ITEMS = 8
@@ -30,7 +32,7 @@ _MAX_WRAPPERS = 64
 
 def describe(mode: Mode, source: object, sources: Sources) -> Pipeline | None:
     """Describe the DataLoaders in `source`, from the one with the fewest workers, or give None."""
-    loaders = sorted(_loaders(source), key=lambda loader: stored(loader, "num_workers"))
+    loaders = sorted(_loaders(source), key=lambda loader: stored(_base(loader), "num_workers"))
     pipelines = [_describe_one(mode, loader, sources) for loader in loaders[:_MAX_ITEMS]]
     if not pipelines:
         return None
@@ -39,18 +41,21 @@ def describe(mode: Mode, source: object, sources: Sources) -> Pipeline | None:
     return replace(pipelines[0], others=tuple(others))
 
 
-def _describe_one(mode: Mode, loader: Any, sources: Sources) -> Pipeline:
+def _describe_one(mode: Mode, given: Any, sources: Sources) -> Pipeline:
+    loader = _base(given)
+    is_prepared = _is_accelerates(given, *_PREPARED_LOADERS)
+    # A dispatcher always moves the batch. A shard does unless its `device` is None.
+    uploads = is_prepared and stored(given, "device", default=True) is not None
     outer_dataset = stored(loader, "dataset")
     workers = stored(loader, "num_workers")
     dataset = _innermost(outer_dataset)
     iterable = issubclass(type(outer_dataset), IterableDataset)
     sample_maker = getattr(type(dataset), "__iter__" if iterable else "__getitem__", None)
     makers = (sample_maker, stored(loader, "collate_fn"))
-    sizes = (stored(owner, "batch_size") for owner in (loader, stored(loader, "batch_sampler")))
     return Pipeline(
         mode,
         "dataloader",
-        batch_size=next((size for size in sizes if type(size) is int), None),
+        batch_size=_batch_size(loader),
         workers=workers,
         processes=workers > 0,
         persistent=stored(loader, "persistent_workers"),
@@ -61,12 +66,39 @@ def _describe_one(mode: Mode, loader: Any, sources: Sources) -> Pipeline:
         site=next(filter(None, map(sources.definition, makers)), None),
         handles=handled_by(dataset, *makers),
         holds_model=_holds_model(dataset),
+        reads_ahead=is_prepared,
+        blocking_upload=uploads and not stored(given, "_non_blocking"),
     )
+
+
+def _is_accelerates(value: object, *class_names: str) -> bool:
+    """Goes by the real type, as Accelerate's loaders give another as their `__class__`."""
+    classes = (cls for cls in type(value).__mro__ if cls.__module__ == "accelerate.data_loader")
+    return any(cls.__name__ in class_names for cls in classes)
+
+
+def _base(loader: object) -> object:
+    """The DataLoader within one of Accelerate's, or else `loader` itself."""
+    return stored(loader, "base_dataloader", default=loader)
+
+
+def _batch_size(loader: object) -> int | None:
+    """The samples in each batch of this process, from the loader or from its batch samplers."""
+    owner = loader
+    for _ in range(_MAX_WRAPPERS):
+        if type(size := stored(owner, "batch_size")) is int:
+            is_split = _is_accelerates(owner, "BatchSamplerShard") and stored(
+                owner, "split_batches"
+            )
+            return size // int(stored(owner, "num_processes")) if is_split else size
+        owner = stored(owner, "batch_sampler")
+    return None
 
 
 def _loaders(source: object, depth: int = 0) -> Iterator[Any]:
     """Yield the DataLoaders in `source`, which may be a container or a wrapper of them."""
-    if issubclass(type(source), DataLoader) and stored(source, "num_workers") is not None:
+    base = _base(source)
+    if issubclass(type(base), DataLoader) and stored(base, "num_workers") is not None:
         yield source
     elif source is not None and depth <= _MAX_DEPTH:
         parts = first_items(source, _MAX_ITEMS) or [stored(source, name) for name in _INNER_LOADERS]
@@ -75,9 +107,9 @@ def _loaders(source: object, depth: int = 0) -> Iterator[Any]:
 
 
 def _innermost(dataset: Any) -> Any:
-    """Unwrap `Subset`s and `ConcatDataset`s, taking the first dataset of each."""
+    """Unwrap `Subset`s, Accelerate's shards and `ConcatDataset`s, taking the first of each."""
     for _ in range(_MAX_WRAPPERS):
-        if issubclass(type(dataset), Subset):
+        if issubclass(type(dataset), Subset) or _is_accelerates(dataset, "IterableDatasetShard"):
             dataset = stored(dataset, "dataset")
         elif issubclass(type(dataset), ConcatDataset):
             (dataset,) = first_items(stored(dataset, "datasets"), 1) or [None]
