@@ -14,11 +14,12 @@ def test_the_package_imports_no_framework(tmp_path):
     assert not heavy & set(done.stdout.split())
 
 
-@pytest.mark.parametrize("integration", ["lightning", "keras", "torch"])
+@pytest.mark.parametrize("integration", ["lightning", "keras", "torch", "transformers"])
 def test_an_integration_without_its_framework_gives_the_command(tmp_path, integration):
     source = f"""
         import sys
-        sys.modules.update(dict.fromkeys(["torch", "lightning", "pytorch_lightning", "keras"]))
+        frameworks = ["torch", "lightning", "pytorch_lightning", "keras", "transformers"]
+        sys.modules.update(dict.fromkeys(frameworks))
         try:
             import utilcallbacks.{integration}
         except ImportError as error:

@@ -133,7 +133,9 @@ class GPUMonitor(MonitorBase["KerasLoop"], Callback):
         self._import_early("integrations.keras.loop", f"engines.{backend_of(model)}.engine")
 
     @override
-    def on_train_begin(self, logs: _Logs = None) -> None:
+    def on_train_begin(self, logs: _Logs = None, *args: Any, **kwargs: Any) -> None:
+        if args:  # Hugging Face's Trainer has a hook of this name
+            self._refuse_other_framework()
         if self._loop and not self._own_loop():
             return
         # An earlier callback's run may have called `set_model` again, with another model.

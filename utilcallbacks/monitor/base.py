@@ -7,6 +7,7 @@ monitor again, and have no use for the rest.
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
@@ -25,6 +26,16 @@ if TYPE_CHECKING:
 
 _Loop = TypeVar("_Loop")
 _PACKAGE = __name__.partition(".")[0]
+# By each package that calls callbacks: the module with its monitor, and what runs its loop.
+_CALLERS = {
+    **dict.fromkeys(("lightning", "pytorch_lightning"), ("lightning", "Lightning's Trainer")),
+    **dict.fromkeys(("keras", "tf_keras"), ("keras", "Keras")),
+    "transformers": ("transformers", "Hugging Face's Trainer"),
+}
+
+
+class WrongFrameworkError(TypeError, AttributeError):
+    """A framework has asked for a hook of another's monitor. `hasattr` takes it for a no."""
 
 
 class NewRun(Protocol):
@@ -74,6 +85,23 @@ class MonitorBase(Generic[_Loop]):
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as a spawned worker gets, has no part in a fit that is under way."""
         return {**vars(self), "_run": None, "_loop": None, "_forget_forks": None}
+
+    if not TYPE_CHECKING:  # or any misspelt attribute would pass
+
+        def __getattr__(self, name):
+            self._refuse_other_framework()
+            return object.__getattribute__(self, name)  # for its usual error
+
+    def _refuse_other_framework(self) -> None:
+        """Raises, naming the right import, if the caller's caller is another framework."""
+        package = str(sys._getframe(2).f_globals.get("__name__")).partition(".")[0]
+        if package in _CALLERS:
+            module, title = _CALLERS[package]
+            if all(cls.__module__ != f"{_PACKAGE}.{module}" for cls in type(self).__mro__):
+                raise WrongFrameworkError(
+                    f"{type(self).__module__}.{type(self).__name__} does not work with {title}. "
+                    f"Use: from {_PACKAGE}.{module} import GPUMonitor"
+                )
 
     def _import_early(self, *modules: str) -> None:
         """Imports now what a fit needs, or the GPU would idle for it in the first epoch.

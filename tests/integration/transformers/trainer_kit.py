@@ -38,6 +38,14 @@ class Tokens(torch.utils.data.Dataset):
         return {"input_ids": self.ids[index], "labels": self.ids[index]}
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, tokens):
+        self.tokens = tokens
+
+    def __iter__(self):
+        return map(self.tokens.__getitem__, range(len(self.tokens)))
+
+
 class Net(torch.nn.Module):
     """A model whose step takes `seconds` on the GPU. `fault` is given its hidden state."""
 
