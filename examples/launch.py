@@ -59,8 +59,8 @@ def has_gpu() -> bool:
         return False
 
 
-def uses_keras(script: Path) -> bool:
-    return bool(re.search(r"^(import|from) keras\b", script.read_text(), re.MULTILINE))
+def imports(script: Path, package: str) -> bool:
+    return bool(re.search(rf"^(import|from) {package}\b", script.read_text(), re.MULTILINE))
 
 
 def why_no_simulator(script: Path, environment: dict[str, str]) -> str | None:
@@ -68,7 +68,7 @@ def why_no_simulator(script: Path, environment: dict[str, str]) -> str | None:
 
     It is built in another process, so that a failure leaves this one as it was.
     """
-    device = "tf_device" if uses_keras(script) else "torch_device"
+    device = "tf_device" if imports(script, "keras") else "torch_device"
     command = [sys.executable, "-c", f"from tools.simgpu import {device}; {device}.install()"]
     built = subprocess.run(
         command, cwd=HERE.parent, env=environment, capture_output=True, text=True, check=False
@@ -80,8 +80,10 @@ def why_no_simulator(script: Path, environment: dict[str, str]) -> str | None:
 def run_simulated(script: Path) -> None:
     """Add the simulated GPU to this process, then run the example as its main module."""
     sys.path.insert(0, str(HERE.parent))
-    if uses_keras(script):
+    if imports(script, "keras"):
         simulate_for_keras()
+    elif imports(script, "transformers"):
+        simulate_for_transformers()
     else:
         simulate_for_torch()
     example = sys.modules["__main__"] = types.ModuleType("__main__")
@@ -108,6 +110,15 @@ def simulate_for_torch() -> None:
     # Lightning would say that there is no GPU: it does not know the simulated one.
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", module="lightning")
+
+
+def simulate_for_transformers() -> None:
+    """Make Accelerate, and so Hugging Face's Trainer, choose the simulated GPU."""
+    from tools.simgpu import torch_device
+
+    torch_device.install()
+    torch_device.set_kernel_seconds(KERNEL_SECONDS)
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "sim:0"
 
 
 def simulate_for_keras() -> None:

@@ -44,6 +44,7 @@ def test_without_a_compiler_it_runs_on_the_cpu(tmp_path):
     [
         ("cpu_op_lightning", "cpu-op"),
         ("cpu_op_keras", "cpu-op"),
+        ("cpu_op_transformers", "cpu-op"),
         ("slow_run", "host-code"),
         ("two_ranks", "straggler"),
     ],

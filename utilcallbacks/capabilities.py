@@ -1,8 +1,8 @@
 """What each training framework and each engine can do, and its own words for advice.
 
-A *framework* runs the training loop: Lightning, Keras, or a hand-written loop. An *engine* computes
-the step: torch, TensorFlow or JAX. The rest of the package asks these records what one can do, and
-never compares its name.
+A *framework* runs the training loop: Lightning, Keras, Hugging Face's Trainer, or a hand-written
+loop. An *engine* computes the step: torch, TensorFlow or JAX. The rest of the package asks these
+records what one can do, and never compares its name.
 
 Each record lives with the code that it describes, as `FRAMEWORK` in
 `integrations/<folder>/framework.py` or `TRAITS` in `engines/<folder>/traits.py`. Those modules and
@@ -14,7 +14,7 @@ import importlib
 import os
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 
 from .records.environment import Build, Machine
@@ -64,6 +64,15 @@ class Framework:
     validation_options: tuple[str, ...] = ()
     # The setting or call that launches more work at once.
     fuse_option: str = "torch.compile"
+    batch_size_option: str | None = None
+    # The setting that turns mixed precision on, for "bf16" and for "float16".
+    precision_options: Mapping[str, str] = field(default_factory=dict)
+    # How to need less GPU memory in training, and in a run that trains nothing.
+    less_memory_advice: str = (
+        "Use a smaller batch with gradient accumulation, mixed precision, or activation "
+        "checkpointing."
+    )
+    less_memory_to_evaluate_advice: str = "Use a smaller batch, or a lower precision."
     # How to train on several GPUs, as a clause. With None, the engine's advice is given.
     multi_gpu_advice: str | None = None
     # How to put the model on a GPU, from the device's type and the GPU's environment variables.
@@ -74,6 +83,10 @@ class Framework:
     )
     persistent_workers_advice: str = "Set persistent_workers=True."
     pin_memory_advice: str = "Set pin_memory=True on the DataLoader."
+    # How to keep Accelerate's loader from waiting for its copy of each batch.
+    non_blocking_advice: str = (
+        "Pass dataloader_config=DataLoaderConfiguration(non_blocking=True) to the Accelerator."
+    )
 
     def is_progress_bar(self, callback: str) -> bool:
         """Whether a callback or hook of this name is one of its progress bars."""

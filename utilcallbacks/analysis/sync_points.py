@@ -58,12 +58,27 @@ def sync_points(
         seconds = sum(sample.seconds for sample in group) if point.site else point.blocked_s
         if seconds >= min_blocked_s:
             points.insert(_index_for(point, points), point)
-    for phase in phases:
-        # A copy from pageable memory waits for the queue before it starts.
-        blocked_s = phase.seconds - phase.wait_s
-        if phase.kind == "transfer" and phase.waits and blocked_s >= min_blocked_s:
-            points.insert(0, SyncPoint(Sync("upload"), mode, blocked_s, phase=phase))
-    return points
+    return _uploads(run, mode, phases, min_blocked_s, follows_a_sync=bool(points)) + points
+
+
+def _uploads(
+    run: Run, mode: Mode, phases: Sequence[PhaseTime], min_blocked_s: float, follows_a_sync: bool
+) -> list[SyncPoint]:
+    """The blocking copy of each batch, which waits for the queue before it starts.
+
+    After another sync it finds the queue empty, so only the loader's settings show it.
+    """
+    transfers = [phase for phase in phases if phase.kind == "transfer"]
+    seen = [
+        SyncPoint(Sync("upload"), mode, phase.seconds - phase.wait_s, phase=phase)
+        for phase in transfers
+        if phase.waits and phase.seconds - phase.wait_s >= min_blocked_s
+    ]
+    if seen or not (follows_a_sync and run.pipeline(mode).blocking_upload):
+        return seen
+    return [
+        SyncPoint(Sync("upload"), mode, phase=next(iter(transfers), PhaseTime("transfer", mode)))
+    ]
 
 
 def comes_before(first: Sequence[Site], second: Sequence[Site]) -> bool | None:

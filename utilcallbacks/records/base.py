@@ -18,6 +18,7 @@ Component = Literal[
     "progress-bar",  # reading the values that it shows
     "logger",  # reading the values that it is given
     "logged-number",  # making a tensor of a Python number that is logged
+    "nan-filter",  # checking each loss before it is added to the logged one
     "graph",  # running a TensorFlow graph or op
     "loop",
 ]

@@ -6,7 +6,7 @@ the next, so syncs that must all go are one finding, which names each.
 - `scalar-read`: `.item()`, `float(t)`, `if t:`, printing a tensor, or a `linalg` op that checks
   its status. Keep it as a tensor and read it once in many steps; use the op's `_ex` form.
   Also `GradScaler` with an unfused optimizer (pass `fused=True`), and Lightning's reads for
-  `prog_bar=True` or for a logger.
+  `prog_bar=True` or for a logger, and the Trainer's `logging_nan_inf_filter`.
 - `data-dependent-shape`: a boolean index, `nonzero`, `unique`, or `one_hot` with no `num_classes`.
   Use a form with a fixed shape, such as `where`.
 - `explicit`: `synchronize()`. Remove it, unless you are timing.
@@ -91,7 +91,7 @@ def check_others(context: Context) -> Iterator[Candidate]:
         is_covered = point in traced or not traced.isdisjoint(point.samples)
         was_traced = point.sync.gpu_ops or not point.samples
         recurring = was_traced or recurs(point.samples)
-        cause = None if is_covered or not recurring else cause_of(point, context.run.framework)
+        cause = None if is_covered or not recurring else cause_of(point, context.run)
         if cause and not is_ignored_at(CODE, point.site):
             by_cause[cause, point.site].append(point)
     for (cause, site), points in by_cause.items():

@@ -154,12 +154,14 @@ def check_precision(context: Context) -> Iterator[Finding]:
             )
     elif flops >= MIN_MATMUL_FLOPS and capability >= (7, 0):
         dtype = "bf16" if capability >= (8, 0) else "float16"
+        option = context.run.framework.precision_options.get(dtype)
+        how = f" ({option})" if option else ""
         yield Finding(
             code=CODE,
             cause="precision",
             severity="info",
             message="the matrix products are in float32, which leaves the tensor cores unused",
-            advice=f"Try {dtype} mixed precision, and check the model's accuracy.",
+            advice=f"Try {dtype} mixed precision{how}, and check the model's accuracy.",
         )
 
 

@@ -133,7 +133,8 @@ def _finding(run: Run, factor: int | None, cost: float | None) -> Finding:
     fuse = _fuse_option(run)
     if factor:
         size = run.pipeline("train").batch_size
-        sizes = f" ({factor * size:,} instead of {size:,})" if size else ""
+        option = f"{name}=" if (name := run.framework.batch_size_option) else ""
+        sizes = f" ({option}{factor * size:,} instead of {size:,})" if size else ""
         advice = f"Use a batch {factor} times as large{sizes}, and tune the learning rate for it."
         advice += f" Or launch more at once, with {fuse}." if fuse else ""
     else:

@@ -22,21 +22,26 @@ _COMPONENTS: dict[str, Component] = {
     # Lightning runs the step as a closure, from within the optimizer and the scaler.
     r"/loops/optimization/|/plugins/precision/": "loop",
 }
+# The loop of Hugging Face's Trainer itself, and not what it calls, reads each loss.
+_TRAINER_LOOP = re.compile(r"/transformers/trainer\.py:(_run_epoch|_inner_training_loop)$")
 
 
 def is_fit(library: str | None, function: str) -> bool:
     """Whether this is a framework's `fit`, beyond which a stack says nothing of the training."""
     if library == "transformers":
-        return function in ("_inner_training_loop", "evaluation_loop")
+        return function in ("train", "evaluation_loop")
     return library in FRAMEWORKS and function == "fit"
 
 
 def component_of(frames: Iterable[tuple[str, str]]) -> Component | None:
     """The innermost known component among `frames`: files and functions, innermost first."""
-    return next(filter(None, (_component(file, function) for file, function in frames)), None)
+    known = (_component(*frame, is_innermost=not depth) for depth, frame in enumerate(frames))
+    return next(filter(None, known), None)
 
 
 @functools.lru_cache(maxsize=4096)
-def _component(file: str, function: str) -> Component | None:
+def _component(file: str, function: str, is_innermost: bool) -> Component | None:
     path = f"{file}:{function}".replace("\\", "/")
+    if is_innermost and _TRAINER_LOOP.search(path):
+        return "nan-filter"
     return next((name for key, name in _COMPONENTS.items() if re.search(key, path)), None)

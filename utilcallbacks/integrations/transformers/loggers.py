@@ -1,5 +1,6 @@
 """Adds the metrics to the Trainer's own logs, and gives the findings to its integrations."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -62,8 +63,9 @@ class TrainerLoggers(Loggers):
         if self._is_due and "loss" in logs:
             self._is_due = False
             tokens, self._tokens = self._tokens, 0
-            metrics = self._run.metrics_since_last_row(tokens)
-            self._row = {k: v for k, v in metrics.items() if v is not None and k not in logs}
+            metrics = self._run.metrics_since_last_row(tokens).items()
+            # An integration warns of None, and NaN is not valid in a checkpoint's JSON.
+            self._row = {k: v for k, v in metrics if v is not None and math.isfinite(v)}
             logs.update(self._row)
         return original(logs, *args, **kwargs)
 

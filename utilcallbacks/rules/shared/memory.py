@@ -9,11 +9,8 @@ from ..core.context import Candidate, Context
 def use_less_advice(run: Run) -> str:
     """How to need less GPU memory. A run that trains nothing has no gradients to save on."""
     if run.start.task != "fit":
-        return "Use a smaller batch, or a lower precision."
-    return (
-        "Use a smaller batch with gradient accumulation, mixed precision, or activation "
-        "checkpointing."
-    )
+        return run.framework.less_memory_to_evaluate_advice
+    return run.framework.less_memory_advice
 
 
 def gpu_growth(context: Context) -> list[Candidate]:

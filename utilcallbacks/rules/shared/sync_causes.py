@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ...analysis.run import Run
 from ...analysis.sync_points import SyncPoint
 from ...capabilities import Framework, frameworks
 from .ops import library_cure
@@ -33,24 +34,31 @@ _GRAD_SCALER = SyncCause(
     title="GradScaler",
     by_design=False,
 )
+_NAN_FILTER = SyncCause(
+    name="scalar-read",
+    what="The Trainer reads each loss from the GPU to see whether it is finite",
+    advice="Set logging_nan_inf_filter=False in TrainingArguments. Only the logged loss changes.",
+    title="logging_nan_inf_filter",
+)
 
 
-def cause_of(point: SyncPoint, framework: Framework) -> SyncCause | None:
+def cause_of(point: SyncPoint, run: Run) -> SyncCause | None:
     """None if the code is not known, or has no fix."""
     sync = point.sync
     if sync.inside == "grad-scaler":
         return _GRAD_SCALER
-    if cause := _logging_cause(point, framework):
+    if sync.inside == "nan-filter" and sync.after_backward:
+        return _NAN_FILTER
+    if cause := _logging_cause(point, run.framework):
         return cause
     if sync.cause == "explicit" and sync.by_user:
         return SYNCHRONIZE
     moves_batch = point.phase is not None and point.phase.kind == "transfer"
     if sync.cause == "upload" and (sync.by_user or moves_batch):
-        pin = framework.pin_memory_advice
         return SyncCause(
             name=None,
             what="Data is copied to the GPU with a blocking call",
-            advice=f"{pin.rstrip('.')}, and move it with non_blocking=True." if sync.site else pin,
+            advice=_upload_advice(point, run),
             title="the copy to the GPU",
         )
     if sync.library and sync.site:
@@ -62,6 +70,20 @@ def cause_of(point: SyncPoint, framework: Framework) -> SyncCause | None:
             title=sync.library,
         )
     return None
+
+
+def _upload_advice(point: SyncPoint, run: Run) -> str:
+    """A copy lets the host go on only if it is from pinned memory, and is told not to block."""
+    pin = run.framework.pin_memory_advice
+    if point.sync.site:
+        return f"{pin.rstrip('.')}, and move it with non_blocking=True."
+    pipeline = run.pipeline(point.mode)
+    if not pipeline.blocking_upload:
+        return pin
+    unblock = run.framework.non_blocking_advice
+    if pipeline.pinned:
+        return unblock
+    return f"{unblock.rstrip('.')}, and {pin[0].lower()}{pin[1:]}"
 
 
 def _logging_cause(point: SyncPoint, framework: Framework) -> SyncCause | None:
