@@ -12,6 +12,7 @@ from typing_extensions import override
 from .engines.keras_backend import backend_of
 from .integrations.extras import installed
 from .integrations.keras.frames import is_within_own_run, model_of_call
+from .integrations.keras_loop.monitor import LoopMonitor
 from .monitor.base import MonitorBase, NewRun
 from .monitor.options import suggests_options
 from .runtime.guard import Part
@@ -27,7 +28,7 @@ else:
     _keras = sys.modules.get("keras") or sys.modules.get("tf_keras")
     Callback = (_keras or installed(("keras",), "keras", "tensorflow")[0]).callbacks.Callback
 
-__all__ = ["GPUMonitor"]
+__all__ = ["GPUMonitor", "LoopMonitor"]
 
 _Logs = dict[str, Any] | None
 
@@ -42,7 +43,8 @@ class GPUMonitor(MonitorBase["KerasLoop"], Callback):
 
     Add it to the callbacks of `fit`, `evaluate` or `predict`, in any position, on TensorFlow, JAX
     or torch. A fit's findings and verdict also go to TensorBoard, W&B and MLflow, if one of its
-    callbacks logs there. `report` has the result, for use in code.
+    callbacks logs there. `report` has the result, for use in code. For a loop of your own, in place
+    of `fit`, there is `LoopMonitor`.
 
     Example:
         monitor = GPUMonitor()

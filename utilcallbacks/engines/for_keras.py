@@ -1,7 +1,10 @@
 """Builds the engine for a Keras model. This is the one module that knows all three engines."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
+
+from msgspec.structs import replace
 
 from ..records.base import Mode
 from ..records.events import Task
@@ -27,6 +30,31 @@ def create_engine(model: Any, task: Task, sources: Sources) -> Engine:
     from .tensorflow.engine import TensorFlowEngine
 
     return TensorFlowEngine(model, task, sources, describe_input)
+
+
+def create_loop_engine(model: Any, optimizers: Sequence[Any], sources: Sources) -> Engine:
+    """Return the engine for a loop that takes the batches and makes the steps by itself."""
+    backend = backend_of(model)
+    describe_input = partial(_describe_iterated, sources)
+    if backend == "torch":
+        from .torch.engine import KerasTorchEngine
+
+        return KerasTorchEngine(model, sources, describe_input, optimizers)
+    if backend == "jax":
+        from .jax.loop import JaxLoopEngine
+
+        return JaxLoopEngine(model, "fit", sources, describe_input, optimizers)
+    from .tensorflow.loop import TensorFlowLoopEngine
+
+    return TensorFlowLoopEngine(model, "fit", sources, describe_input, optimizers)
+
+
+def _describe_iterated(sources: Sources, mode: Mode, source: object) -> Pipeline | None:
+    """Only `fit` and the like start a `PyDataset`'s workers, so a loop has none to set."""
+    pipeline = _describe_input(sources, mode, source)
+    if pipeline is None or pipeline.kind in ("tf.data", "dataloader"):
+        return pipeline
+    return replace(pipeline, workers=None, processes=None)
 
 
 def _describe_input(sources: Sources, mode: Mode, source: object) -> Pipeline | None:

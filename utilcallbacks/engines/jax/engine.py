@@ -1,6 +1,6 @@
 """The engine for a Keras model on JAX."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -30,9 +30,14 @@ class JaxEngine(keras_model.KerasEngine):
     cap_setting = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
     def __init__(
-        self, model: Any, task: Task, sources: Sources, describe_input: keras_model.DescribeInput
+        self,
+        model: Any,
+        task: Task,
+        sources: Sources,
+        describe_input: keras_model.DescribeInput,
+        optimizers: Sequence[Any] = (),
     ) -> None:
-        super().__init__(model, task, sources, describe_input)
+        super().__init__(model, task, sources, describe_input, optimizers)
         self._result: Any = None
         self._placement: Placement | None = None
         self._cpu_layer: str | None = None  # the layer whose arrays pull the step to the CPU
@@ -67,12 +72,14 @@ class JaxEngine(keras_model.KerasEngine):
                 committed_to_gpu.append(variable)
             return location
 
-        found = keras_model.placement(self._model, locate_variable)
+        found = keras_model.placement(self._model, locate_variable, self._optimizers)
         strays = [stray for stray in found.strays if not stray.offloaded] if found else []
         if strays and not committed_to_gpu:
             # A step runs where its committed arguments are, and takes the others there.
             self._cpu_layer = strays[0].layer
-            found = keras_model.placement(self._model, lambda v: locate_variable(v) and _ON_CPU)
+            found = keras_model.placement(
+                self._model, lambda v: locate_variable(v) and _ON_CPU, self._optimizers
+            )
         # During the first step neither the variables nor a result has the arrays.
         self._placement = found or self._placement
         return self._placement

@@ -63,6 +63,19 @@ def wrap_callbacks(around: Callable[..., Any], patches: Patches) -> None:
             patches.wrap(owner, name, timed)
 
 
+def watch_lowering(listener: Callable[[Any], None], patches: Patches) -> None:
+    """Give `listener` the jaxpr of each program that is about to be compiled."""
+
+    def lower(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        for jaxpr in (value for value in args if hasattr(value, "eqns")):
+            listener(jaxpr)
+        return original(*args, **kwargs)
+
+    mlir = optional_module("jax._src.interpreters.mlir")
+    if hasattr(mlir, "lower_jaxpr_to_module"):
+        patches.wrap(mlir, "lower_jaxpr_to_module", lower)
+
+
 def callback_of(equation: Any) -> object | None:
     """Return what a callback's equation calls. That of `debug.print` has none until it compiles."""
     callback: object | None = equation.params.get("callback")

@@ -1,6 +1,6 @@
 """The base of the engines whose backend trains only through Keras."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from typing_extensions import override
@@ -22,9 +22,15 @@ class KerasEngine(Engine):
     """Answers what the TensorFlow and JAX engines both read from the Keras model."""
 
     def __init__(
-        self, model: Any, task: Task, sources: Sources, describe_input: DescribeInput
+        self,
+        model: Any,
+        task: Task,
+        sources: Sources,
+        describe_input: DescribeInput,
+        optimizers: Sequence[Any] = (),
     ) -> None:
         self._model = model
+        self._optimizers = optimizers  # that the model does not hold
         self._task = task
         self._sources = sources
         self._describe_input = describe_input

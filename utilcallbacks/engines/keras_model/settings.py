@@ -8,6 +8,7 @@ from ...records.setup import SlowSetting
 from ...runtime.attributes import has, stored
 from ...runtime.patches import function_behind
 from ..keras_backend import backend_of
+from .steps import has_step_function
 from .tree import SEPARATOR, is_a, layers
 
 # The recurrent layers that each backend hands to cuDNN.
@@ -26,16 +27,17 @@ def slow_settings(model: Any) -> tuple[SlowSetting, ...]:
     """Return the settings that make steps run eagerly, or keep an RNN layer from cuDNN."""
     backend = backend_of(model)
     slow = []
+    keras_steps = has_step_function(model)  # only then do the settings of `compile` apply
     if backend == "tensorflow" and sys.modules[backend].config.functions_run_eagerly():
         slow.append(SlowSetting("eager", "tf.config.run_functions_eagerly(True)"))
     elif backend == "jax" and sys.modules[backend].config.jax_disable_jit:
         slow.append(SlowSetting("eager", "jax_disable_jit=True"))
-    elif backend != "torch" and model.run_eagerly:
+    elif keras_steps and backend != "torch" and model.run_eagerly:
         slow.append(SlowSetting("eager", "run_eagerly=True"))
-    elif backend == "jax" and not model.jit_compile:  # JAX has no graph mode short of XLA
+    elif keras_steps and backend == "jax" and not model.jit_compile:  # its only graph mode is XLA
         slow.append(SlowSetting("eager", "jit_compile=False"))
-    if backend == "torch" and model.jit_compile:  # Keras keeps cuDNN out of torch.compile
-        return ()
+    if keras_steps and backend == "torch" and model.jit_compile:
+        return ()  # Keras keeps cuDNN out of torch.compile
     bidirectional = set()
     for path, layer in layers(model):
         if is_a(layer, "Bidirectional"):

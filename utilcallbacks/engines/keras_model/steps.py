@@ -18,6 +18,11 @@ def function_name(task: Task, mode: Mode) -> str:
     return _NAMES[task if mode == "train" else "evaluate"]
 
 
+def has_step_function(model: Any) -> bool:
+    """Whether Keras has made one. A loop with a step of its own needs none."""
+    return any(getattr(model, name, None) is not None for name in _NAMES.values())
+
+
 def steps_per_execution(model: Any) -> int:
     """How many steps one call of the step function makes, at most."""
     return int(model.steps_per_execution or 1) if has(model, "steps_per_execution") else 1

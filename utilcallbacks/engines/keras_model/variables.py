@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -28,13 +28,20 @@ class Location(NamedTuple):
 Locate = Callable[[Any], Location | None]
 
 
-def placement(model: Any, locate: Locate) -> Placement | None:
-    """Add up the model's variables. One that is replicated or sharded counts once."""
+def is_optimizer(value: object) -> bool:
+    return is_a(value, *_OPTIMIZERS)
+
+
+def placement(model: Any, locate: Locate, optimizers: Sequence[Any] = ()) -> Placement | None:
+    """Add up the model's variables. One that is replicated or sharded counts once.
+
+    `optimizers` are those that the model does not hold.
+    """
     entries = []
     trainable = []
     frozen = private.frozen_variables(layer for _, layer in layers(model))
     devices = set[str]()
-    for path, kind, variable in _variables(model):
+    for path, kind, variable in _variables(model, optimizers):
         if (location := locate(variable)) is None:
             continue
         dtype = str(getattr(variable.dtype, "name", variable.dtype))
@@ -58,7 +65,7 @@ def placement(model: Any, locate: Locate) -> Placement | None:
     return summary and replace(summary, devices=tuple(sorted(devices)))
 
 
-def _variables(model: Any) -> Iterator[tuple[Path, TensorKind, Any]]:
+def _variables(model: Any, optimizers: Sequence[Any]) -> Iterator[tuple[Path, TensorKind, Any]]:
     """Yield each variable once, with the path of its layer and its kind."""
     seen: set[int] = set()
     owners: dict[str, Path] = {}
@@ -72,7 +79,7 @@ def _variables(model: Any) -> Iterator[tuple[Path, TensorKind, Any]]:
                 )
                 yield owner, kind, variable
     # A model with its own train_step may keep more optimizers than the one given to `compile`.
-    for optimizer in [value for value in vars(model).values() if is_a(value, *_OPTIMIZERS)]:
+    for optimizer in [*filter(is_optimizer, vars(model).values()), *optimizers]:
         state = optimizer.variables  # a method in Keras 2's legacy optimizers
         for variable in state if isinstance(state, list) else state():
             if id(variable) not in seen:

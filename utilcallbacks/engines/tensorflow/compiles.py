@@ -44,6 +44,14 @@ class Compiles:
         self._usual_gap: dict[Mode, float] = {}  # the shortest gap between calls with no new shape
         self._last_call_at = clock.now()
 
+    def follow(self, mode: Mode, function: Any) -> None:
+        """Watch a function that a hand-written step is about to call."""
+        self._step_uses_xla = False  # the model's setting says nothing of such a function
+        functions = self._functions.setdefault(mode, [])
+        if not any(known is function for known in functions):
+            functions.append(function)
+            self._trace_counts[id(function)] = function.experimental_get_tracing_count()
+
     def since_last(self, mode: Mode, batch: Any) -> Compile | None:
         """Return the retrace or the XLA compile that has happened since the last call."""
         now = clock.now()
@@ -96,4 +104,4 @@ def _batch_shapes(batch: Any) -> Shapes | None:
 
 def _shapes(structure: Any) -> Shapes:
     shapes = (getattr(leaf, "shape", None) for leaf in tf.nest.flatten(structure))
-    return tuple(tuple(s.as_list()) for s in shapes if isinstance(s, tf.TensorShape) and s.rank)
+    return tuple(tuple(s) for s in shapes if isinstance(s, tf.TensorShape | tuple) and s and len(s))

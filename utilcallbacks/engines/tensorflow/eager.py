@@ -2,7 +2,8 @@
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -31,7 +32,7 @@ class EagerWatch:
         self._sources = sources
         self._producers: dict[tuple[int, Value], HostOp] = {}  # by the id of each host op's outputs
         self._thread = threading.get_ident()
-        self._in_python_op = False
+        self._is_paused = False
         self._error: Exception | None = None
         self._patches = Patches()
         self._sees_ops = private.watch_ops(self._on_op, self._patches)
@@ -56,9 +57,18 @@ class EagerWatch:
     def stop(self) -> None:
         self._patches.undo()
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leave out what runs within, as it is accounted for in another way."""
+        was_paused, self._is_paused = self._is_paused, True
+        try:
+            yield
+        finally:
+            self._is_paused = was_paused
+
     def _in_step(self) -> bool:
         here = threading.get_ident() == self._thread
-        return here and not self._in_python_op and bool(tf.executing_eagerly())
+        return here and not self._is_paused and bool(tf.executing_eagerly())
 
     def _on_numpy(self, tensor: Any) -> None:
         if self._in_step():
@@ -97,12 +107,9 @@ class EagerWatch:
         """Wrap `py_function` or `numpy_function`, to note it as one host op."""
         if not self._in_step():
             return original(*args, **kwargs)
-        self._in_python_op = True  # the ops of its body are part of it
         started = clock.now()
-        try:
+        with self.paused():  # the ops of its body are part of it
             result = original(*args, **kwargs)
-        finally:
-            self._in_python_op = False
         inputs = args[1] if len(args) > 1 else kwargs.get("inp")
         self._guarded(self._note_python_op, op, inputs, result, clock.now() - started)
         return result
@@ -112,7 +119,7 @@ class EagerWatch:
     ) -> None:
         """Receive TensorFlow's op callback."""
         op = op.decode() if isinstance(op, bytes) else op
-        if graph is None and not self._in_python_op and op not in PYTHON_OPS:
+        if graph is None and not self._is_paused and op not in PYTHON_OPS:
             self._guarded(self._ran, op, inputs, attrs, outputs)
 
     def _guarded(self, note: Callable[..., None], *args: Any) -> None:

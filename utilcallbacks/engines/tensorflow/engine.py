@@ -1,6 +1,6 @@
 """The engine for a Keras model on TensorFlow."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -31,9 +31,14 @@ class TensorFlowEngine(keras_model.KerasEngine):
     cap_setting = "the memory_limit of tf.config.LogicalDeviceConfiguration"
 
     def __init__(
-        self, model: Any, task: Task, sources: Sources, describe_input: keras_model.DescribeInput
+        self,
+        model: Any,
+        task: Task,
+        sources: Sources,
+        describe_input: keras_model.DescribeInput,
+        optimizers: Sequence[Any] = (),
     ) -> None:
-        super().__init__(model, task, sources, describe_input)
+        super().__init__(model, task, sources, describe_input, optimizers)
         # The first step makes the rest of the weights. Until then, a lone pretrained layer on the
         # CPU would pass for the whole model.
         self._unbuilt = not model.built
@@ -48,7 +53,7 @@ class TensorFlowEngine(keras_model.KerasEngine):
     @override
     def placement(self) -> Placement | None:
         unbuilt, self._unbuilt = self._unbuilt, False
-        return None if unbuilt else keras_model.placement(self._model, locate)
+        return None if unbuilt else keras_model.placement(self._model, locate, self._optimizers)
 
     @override
     def devices(self, labels: tuple[str, ...]) -> tuple[Device, ...]:

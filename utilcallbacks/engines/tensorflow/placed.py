@@ -94,6 +94,8 @@ def probe(trace: Any, names: LayerNames, loops: Loops) -> StepOps | None:
     optional = tf.experimental.Optional
     signature = trace.structured_input_signature
     leaves = tf.nest.flatten(signature)
+    if not all(map(_can_be_stood_in_for, leaves)):
+        return None
     no_inputs = optional.empty(tuple(leaf for leaf in leaves if isinstance(leaf, tf.TypeSpec)))
     if private.variant(no_inputs) is None:
         return None
@@ -116,6 +118,11 @@ def probe(trace: Any, names: LayerNames, loops: Loops) -> StepOps | None:
     finally:
         collected = private.collected_graphs()
     return read(collected, [function], names, loops)
+
+
+def _can_be_stood_in_for(argument: Any) -> bool:
+    """Whether a probe can pass this. A trace keeps no Python object, and a variable is no value."""
+    return type(argument).__name__ not in ("UnknownArgument", "VariableSpec")
 
 
 class _Reader:

@@ -1,6 +1,7 @@
 """Every use of TensorFlow's private API. Each gives None or nothing if a version lacks it."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from ...runtime.patches import Patches
@@ -13,6 +14,7 @@ _op_callbacks = optional_module("tensorflow.python.framework.op_callbacks")
 _summaries = optional_module("tensorflow.python.ops.summary_ops_v2")
 _tensors = getattr(optional_module("tensorflow.python.framework.ops"), "_EagerTensorBase", None)
 _to_numpy = getattr(_tensors, "_numpy", None)
+_functions = optional_module("tensorflow.python.eager.polymorphic_function.polymorphic_function")
 _readers: list[Callable[[Any], None]] = []
 _eager_api = optional_module("tensorflow.python.pywrap_tfe")
 _session_api = optional_module("tensorflow.python.client.pywrap_tf_session")
@@ -142,6 +144,19 @@ def watch_arguments(function: Any, listener: Callable[[Any], None], patches: Pat
 
     if hasattr(function, "_call"):
         patches.wrap(function, "_call", around)
+
+
+def watch_calls(around: Callable[..., Any], patches: Patches) -> None:
+    """Run `around(function, call, arguments)` for each call of any `tf.function`."""
+    functions = getattr(_functions, "Function", None)
+    if functions is None or "_call" not in vars(functions):
+        return
+    original = functions._call
+
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return around(self, partial(original, self, *args, **kwargs), (args, kwargs))
+
+    patches.assign(functions, "_call", call)
 
 
 def wrap_callbacks(around: Callable[..., Any], patches: Patches) -> None:

@@ -113,16 +113,25 @@ class StepTracer(GraphTracer):
         if eager:
             return self._from_eager(eager.result())
         self._traced_function[self._mode] = self._functions[0]
+        reading = self._read_function(collected, batch)
+        if reading is None:
+            return None
+        trace = replace(reading.trace, steps_per_execution=self._steps_per_execution)
+        if self._mode == "train":
+            self._callbacks.watch(trace, reading.callbacks, self._count_steps)
+        return trace
+
+    def _read_function(self, collected: list[Any] | None, batch: list[Any]) -> _Reading | None:
+        """Read the step's function, unless that has been done."""
         reading = self._cached() or self._from_graph(collected, batch)
         if reading is None:
             return None
         _READINGS.setdefault(self._functions[0], {})[private.device_scope()] = reading
-        trace = replace(reading.trace, steps_per_execution=self._steps_per_execution)
-        if reading.shapes != _shapes(batch):  # an earlier run's times do not hold for this batch
-            trace = replace(trace, work=tuple(replace(work, seconds=None) for work in trace.work))
-        if self._mode == "train":
-            self._callbacks.watch(trace, reading.callbacks, self._count_steps)
-        return trace
+        if reading.shapes == _shapes(batch):
+            return reading
+        # An earlier run's times do not hold for this batch.
+        untimed = tuple(replace(work, seconds=None) for work in reading.trace.work)
+        return reading._replace(trace=replace(reading.trace, work=untimed))
 
     def _count_steps(self, add: Callable[[int], None], patches: Patches) -> None:
         """Give `add` the steps of each call of the training function, until `patches` is undone."""

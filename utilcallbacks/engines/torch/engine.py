@@ -122,15 +122,20 @@ class KerasTorchEngine(TorchEngine):
     """Answers for a Keras model, which names its layers and keeps its state in its own way."""
 
     def __init__(
-        self, model: Any, sources: Sources, describe_input: keras_model.DescribeInput
+        self,
+        model: Any,
+        sources: Sources,
+        describe_input: keras_model.DescribeInput,
+        optimizers: Sequence[Any] = (),
     ) -> None:
         super().__init__([model], (), sources)
         self._model = model
+        self._keras_optimizers = optimizers
         self._describe_input = describe_input
 
     @override
     def placement(self) -> Placement | None:
-        return keras_model.placement(self._model, tensors.locate)
+        return keras_model.placement(self._model, tensors.locate, self._keras_optimizers)
 
     @override
     def pipeline(self, mode: Mode, source: object) -> Pipeline:

@@ -37,3 +37,13 @@ FRAMEWORK = Framework(
     step_calls=("train_function", "test_function", "predict_function", "run_step", "get_data"),
     per_batch_advice=_per_batch_advice,
 )
+
+# A hand-written loop over Keras models. It is listed by `keras_loop/framework.py`.
+HAND_LOOP = Framework(
+    name="keras-loop",
+    packages=FRAMEWORK.packages,
+    has_loggers=False,
+    runs_user_code_between_epochs=True,
+    fuse_option="one compiled function for a whole step, or for several",
+    select_gpu_advice=_select_gpu_advice,
+)

@@ -16,11 +16,11 @@ from msgspec.structs import replace
 
 from ...distributed.job import Job
 from ...engines.base import Engine
-from ...engines.for_keras import create_engine
+from ...engines.for_keras import create_engine, create_loop_engine
 from ...engines.keras_backend import backend_of
 from ...engines.keras_model.steps import function_name
 from ...monitor.base import NewRun
-from ...monitor.run_monitor import PhaseContext
+from ...monitor.run_monitor import PhaseContext, RunMonitor
 from ...records.base import Mode
 from ...records.events import Task
 from ...records.setup import CACHE_FILL, PASS_START
@@ -30,7 +30,7 @@ from ...runtime.sites import Sources
 from ...runtime.threads import is_on_stack
 from .cache_fill import CacheFill
 from .frames import RunCall, error_ends, find_call, runs_within, validation_iterator
-from .framework import FRAMEWORK
+from .framework import FRAMEWORK, HAND_LOOP
 from .loggers import CallbackLoggers
 from .siblings import time_callbacks
 
@@ -45,13 +45,20 @@ def _gives_batches(iterator: Any) -> bool:
     return get is not None and not inspect.signature(get).parameters
 
 
-def _find_job(model: Any, engine: Any) -> Job | None:
+def find_job(model: Any, engine: Any) -> Job | None:
     """Only torch runs a Keras fit in several processes that can talk through a store."""
     if backend_of(model) != "torch":
         return None
-    from ...distributed.torch import find_job
+    from ...distributed.torch import find_job as find_torch_job
 
-    return find_job(engine.modules, engine.current_device)
+    return find_torch_job(engine.modules, engine.current_device)
+
+
+def time_saving(run: RunMonitor, model: Any) -> None:
+    """Times the model's own calls that write a checkpoint, until the run ends."""
+    patches = run.patches()
+    for name in ("save", "save_weights"):
+        patches.wrap(model, name, run.phase("checkpoint", name=f"model.{name}").around)
 
 
 class KerasLoop:
@@ -66,13 +73,19 @@ class KerasLoop:
 
     def __init__(self, model: Any, task: Task, new_run: NewRun) -> None:
         sources = Sources(model)
-        self._engine: Engine = create_engine(model, task, sources)
+        # Outside Keras's own calls, it is a loop of the user's that calls the hooks.
+        is_by_hand = not runs_within(None)
+        self._engine: Engine = (
+            create_loop_engine(model, (), sources)
+            if is_by_hand
+            else create_engine(model, task, sources)
+        )
         self.run = new_run(
-            framework=FRAMEWORK.name,
+            framework=(HAND_LOOP if is_by_hand else FRAMEWORK).name,
             engine=self._engine,
             sources=sources,
             task=task,
-            find_job=partial(_find_job, model, self._engine),
+            find_job=partial(find_job, model, self._engine),
         )
         self.sees_steps = False
         self.closes_epochs = False
@@ -106,8 +119,7 @@ class KerasLoop:
         if call.callback_list is not None:
             time_callbacks(self.run, call.callback_list.callbacks, guarded, self._our_keys)
             self._follow_callbacks(call.callback_list)
-        for name in ("save", "save_weights"):
-            wrap(model, name, self.run.phase("checkpoint", name=f"model.{name}").around)
+        time_saving(self.run, model)
         if call.frame is not None:
             self.run.finish_when(self._fit_has_returned)
             self.sees_steps = True

@@ -1,0 +1,1 @@
+"""Follows a hand-written loop over Keras models, on TensorFlow, JAX or torch."""
