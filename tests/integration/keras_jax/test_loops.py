@@ -1,8 +1,5 @@
 """Hand-written loops over a Keras model on JAX. The first CPU device stands in for a GPU."""
 
-import threading
-import time
-
 import jax
 import jax.numpy as jnp
 import keras
@@ -14,7 +11,6 @@ from tests.integration.keras_loops import generated, loop, values
 from tests.integration.kit import find, warnings
 from tests.integration.kit_keras import model
 from tests.marks import needs
-from utilcallbacks.engines.jax.stream import ArrayStream
 from utilcallbacks.keras import LoopMonitor
 
 on_stand_in = pytest.mark.usefixtures("stand_in")
@@ -46,7 +42,7 @@ class StatelessStep:
         self._step = jax.jit(step, donate_argnums=0)
 
     def __call__(self, x, y):
-        _, self.state = self._step(self.state, x, y)
+        self.loss, self.state = self._step(self.state, x, y)
 
 
 class CallsBack(keras.layers.Layer):

@@ -8,13 +8,15 @@ import pytest
 import tensorflow as tf
 
 from tests.integration.keras_loops import *  # noqa: F403
-from tests.integration.keras_loops import GPU_S, by_hooks, generated, loop, values
-from tests.integration.kit import find, warnings, whole
+from tests.integration.keras_loops import GPU_S, by_hooks, loop, values
+from tests.integration.kit import find, warnings
 from tests.integration.kit_keras import BATCH, arrays, model
 from tests.integration.kit_time import blamed, in_virtual_time, silent
 from utilcallbacks.keras import LoopMonitor
 
-eager_and_traced = pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "graph"])
+eager_and_traced = pytest.mark.parametrize(
+    "wrap", [lambda f: f, tf.function], ids=["eager", "graph"]
+)
 
 
 def tape_step(net, optimizer):
@@ -79,7 +81,9 @@ def test_an_op_on_the_cpu_is_named(kind):
     step = tf.function(step) if "graph" in kind else step
     if kind == "warm graph":
         step(*arrays(1))
-    report = by_hooks(net, dataset(5)) if kind == "hooks" else loop(LoopMonitor(net), step, dataset(5))
+    report = (
+        by_hooks(net, dataset(5)) if kind == "hooks" else loop(LoopMonitor(net), step, dataset(5))
+    )
     finding = find(report, "cpu-op")
     assert (finding.layer, finding.source) == ("stray", "return tf.tanh(x)")
     assert 50 < report.epochs[0].metrics["gpu/ops_on_gpu_pct"] < 100
@@ -96,6 +100,22 @@ def test_an_eager_op_beside_a_graph_is_named():
 
     report = loop(LoopMonitor(net), step, dataset(5))
     assert "tf.linalg.matmul" in find(report, "cpu-op").source
+
+
+def test_each_of_two_functions_has_its_own_ops():
+    nets = [model(), model(between=[OnCpu(name="stray")])]
+    steps = [tf.function(tape_step(net, net.optimizer)) for net in nets]
+    report = loop(LoopMonitor(nets), lambda *batch: [step(*batch) for step in steps], dataset(5))
+    assert warnings(report) == ["cpu-op/pinned"]
+    assert find(report, "cpu-op").layer == f"{nets[1].name}/stray"
+
+
+def test_a_function_that_a_step_calls_twice_counts_twice():
+    net = model()
+    step = tf.function(tape_step(net, net.optimizer))
+    once = loop(LoopMonitor(net), step, dataset(3))
+    twice = loop(LoopMonitor(net), lambda *batch: [step(*batch), step(*batch)], dataset(3))
+    assert twice.run.traces["train"].gpu_ops == 2 * once.run.traces["train"].gpu_ops > 0
 
 
 def test_a_concrete_function_is_said_to_be_unseen():

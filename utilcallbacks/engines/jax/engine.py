@@ -1,9 +1,8 @@
 """The engine for a Keras model on JAX."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 from msgspec.structs import replace
 from typing_extensions import override
 
@@ -18,6 +17,7 @@ from ..base import DeviceStream, Tracer
 from . import build
 from .compiles import Compiles
 from .devices import allocator, describe, find, locate
+from .stream import ArrayStream
 from .tracer import StepTracer
 
 _ON_CPU = keras_model.Location(())
@@ -46,7 +46,7 @@ class JaxEngine(keras_model.KerasEngine):
 
     @override
     def note_result(self, result: object) -> None:
-        """Keep the logs and state that a step returned.
+        """Keep the state that a step returned.
 
         This keeps nothing alive for longer: Keras holds the same objects until the next step.
         """
@@ -115,7 +115,7 @@ class JaxEngine(keras_model.KerasEngine):
 
     @override
     def stream(self) -> DeviceStream:
-        return _ResultStream(lambda: self._result)
+        return ArrayStream()
 
     @override
     def tracer(self) -> Tracer:
@@ -136,26 +136,3 @@ class JaxEngine(keras_model.KerasEngine):
     def close(self) -> None:
         self._result = None
         self._compiles.close()
-
-
-class _ResultStream(DeviceStream):
-    """Tells whether the GPU is idle from the latest step's result.
-
-    A step is one program, so the GPU has finished once that step's loss is ready.
-    """
-
-    def __init__(self, latest_result: Callable[[], Any]) -> None:
-        self._latest_result = latest_result
-
-    @override
-    def is_idle(self) -> bool | None:
-        result = self._latest_result()
-        # Only the logs: the state is donated to the next step, at any moment.
-        for value in jax.tree_util.tree_leaves(result[0]) if result else ():
-            if isinstance(value, jax.Array) and not value.is_deleted():
-                return bool(value.is_ready())
-        return None
-
-    @override
-    def idle_query(self) -> Callable[[], bool | None]:
-        return self.is_idle

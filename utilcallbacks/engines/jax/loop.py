@@ -14,22 +14,17 @@ from ...records.placement import Placement
 from ...runtime.offsets import position
 from ...runtime.patches import Patches
 from ...runtime.sites import Sources
-from ..base import DeviceStream, Tracer
+from ..base import Tracer
 from ..keras_model import CallbackTimer, GraphTracer, LayerNames
 from . import private
 from .engine import JaxEngine
 from .program import Program
-from .stream import ArrayStream
 
 _UNSEEN = "the share of ops on the GPU, and host work in functions not compiled in the first step"
 
 
 class JaxLoopEngine(JaxEngine):
     """Takes the placement from the model's variables, which it has even once they are donated."""
-
-    @override
-    def stream(self) -> DeviceStream:
-        return ArrayStream()
 
     @override
     def tracer(self) -> Tracer:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
@@ -37,6 +38,16 @@ class TensorFlowLoopEngine(TensorFlowEngine):
         return super().compiled(mode, [batch])
 
 
+@dataclass
+class _Calls:
+    """A step's calls of one `tf.function`."""
+
+    function: Any
+    count: int = 0
+    batch: list[Any] = field(default_factory=list)
+    collected: list[Any] = field(default_factory=list)  # its placed graphs
+
+
 class LoopTracer(StepTracer):
     """Adds up a step's eager ops, and the graph of each `tf.function` that it calls.
 
@@ -55,7 +66,7 @@ class LoopTracer(StepTracer):
         super().__init__(model, task, sources, placement)
         self._compiles = compiles
         self._thread = threading.get_ident()
-        self._calls: list[tuple[Any, list[Any]]] = []  # each function, with its batch
+        self._calls: dict[int, _Calls] = {}  # by the id of their function
         self._past_first_step: set[Mode] = set()
 
     @override
@@ -72,33 +83,40 @@ class LoopTracer(StepTracer):
         private.watch_calls(self._around_call, self._patches)
         if mode in self._past_first_step:
             self._eager = EagerWatch(LayerNames(self._model), self._sources)
-        elif private.can_collect_graphs():
-            private.collect_graphs()
-            self._collecting = True
         return True
 
     def _around_call(self, function: Any, call: Callable[[], Any], arguments: Any) -> Any:
-        if threading.get_ident() != self._thread or not tf.executing_eagerly():
+        if threading.get_ident() != self._thread or self._collecting or not tf.executing_eagerly():
             return call()
         self._compiles.follow(self._mode, function)
+        calls = self._calls.setdefault(id(function), _Calls(function))
+        calls.count += 1
         self._batch = []
         self._keep_batch(arguments)
-        self._calls.append((function, self._batch))
+        calls.batch = self._batch
+        # Each function's graphs are collected apart, as two steps' ops have many names in common.
+        if not private.uses_xla(function) and private.can_collect_graphs():
+            private.collect_graphs()
+            self._collecting = True
         with self._eager.paused() if self._eager else nullcontext():
-            return call()
+            try:
+                return call()
+            finally:
+                calls.collected += private.collected_graphs() if self._collecting else []
+                self._collecting = False
 
     @override
     def end(self, failed: bool = False) -> Trace | None:
         eager = self._eager
-        calls, self._calls = self._calls, []
-        collected = self._stop()
+        called, self._calls = self._calls, {}
+        self._stop()
         if failed:
             return None
         readings = []
-        for function, batch in calls:
-            self._functions = [function]
-            if reading := self._read_function(collected or [], batch):
-                readings.append(reading)
+        for calls in called.values():
+            self._functions = [calls.function]
+            if reading := self._read_function(calls.collected, calls.batch):
+                readings.append(reading.repeated(calls.count))
         self._past_first_step.add(self._mode)
         if eager is None:
             return None

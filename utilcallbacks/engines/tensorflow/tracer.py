@@ -31,6 +31,19 @@ class _Reading(NamedTuple):
     callbacks: dict[object, CallsPerStep]  # by the key of their work
     shapes: tuple[Any, ...] = ()  # of the batch that its ops were timed on
 
+    def repeated(self, times: int) -> "_Reading":
+        """The reading of a step that calls this function so many times."""
+        trace = self.trace
+        work = (replace(each, seconds=each.seconds and times * each.seconds) for each in trace.work)
+        trace = replace(
+            trace, gpu_ops=times * trace.gpu_ops, cpu_ops=times * trace.cpu_ops, work=tuple(work)
+        )
+        callbacks: dict[object, CallsPerStep] = {
+            key: {token: count and times * count for token, count in calls.items()}
+            for key, calls in self.callbacks.items()
+        }
+        return _Reading(trace, callbacks, self.shapes)
+
 
 # A function's placement never changes, and asking again takes seconds on a large model.
 _READINGS: WeakKeys[dict[str, _Reading]] = WeakKeys()
