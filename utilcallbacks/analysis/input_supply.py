@@ -194,7 +194,8 @@ def batches_made_between_steps(timing: IdleTimeModel) -> int:
 def works_in_background(timing: IdleTimeModel, pipeline: Pipeline) -> bool:
     """Whether batches are made while steps run."""
     prefetch_is_added = timing.run.engine.prefetches_input and pipeline.kind != "tf.data"
-    return bool(pipeline.workers or pipeline.prefetch or prefetch_is_added)
+    prefetches = prefetch_is_added if pipeline.prefetch is None else pipeline.prefetch
+    return bool(pipeline.workers or prefetches)
 
 
 def _waited_for(first: Pipeline, samples: Sequence[Sampled]) -> Pipeline:

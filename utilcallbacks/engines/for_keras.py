@@ -49,12 +49,14 @@ def create_loop_engine(model: Any, optimizers: Sequence[Any], sources: Sources) 
     return TensorFlowLoopEngine(model, "fit", sources, describe_input, optimizers)
 
 
-def _describe_iterated(sources: Sources, mode: Mode, source: object) -> Pipeline | None:
-    """Only `fit` and the like start a `PyDataset`'s workers, so a loop has none to set."""
-    pipeline = _describe_input(sources, mode, source)
-    if pipeline is None or pipeline.kind in ("tf.data", "dataloader"):
+def _describe_iterated(sources: Sources, mode: Mode, source: object) -> Pipeline:
+    """Only `fit` and the like prefetch a source, or start a `PyDataset`'s workers."""
+    pipeline = _describe_input(sources, mode, source) or Pipeline(mode, "other")
+    if pipeline.kind == "tf.data":
         return pipeline
-    return replace(pipeline, workers=None, processes=None)
+    if pipeline.kind == "dataloader":
+        return replace(pipeline, prefetch=False)
+    return replace(pipeline, workers=None, processes=None, prefetch=False)
 
 
 def _describe_input(sources: Sources, mode: Mode, source: object) -> Pipeline | None:

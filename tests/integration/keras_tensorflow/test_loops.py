@@ -179,7 +179,7 @@ def distributed(data):
 
 
 @pytest.mark.parametrize("prepare", [lambda data: data, distributed], ids=["plain", "distributed"])
-def test_wrapped_data_goes_into_a_function_as_the_data_itself(prepare):
+def test_wrapped_data_goes_into_a_function_as_the_data_itself(prepare, caplog):
     data = prepare(tf.data.Dataset.range(8, output_type=tf.float32).batch(2))
 
     def total(batches):
@@ -200,10 +200,10 @@ def test_wrapped_data_goes_into_a_function_as_the_data_itself(prepare):
             assert [one_step(iterator) for _ in range(4)] == [1, 5, 9, 13]
     assert whole_pass.experimental_get_tracing_count() == 1
     assert one_step.experimental_get_tracing_count() == 1
-    assert len(monitor.report.epochs) == 0
+    assert caplog.text.count("iterated inside a tf.function") == 1
 
 
-def test_a_loop_under_a_strategy():
+def test_a_loop_under_a_strategy(caplog):
     strategy = tf.distribute.MirroredStrategy(["GPU:0"])
     with strategy.scope():
         net = model()
@@ -213,3 +213,4 @@ def test_a_loop_under_a_strategy():
     assert warnings(report) == []
     assert report.epochs[1].metrics["gpu/ops_on_gpu_pct"] == 100
     assert report.run.pipeline("train").kind == "tf.data"
+    assert "inside a tf.function" not in caplog.text

@@ -17,7 +17,8 @@ _Batch = TypeVar("_Batch")
 
 def can_enter_graph(loader: object) -> bool:
     """Whether it is a `tf.data` or `tf.distribute` dataset, or an iterator over one."""
-    return hasattr(type(loader), "__tf_tracing_type__")
+    kind = type(loader)
+    return hasattr(kind, "__tf_tracing_type__") and hasattr(kind, "element_spec")
 
 
 def _is_tracing() -> bool:
@@ -29,14 +30,19 @@ class _EntersGraphs:
 
     __slots__ = ()
     _target: Any
+    _monitor: Any
 
     def __tf_tracing_type__(self, context: Any) -> Any:
-        return self._target.__tf_tracing_type__(context)
+        return self._for_graph().__tf_tracing_type__(context)
 
     @property  # type: ignore[misc]
     @override
     def __class__(self) -> type:
-        return type(self._target if _is_tracing() else self)
+        return type(self._for_graph() if _is_tracing() else self)
+
+    def _for_graph(self) -> Any:
+        self._monitor._note_data_in_graph()
+        return self._target
 
 
 class GraphBatches(_EntersGraphs, Batches[_Batch]):
@@ -46,21 +52,20 @@ class GraphBatches(_EntersGraphs, Batches[_Batch]):
 
     @override
     def __iter__(self) -> Iterator[_Batch]:
-        if _is_tracing():
-            return iter(self._target)
-        batches = super().__iter__()
-        return batches if can_enter_graph(batches) else _GraphIterator(batches)
+        batches: Iterator[_Batch] = iter(self._for_graph()) if _is_tracing() else super().__iter__()
+        return batches if can_enter_graph(batches) else _GraphIterator(self._monitor, batches)
 
     @override
     def __next__(self) -> _Batch:
-        batch: _Batch = next(self._target) if _is_tracing() else super().__next__()
+        batch: _Batch = next(self._for_graph()) if _is_tracing() else super().__next__()
         return batch
 
 
 class _GraphIterator(_EntersGraphs, Iterator[Any]):
     """Does the same for the stand-in of its iterator."""
 
-    def __init__(self, watched: Any) -> None:
+    def __init__(self, monitor: Any, watched: Any) -> None:
+        self._monitor = monitor
         self._watched = watched
         self._target = watched._target
 
@@ -69,4 +74,4 @@ class _GraphIterator(_EntersGraphs, Iterator[Any]):
 
     @override
     def __next__(self) -> Any:
-        return next(self._target if _is_tracing() else self._watched)
+        return next(self._for_graph() if _is_tracing() else self._watched)

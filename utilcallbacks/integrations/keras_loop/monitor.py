@@ -8,6 +8,7 @@ from typing_extensions import override
 
 from ...monitor.base import NewRun
 from ...monitor.options import suggests_options
+from ...outputs.console import Console
 from ..passes.batches import Batches
 from ..passes.block import BlockMonitor
 from .graphs import GraphBatches, can_enter_graph
@@ -82,6 +83,7 @@ class LoopMonitor(BlockMonitor):
             name=name,
         )
         self._models = Models(model, optimizer)
+        self._has_logged_graph = False
 
     @override
     def epoch(self, loader: Iterable[_Batch]) -> Batches[_Batch]:
@@ -93,6 +95,14 @@ class LoopMonitor(BlockMonitor):
 
     def _wrap(self, loader: Iterable[_Batch], validation: bool) -> Batches[_Batch]:
         return (GraphBatches if can_enter_graph(loader) else Batches)(self, loader, validation)
+
+    def _note_data_in_graph(self) -> None:
+        if not self._has_logged_graph:
+            self._has_logged_graph = True
+            Console().log(
+                "wrapped data is iterated inside a tf.function, where its steps are not seen. Wrap "
+                "the loop that calls that function, as in monitor.epoch(range(steps))"
+            )
 
     @override
     def _follow(self, new_run: NewRun) -> "KerasHandLoop":
