@@ -37,7 +37,7 @@ def memory_split(run: Run) -> MemorySplit:
     return MemorySplit(
         weights_mib=_mib(held.weight_bytes),
         gradients_mib=_mib(gradients),
-        optimizer_mib=_mib(held.optimizer_bytes),
+        optimizer_mib=_mib(held.optimizer_bytes + held.paged_bytes),  # the peak has only the first
         activations_mib=_mib(activations),
         headroom_mib=_mib(_headroom(run, peak)),
         is_bound=None if peak is None else is_bound,

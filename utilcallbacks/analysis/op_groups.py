@@ -25,6 +25,8 @@ SMALL_CHANGE_COST = 0.01
 OCCASIONAL_RATE = 0.2
 # More layers than this on the CPU, of one kind, have one cause.
 MAX_SEPARATE_LAYERS = 3
+# Tensors that a library brings to the GPU for each use, in the order in which they take in work.
+_MOVED = {"device-map": 1, "offload": 2}
 # Of the work on one line, the first in this order is the cause and the rest are its symptoms.
 _CAUSES_FIRST = (
     "cpu-tensor",
@@ -70,6 +72,9 @@ def op_groups(run: Run, cost_of: CostOf) -> list[OpGroup]:
     if not run.on_gpu:
         callbacks = [seen for seen in rest if seen.work.cause == "host-callback"]
         return [
+            OpGroup(code="cpu-tensor", severity="warning", cost=None, seen=(), strays=on_disk)
+            for on_disk in _stray_groups(run.worst_placement)
+        ] + [
             OpGroup(code=group[0].work.code, severity="info", cost=None, seen=group)
             for group in _by_line(callbacks)
         ]
@@ -162,21 +167,24 @@ def _cause_first(work: HostWork) -> tuple[int, int]:
 
 
 def _stray_groups(placement: Placement | None) -> list[list[Stray]]:
-    """The tensors on the CPU, by layer or else by kind. Offloaded ones come last."""
+    """The tensors on the CPU, by layer or else by kind. Those that a library moves come last."""
     by_kind: dict[str, list[Stray]] = defaultdict(list)
     for stray in placement.strays if placement else ():
-        by_kind["offload" if stray.offloaded else stray.kind].append(stray)
+        cause = "device-map" if stray.by_device_map else stray.kind
+        by_kind["offload" if stray.offloaded else cause].append(stray)
     groups: list[list[Stray]] = []
-    for kind, strays in sorted(by_kind.items(), key=lambda item: item[0] == "offload"):
-        together = kind == "offload" or len(strays) > MAX_SEPARATE_LAYERS
+    for kind, strays in sorted(by_kind.items(), key=lambda item: _MOVED.get(item[0], 0)):
+        together = kind in _MOVED or len(strays) > MAX_SEPARATE_LAYERS
         groups += [strays] if together else [[stray] for stray in strays]
     return groups
 
 
 def _follows(work: HostWork, stray: Stray) -> bool:
     """Whether `work` is there only because the stray tensors are on the CPU."""
-    if stray.offloaded and work.cause in ("offload", "weight", "buffer", "optimizer-state"):
-        return True  # it comes last, and sharding renames the layers
+    if stray.by_device_map:  # its layers compute on the GPU, so only the loading follows
+        return work.cause == "offload"
+    if stray.offloaded:  # it comes last, and sharding renames the layers
+        return work.cause in ("offload", "weight", "buffer", "optimizer-state")
     if "optimizer-state" in (work.cause, stray.kind):
         return work.cause == stray.kind
     if work.cause in BY_DESIGN:

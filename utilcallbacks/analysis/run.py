@@ -286,7 +286,11 @@ class Run:
 
     def _add_placement(self, placement: Placement) -> None:
         self.placement = placement
-        self.on_gpu |= bool(placement.gpu_bytes or placement.strays)
+        # A device map leaves layers on disk also where nothing computes on a GPU.
+        strays = [
+            stray for stray in placement.strays if placement.devices or not stray.by_device_map
+        ]
+        self.on_gpu |= bool(placement.gpu_bytes or strays)
         worst = self.worst_placement
         if worst is None or _stray_bytes(placement) >= _stray_bytes(worst):
             self.worst_placement = placement
@@ -355,5 +359,7 @@ def _outside_pool(window: Window) -> int | None:
     return used - pool if used and pool is not None and used >= pool else None
 
 
-def _stray_bytes(placement: Placement) -> int:
-    return sum(stray.bytes for stray in placement.strays)
+def _stray_bytes(placement: Placement) -> tuple[int, int]:
+    """The bytes that are off the GPU unasked, which count first, and then all of them."""
+    strays = placement.strays
+    return sum(s.bytes for s in strays if not s.offloaded), sum(s.bytes for s in strays)

@@ -38,8 +38,10 @@ def _where_it_runs(run: Run) -> str:
         return "the model's weights could not be read"
     doing = _DOING[run.start.task]
     weights = f"{amount(placement.weights)} weights"
+    shard = None if placement.shard_weights is None else amount(placement.shard_weights)
     if not run.on_gpu:
-        return f"{doing} on the CPU, with {weights}"
+        own = f", of which this rank has {shard}" if shard else ""
+        return f"{doing} on the CPU, with {weights}{own}"
     gpus = [(gpu.device.label, gpu.name or gpu.device.name, gpu.capacity) for gpu in run.gpus] or [
         (label, None, None) for label in placement.devices
     ]
@@ -50,10 +52,14 @@ def _where_it_runs(run: Run) -> str:
     )
     about = "; ".join(filter(None, kinds))
     pct = placement.on_gpu_pct or 0
-    share = "all" if pct == 100 else f"{percent(pct)} of"
-    return plain(
-        f"{doing} on {labels}{f' ({about})' if about else ''}, with {share} {weights} there"
-    )
+    if shard:
+        share = "all" if pct == 100 else percent(pct)
+        there = f"{weights}, sharded: {share} of this rank's {shard} are there"
+    else:
+        there = f"all {weights} there" if pct == 100 else f"{percent(pct)} of {weights} there"
+    if any(stray.offloaded and stray.kind == "weight" for stray in placement.strays):
+        there += " between uses"
+    return plain(f"{doing} on {labels}{f' ({about})' if about else ''}, with {there}")
 
 
 def metrics_line(

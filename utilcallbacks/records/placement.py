@@ -20,13 +20,15 @@ class Device(Part, frozen=True):
 
 
 class Stray(Part, frozen=True):
-    """Tensors of one kind on the CPU, under the outermost layer that has none on the GPU."""
+    """Tensors of one kind off the GPU, under the outermost layer that has none on the GPU."""
 
     kind: TensorKind
     layer: str
     bytes: int
     tensors: int
     offloaded: bool = False  # put there on purpose, as by FSDP
+    by_device_map: bool = False  # left there by Accelerate's device map, and loaded for each call
+    on_disk: bool = False
 
 
 class LayerBytes(Part, frozen=True):
@@ -43,23 +45,25 @@ class Held(Part, frozen=True):
     weight_bytes: int  # with buffers
     gradient_bytes: int  # in a training step
     optimizer_bytes: int
+    paged_bytes: int = 0  # optimizer state in managed memory, which the allocator does not see
 
 
 class Placement(Entry, frozen=True, tag="placement"):
     """The bytes of weights and buffers on the GPU and on the CPU.
 
-    It is recorded at the start, and again when it changes.
+    It is recorded at the start, and again when it changes. The bytes are this rank's.
     """
 
     gpu_bytes: int
-    cpu_bytes: int
-    weights: int  # how many numbers the parameters hold
+    cpu_bytes: int  # with those on disk
+    weights: int  # how many numbers the whole model's parameters stand for
     optimizer_gpu_bytes: int = 0
     devices: tuple[str, ...] = ()  # labels of the accelerators that hold weights
-    strays: tuple[Stray, ...] = ()  # empty when the whole model is on the CPU
+    strays: tuple[Stray, ...] = ()  # of a model on the CPU, only those that are on disk
     layers: tuple[LayerBytes, ...] = ()
     float64_bytes: int = 0
     held: Held | None = None
+    shard_weights: int | None = None  # how many of `weights` this rank has, if they are sharded
 
     @property
     def on_gpu_pct(self) -> float | None:

@@ -21,7 +21,8 @@ are part of the finding. It is a warning even where it costs nothing yet, as it 
   the step.
 - `int32`: TensorFlow computes on large `int32` tensors in host memory, although it places the ops
   on the GPU. Cast to `float32` or `int64`.
-- `offload` (info): FSDP's CPU offload, or `save_on_cpu`. There is no fix: it was asked for.
+- `offload` (info): [offloading](large-models.md#offloading) by FSDP, DeepSpeed, Accelerate or
+  `save_on_cpu`. There is no fix: it was asked for.
 
 `preprocessing`, `text` and `int32` are on the CPU by design, so they are warnings only when their
 measured time is costly. While cheap they are silent, but for your own arithmetic on large `int32`
@@ -44,12 +45,13 @@ from ..analysis.run import Run
 from ..records.findings import Finding, Severity, at
 from ..records.ops import BY_DESIGN, HostWork
 from ..records.thresholds import LIMITS
-from ..records.units import duration, size
+from ..records.units import duration, listed, size
 from .core.context import Candidate, Context
 from .core.rule import Check, Rule, Stage, Topic
 from .core.settling import Progress, if_warning, when_cost_is_clear
 from .shared.launching import exceeds_launching
 from .shared.ops import (
+    TENSOR_NOUNS,
     WRITTEN_TO_CPU_ADVICE,
     Wording,
     groups_of,
@@ -71,7 +73,9 @@ def check(context: Context) -> Iterator[Candidate]:
     for group in groups_of(context, CODE):
         if strays := group.strays:
             amount = size(sum(stray.bytes for stray in strays))
-            message = f"{amount} is offloaded to the CPU on purpose, and copied up when needed."
+            places = sorted({"disk" if stray.on_disk else "the CPU" for stray in strays})
+            kinds = dict.fromkeys(TENSOR_NOUNS[stray.kind] for stray in strays)
+            message = f"{amount} is offloaded to {listed(places)} on purpose: {listed([*kinds])}."
             layer = strays[0].layer if len(strays) == 1 else None
             yield stray_candidate(group, "offload", layer, Wording(message, None))
     yield from work_candidates(context, CODE, lambda group: _with_cost(group, context.run))

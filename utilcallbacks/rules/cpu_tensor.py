@@ -14,6 +14,9 @@ More than three layers of one kind are one finding.
 - `unregistered`: a traced step computes with a module or tensor that `.to()` missed: in a list, a
   dict, a plain attribute or a helper object, or a module outside the model. Use `nn.ModuleList`,
   `nn.ModuleDict`, `register_buffer` or `nn.Parameter`; for a module outside, `.to(device)` once.
+- `device-map`: `device_map="auto"` [left layers](large-models.md#device_map) on the CPU or on
+  disk. They are one finding, which names them with their bytes. Raise `max_memory`, or load the
+  model in fewer bits.
 
 ```python
 # Before
@@ -23,26 +26,30 @@ self.heads = nn.ModuleList(nn.Linear(256, 10) for _ in range(4))
 ```
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ..analysis.op_groups import OpGroup
 from ..records.findings import Finding
+from ..records.placement import Stray
 from ..records.thresholds import LIMITS
 from ..records.units import plural, size
 from .core.context import Candidate, Context
 from .core.rule import Check, Rule, Stage, Subject, Topic
 from .core.settling import Progress, if_warning
-from .shared.ops import Wording, groups_of, how_often, stray_candidate, with_copies, work_candidates
+from .shared.device_map import what_it_left
+from .shared.ops import (
+    TENSOR_NOUNS,
+    Wording,
+    groups_of,
+    how_often,
+    stray_candidate,
+    with_copies,
+    work_candidates,
+)
 
 CODE = "cpu-tensor"
 MAX_NAMED_LAYERS = 3
 
-_NOUNS = {
-    "weight": "weights",
-    "buffer": "buffers",
-    "optimizer-state": "optimizer state",
-    "metric-state": "metric state",
-}
 _ADVICE = {
     "weight": "Create the layer on the GPU with the rest of the model, and remove what moves it or "
     "its inputs to the CPU. If it does not fit there, ignore this finding.",
@@ -58,8 +65,13 @@ _ADVICE = {
 def check(context: Context) -> Iterator[Candidate]:
     """Find the tensors that the model lists on the CPU, and those that only a step shows."""
     for group in groups_of(context, CODE):
-        if group.strays:
-            first = group.strays[0]
+        if not group.strays:
+            continue
+        first = group.strays[0]
+        if first.by_device_map:
+            wording = _describe_device_map(group.strays, context.run.on_gpu)
+            yield stray_candidate(group, "device-map", None, wording)
+        else:
             yield stray_candidate(group, first.kind, first.layer, _describe_strays(group))
     yield from work_candidates(context, CODE, _describe_work)
 
@@ -69,9 +81,8 @@ def _describe_strays(group: OpGroup) -> Wording:
     kind = strays[0].kind
     amount = size(sum(stray.bytes for stray in strays))
     tensors = plural(sum(stray.tensors for stray in strays), "tensor")
-    message = (
-        f"{amount} of {_NOUNS[kind]} ({tensors}) is on the CPU while the model trains on the GPU"
-    )
+    noun = TENSOR_NOUNS[kind]
+    message = f"{amount} of {noun} ({tensors}) is on the CPU while the model trains on the GPU"
     if len(strays) > 1:
         names = ", ".join(stray.layer for stray in strays[:MAX_NAMED_LAYERS])
         message += f", in {len(strays)} layers such as {names}"
@@ -80,6 +91,20 @@ def _describe_strays(group: OpGroup) -> Wording:
     if copies := with_copies(down_bytes, up_bytes):
         message += f"{copies} in a step"
     return Wording(f"{message}.", _ADVICE[kind])
+
+
+def _describe_device_map(strays: Sequence[Stray], on_gpu: bool) -> Wording:
+    message = (
+        f"{what_it_left(strays)} They are loaded in every forward pass, and cannot be trained."
+    )
+    advice = (
+        f"Make room for {size(sum(stray.bytes for stray in strays))} more: raise or drop "
+        "max_memory, or load the model smaller (dtype=torch.bfloat16, or a 4-bit "
+        "quantization_config)."
+    )
+    if on_gpu:
+        advice += ' Then pass device_map={"": 0}, which raises if the model does not fit.'
+    return Wording(message, advice)
 
 
 def _describe_work(group: OpGroup) -> Wording:
@@ -117,7 +142,7 @@ def _subject(finding: Finding) -> Subject:
 
 RULE = Rule(
     code=CODE,
-    causes=(*_ADVICE, "unregistered"),
+    causes=(*_ADVICE, "unregistered", "device-map"),
     checks=(Check(check, Stage.OPS),),
     topic=Topic.PLACEMENT,
     order=20,

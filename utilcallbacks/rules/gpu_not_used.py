@@ -15,15 +15,19 @@ trainer = Trainer(accelerator="gpu")
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from ..capabilities import engine_named, framework_named
 from ..records.environment import Build, DriverError, ListedGpu, Machine
 from ..records.findings import Finding
+from ..records.placement import Stray
 from .core.context import Context
 from .core.rule import Check, Rule, Stage, Topic, one_per_run
 from .core.settling import at_once
+from .shared.device_map import what_it_left
 
 CODE = "gpu-not-used"
 
@@ -63,7 +67,17 @@ def check(context: Context) -> Iterator[Finding]:
     """Find why a run whose weights were never on a GPU is on the CPU."""
     run = context.run
     if run.build and not run.on_gpu:
-        yield explain(run.machine, run.build)
+        finding = explain(run.machine, run.build)
+        strays = run.placement.strays if run.placement else ()
+        # As a warning it is the run's only finding, so it speaks for `cpu-tensor` too.
+        yield _with_device_map(finding, strays) if strays and finding.advice else finding
+
+
+def _with_device_map(finding: Finding, on_disk: Sequence[Stray]) -> Finding:
+    advice = finding.advice
+    if finding.cause == "not-selected":  # a model with layers on disk cannot be moved
+        advice = 'Load it with device_map={"": 0}, in fewer bits if it does not fit on the GPU.'
+    return replace(finding, message=f"{finding.message} {what_it_left(on_disk)}", advice=advice)
 
 
 def explain(machine: Machine | None, build: Build) -> Finding:

@@ -122,6 +122,47 @@ def test_tensors_on_the_cpu_absorb_the_work_that_they_cause(run, expected):
     assert diagnose(run) == expected
 
 
+def left(layer, kib=1, on_disk=False):
+    return Stray("weight", layer, kib << 10, 1, by_device_map=True, on_disk=on_disk)
+
+
+OFFLOADED = Stray("weight", "", 1 << 20, 9, offloaded=True)
+
+
+@table(
+    case(
+        "layers that a device map left, and their loading, are one warning",
+        with_strays(
+            [left("h.9"), left("h.10"), left("h.12"), left("head", 8, on_disk=True)],
+            traced(work("cpu-op/offload", site=None)),
+        ),
+        warning(
+            "cpu-tensor/device-map",
+            says=["3.0 KiB of weights on the CPU (h.9-10: 2.0 KiB, h.12: 1.0 KiB)", "disk (head)"],
+            advises=["11.0 KiB more", "max_memory", 'device_map={"": 0}'],
+        ),
+    ),
+    case(
+        "a CPU op in such a layer has its own fix",
+        with_strays([left("head")], traced(work("cpu-op/cpu-inputs", layer="head"))),
+        warning("cpu-tensor/device-map"),
+        warning("cpu-op/cpu-inputs", line=7),
+    ),
+    case(
+        "layers on disk with no GPU",
+        run_of(placement=replace(ON_CPU, strays=(left("head", on_disk=True),))),
+        warning("cpu-tensor/device-map", says="on disk (head)", never="GPU"),
+    ),
+    case(
+        "a larger offload at another time hides no buffer",
+        with_strays([OFFLOADED], replace(ON_GPU, strays=tuple(buffers(1)))),
+        warning("cpu-tensor/buffer"),
+    ),
+)
+def test_weights_that_a_library_keeps_off_the_gpu(run, expected):
+    assert diagnose(run) == expected
+
+
 @pytest.mark.parametrize(
     ("cause", "detail", "advises", "never"),
     [

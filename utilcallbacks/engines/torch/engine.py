@@ -35,6 +35,7 @@ class TorchEngine(Engine):
         self.modules = modules
         self._optimizers = optimizers
         self._sources = sources
+        self._tensors = tensors.ModelTensors(modules, optimizers)
         self._gpus: Gpus | None = None
         self._compiles = Compiles(self.allocator)
         self._patches = Patches()
@@ -47,7 +48,7 @@ class TorchEngine(Engine):
     @override
     def placement(self) -> Placement | None:
         with private.without_torch_function():
-            return tensors.placement(self.modules, self._optimizers)
+            return self._tensors.placement()
 
     @override
     def devices(self, labels: tuple[str, ...]) -> tuple[Device, ...]:

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from . import private
+from .storage import zero
+from .storage.shard import shard_of
 
 
 def gradient_bytes(weights: Sequence[Any], sparse: set[int], optimizers: Sequence[Any]) -> int:
@@ -41,6 +42,6 @@ def _trained_by(optimizer: Any) -> list[Any]:
 
 
 def _gpu_bytes(tensor: Any) -> int:
-    local = private.local_shard(tensor)
-    is_dense_on_gpu = not local.is_cpu and local.layout == torch.strided
+    local = (zero.shard_of(tensor) or shard_of(tensor)).data
+    is_dense_on_gpu = not (local.is_cpu or local.is_meta) and local.layout == torch.strided
     return int(local.numel() * local.element_size()) if is_dense_on_gpu else 0

@@ -17,6 +17,8 @@ _PEAK_RESETS = (
     "_xpu_resetPeakMemoryStats",
     "_accelerator_resetPeakStats",
 )
+# Levels that torch's wrappers add to a layer's name.
+_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 # Turns torch.compile's frame hook off with None, and returns the one to put back.
 set_compile_hook: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_frame
@@ -41,14 +43,20 @@ def local_shard(tensor: Any) -> Any:
     return stored(tensor, "_local_tensor", tensor)
 
 
+def without_wrappers(name: str) -> list[str]:
+    """Split a module's dotted name, and leave out the levels that the user did not write."""
+    return [part for part in name.split(".") if part and part not in _WRAPPERS]
+
+
 def own_tensors(module: Any) -> tuple[Any, Any]:
     """Return a module's own named parameters and its own named buffers.
 
     The public calls take several times as long.
     """
     own = vars(module)
-    if type(own.get("_parameters")) is dict and type(own.get("_buffers")) is dict:
-        return own["_parameters"].items(), own["_buffers"].items()
+    if isinstance(own.get("_parameters"), dict) and isinstance(own.get("_buffers"), dict):
+        # ZeRO-3's subclass of dict gathers a weight that is looked up.
+        return dict.items(own["_parameters"]), dict.items(own["_buffers"])
     return module.named_parameters(recurse=False), module.named_buffers(recurse=False)
 
 

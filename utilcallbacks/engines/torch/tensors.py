@@ -1,75 +1,112 @@
 """Finds where the weights, buffers, optimizer state and metric state of torch modules are."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from msgspec.structs import replace
 
 from ...records.placement import Placement, TensorKind
+from ...runtime.attributes import own_attributes
 from .. import keras_model
 from ..weights import TensorEntry, summarize
 from . import private
 from .gradients import gradient_bytes
+from .storage import fsdp, hooks, packed, zero
+from .storage.shard import Shard, shard_of
 
 Path = tuple[str, ...]
 
-# Levels that torch's wrappers add to a layer's name.
-_WRAPPERS = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+
+class _Layer(NamedTuple):
+    """A module, with what it takes over from those around it."""
+
+    path: Path
+    module: Any
+    hook: hooks.Hook | None
+    has_device_map: bool
 
 
-def placement(models: Sequence[Any], optimizers: Sequence[Any]) -> Placement | None:
-    """Add up the tensors. A tied weight counts once, and a sharded one by this rank's part."""
-    optimizer_state: list[TensorEntry] = []
-    owners: dict[int, TensorEntry] = {}
-    weights = []
-    sparse: set[int] = set()  # the weights whose gradients are
-    computes_on: set[str] = set()  # by FSDP, for weights that it keeps on the CPU
-    for path, module, offloads_to in _modules(models):
-        for name, kind, tensor in _own_tensors(module):
-            if id(tensor) in owners or not _has_data(tensor):
-                continue
-            target = (offloads_to or _mesh_device(tensor)) if tensor.is_cpu else None
-            if target:
-                computes_on.add(target)
-            owners[id(tensor)] = _entry(path or (name,), kind, tensor, target is not None)
-            if kind == "weight":
+class _Found(NamedTuple):
+    """One tensor of a model."""
+
+    identity: Hashable  # equal for tied weights
+    tensor: Any  # what an optimizer has for it
+    entry: TensorEntry
+
+
+class ModelTensors:
+    """Reads the tensors of some models and their optimizers."""
+
+    def __init__(self, models: Sequence[Any], optimizers: Sequence[Any]) -> None:
+        self._models = models
+        self._optimizers = optimizers
+        self._flat = fsdp.FlatParameters()
+
+    def placement(self) -> Placement | None:
+        """Add up the tensors. A tied weight counts once, and a sharded one by this rank's part."""
+        entries: dict[Hashable, TensorEntry] = {}
+        owners: dict[int, TensorEntry] = {}  # by the `id` of a weight
+        weights = []
+        sparse: set[int] = set()  # the weights whose gradients are
+        for module, (identity, tensor, entry) in self._tensors():
+            entries.setdefault(identity, entry)
+            if entry.kind == "weight" and id(tensor) not in owners:
+                owners[id(tensor)] = entry
                 weights.append(tensor)
                 if vars(module).get("sparse") is True:
                     sparse.add(id(tensor))
-    for optimizer in optimizers:
-        for weight, state in list(getattr(optimizer, "state", {}).items()):
-            if (owner := owners.get(id(weight))) and isinstance(state, dict):
-                optimizer_state += (
-                    _entry(owner.path, "optimizer-state", value, owner.offloaded)
-                    for value in state.values()
-                    if isinstance(value, torch.Tensor) and _has_data(value)
-                )
-    gradients = gradient_bytes(weights, sparse, optimizers)
-    summary = summarize([*owners.values(), *optimizer_state], gradients)
-    return summary and replace(summary, devices=tuple(sorted({*summary.devices, *computes_on})))
+        deepspeed = zero.optimizers_of([*self._models, *self._optimizers], weights)
+        state = dict(_optimizer_state(self._optimizers, owners))
+        state.update(_deepspeed_state(deepspeed))
+        sharded = [n for n in map(zero.gradient_bytes, deepspeed) if n is not None]
+        gradients = sum(sharded) if sharded else gradient_bytes(weights, sparse, self._optimizers)
+        return summarize([*entries.values(), *state.values()], gradients)
+
+    def _tensors(self) -> Iterator[tuple[Any, _Found]]:
+        """Yield each of the models' tensors that has data somewhere, with its module."""
+        layers = list(_layers(self._models))
+        modules = [layer.module for layer in layers]
+        flat = self._flat.shards(modules)
+        resting = fsdp.resting_weights(modules)
+        will_move = self._flat.awaits_first_pass()
+        for layer in layers:
+            module = layer.module
+            shards = flat.get(id(module), {})
+            for name, shard in shards.items():
+                if shard:
+                    entry = _model_entry(layer, name, "weight", shard)
+                    yield module, _Found((id(module), name), shard.weight, entry)
+            for name, kind, own in _own_tensors(module):
+                tensor = resting.get(id(module), {}).get(name, own)
+                if name in shards or (will_move and kind == "buffer" and tensor.is_cpu):
+                    continue
+                if found := _find(layer, name, kind, tensor):
+                    yield module, found
 
 
 def locate(variable: Any) -> keras_model.Location | None:
     """Return where a Keras variable is, or None if it has no data."""
     tensor = keras_model.stored_value(variable)
-    if not isinstance(tensor, torch.Tensor) or not _has_data(tensor):
+    if not _has_data(tensor):
         return None
     return keras_model.Location(() if tensor.device.type == "cpu" else (str(tensor.device),))
 
 
-def _modules(models: Sequence[Any]) -> Iterator[tuple[Path, Any, str | None]]:
-    """Yield each module with its path, and the device that FSDP computes on if it offloads it."""
+def _layers(models: Sequence[Any]) -> Iterator[_Layer]:
     for model in models:
         root = (type(model).__name__,) if len(models) > 1 else ()
-        offloads: dict[str, str | None] = {}
+        by_name: dict[str, _Layer] = {}
         for name, module in model.named_modules():
-            target = offloads.get(name.rpartition(".")[0])
-            if getattr(vars(module).get("cpu_offload"), "offload_params", False):
-                target = str(module.compute_device)
-            offloads[name] = None if target == "cpu" else target
-            path = (part for part in name.split(".") if part and part not in _WRAPPERS)
-            yield (*root, *path), module, offloads[name]
+            outer_name, _, own_name = name.rpartition(".")
+            outer = by_name.get(outer_name)
+            inherited = outer.hook.for_submodule(own_name) if outer and outer.hook else None
+            by_name[name] = _Layer(
+                path=(*root, *private.without_wrappers(name)),
+                module=module,
+                hook=hooks.hook_of(module) or inherited,
+                has_device_map=hooks.has_device_map(module) or bool(outer and outer.has_device_map),
+            )
+        yield from by_name.values()
 
 
 def _own_tensors(module: Any) -> Iterator[tuple[str, TensorKind, Any]]:
@@ -84,23 +121,73 @@ def _own_tensors(module: Any) -> Iterator[tuple[str, TensorKind, Any]]:
 
 
 def _has_data(tensor: Any) -> bool:
-    return not torch.nn.parameter.is_lazy(tensor) and not tensor.is_meta
+    is_tensor = isinstance(tensor, torch.Tensor)
+    return is_tensor and not torch.nn.parameter.is_lazy(tensor) and not tensor.is_meta
 
 
-def _mesh_device(tensor: Any) -> str | None:
-    """Return the GPU that a distributed tensor is computed on, or None for any other tensor."""
-    kind = tensor.device_mesh.device_type if hasattr(type(tensor), "device_mesh") else "cpu"
-    return None if kind == "cpu" else f"{kind}:{getattr(torch, kind).current_device()}"
+def _find(layer: _Layer, name: str, kind: TensorKind, tensor: Any) -> _Found | None:
+    """Describe one of a layer's tensors. Return None if it has no data anywhere."""
+    if _has_data(tensor):
+        shard = zero.shard_of(tensor) or shard_of(tensor)
+        return _Found(id(tensor), tensor, _model_entry(layer, name, kind, shard))
+    if layer.hook is None or not tensor.is_meta:
+        return None
+    source = layer.hook.source_of(name)
+    entry = _model_entry(layer, name, kind, shard_of(tensor))._replace(
+        device=None,
+        computes_on=layer.hook.gpu,
+        offloaded=bool(layer.hook.gpu) and not layer.has_device_map,
+        on_disk=source.on_disk,
+        by_device_map=layer.has_device_map,
+    )
+    return _Found(source.identity, tensor, entry)
 
 
-def _entry(path: Path, kind: TensorKind, tensor: Any, offloaded: bool) -> TensorEntry:
-    local = private.local_shard(tensor)
+def _model_entry(layer: _Layer, name: str, kind: TensorKind, shard: Shard) -> TensorEntry:
+    entry = _entry(layer.path or (name,), kind, shard)
+    if name != "weight" or not (scales := packed.scale_bytes(layer.module, shard.weight)):
+        return entry
+    elements = packed.unpacked_elements(layer.module, shard.weight) or entry.elements
+    return entry._replace(bytes=entry.bytes + scales, elements=elements)
+
+
+def _entry(path: Path, kind: TensorKind, shard: Shard) -> TensorEntry:
+    parts = packed.parts(shard.data)
+    data = parts[0]
+    is_plain = data is shard.data
     return TensorEntry(
         path=path,
         kind=kind,
-        device=None if local.is_cpu else str(local.device),
-        bytes=local.numel() * local.element_size(),
-        elements=tensor.numel(),
-        float64=tensor.dtype == torch.float64,
-        offloaded=offloaded,
+        device=None if data.is_cpu or shard.on_disk else str(data.device),
+        bytes=shard.elements * data.element_size()
+        if is_plain
+        else sum(map(packed.bytes_of, parts)),
+        elements=shard.whole_elements,
+        float64=data.dtype == torch.float64,
+        offloaded=shard.offloads_for is not None,
+        computes_on=shard.offloads_for,
+        on_disk=shard.on_disk,
+        share=shard.elements / shard.whole_elements if shard.whole_elements else 1,
     )
+
+
+def _optimizer_state(
+    optimizers: Sequence[Any], owners: dict[int, TensorEntry]
+) -> Iterator[tuple[int, TensorEntry]]:
+    """Yield the state of the models' weights, each tensor with its `id`: some are shared."""
+    for optimizer in optimizers:
+        for weight, state in list(getattr(optimizer, "state", {}).items()):
+            if (owner := owners.get(id(weight))) and isinstance(state, dict):
+                for tensor in filter(_has_data, state.values()):
+                    entry = _entry(owner.path, "optimizer-state", shard_of(tensor))
+                    if own_attributes(tensor).get("is_paged"):  # CUDA's managed memory
+                        entry = entry._replace(device=owner.device, paged=True)
+                    yield id(tensor), entry._replace(offloaded=owner.offloaded)
+
+
+def _deepspeed_state(optimizers: Sequence[Any]) -> Iterator[tuple[int, TensorEntry]]:
+    """Yield the state of DeepSpeed's optimizers, which is flat and so belongs to no layer."""
+    for optimizer in optimizers:
+        for tensor in filter(_has_data, zero.state_of(optimizer)):
+            entry = _entry((), "optimizer-state", shard_of(tensor))
+            yield id(tensor), entry._replace(offloaded=zero.is_offloaded(optimizer))

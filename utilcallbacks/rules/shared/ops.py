@@ -10,6 +10,12 @@ from ..core.context import Candidate, Context
 
 # Work in this share of traced steps is in every step: one that was cut short may lack it.
 MIN_EVERY_STEP_RATE = 0.9
+TENSOR_NOUNS = {
+    "weight": "weights",
+    "buffer": "buffers",
+    "optimizer-state": "optimizer state",
+    "metric-state": "metric state",
+}
 WRITTEN_TO_CPU_ADVICE = (
     "Create the tensor that the results are written to on the input's device (device=x.device)."
 )
