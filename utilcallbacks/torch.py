@@ -1,10 +1,11 @@
 """The monitor for a hand-written PyTorch loop."""
 
 import os
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
-from typing_extensions import override
+from typing_extensions import Self, override
 
 from .integrations.extras import installed
 from .integrations.passes.block import BlockMonitor
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from torch.nn import Module
     from torch.optim import Optimizer
 
+    from .integrations.passes.loop import PassLoop
+    from .integrations.torch.discovery import Discovery, Evidence
     from .integrations.torch.loop import HandLoop
 
 installed(("torch",), "torch", "torch")
@@ -88,7 +91,7 @@ class GPUMonitor(BlockMonitor):
             is raised into training: a part of the monitor that fails is turned off, and says so.
     """
 
-    _imports = ("integrations.torch.loop",)
+    _imports = ("integrations.torch.loop", "integrations.torch.discovery")
 
     @suggests_options
     def __init__(
@@ -124,6 +127,35 @@ class GPUMonitor(BlockMonitor):
             name=name,
         )
         self._models = Models(model, optimizer)
+        self._discovery: Discovery | None = None  # until a wrapped loader is iterated
+
+    @override
+    def __enter__(self) -> Self:
+        from .integrations.torch.discovery import Discovery
+
+        super().__enter__()
+        self._discovery = Discovery(self)
+        self._discovery.start()
+        # With no optimizer there may never be a sign of a loop, and the GPU is to be read anyway.
+        if not self._models.optimizers and self._models.are_on_gpu:
+            try:
+                self._start()
+            except BaseException as error:
+                self.__exit__(type(error), error, None)
+                raise
+        return self
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_discovery": None}
+
+    @override
+    def _watching_loop(self) -> "PassLoop | None":
+        if self._discovery and self._discovery.thread == threading.get_ident():
+            self._stop_discovery()
+            if (loop := self._found_loop()) and loop.lacks_input:
+                self._end_found()
+        return super()._watching_loop()
 
     @override
     def _follow(self, new_run: NewRun) -> "HandLoop":
@@ -133,4 +165,35 @@ class GPUMonitor(BlockMonitor):
 
     @override
     def _release(self) -> None:
+        self._stop_discovery()
         self._models.release()
+
+    def _stop_discovery(self) -> None:
+        if self._discovery:
+            self._discovery.stop()
+            self._discovery = None
+
+    # What `Discovery` asks of its host.
+
+    def _found_loop(self) -> "HandLoop | None":
+        return cast("HandLoop | None", self._block_loop)
+
+    def _begin_found(self, evidence: "Evidence") -> "HandLoop | None":
+        self._models.add((), [one for one in evidence.optimizers if not self._models.has(one)])
+        if self._awaits_start:
+            self._start()
+        return self._found_loop()
+
+    def _end_found(self) -> None:
+        loop, self._block_loop = self._block_loop, None
+        self._awaits_start = True
+        if loop and self._run:
+            loop.close(failed=False)
+            self._run.finish()
+
+    def _take_optimizer(self, optimizer: Any) -> bool:
+        self._models.add((), [optimizer])
+        return True
+
+    def _stands_aside(self) -> bool:
+        return False

@@ -58,8 +58,10 @@ class InputSupply:
         self.workers = pipeline.workers or 0
         fetch_s = sum(phase.seconds for phase in phases)
         if mode == "train":
-            self.batches, self.cycle_s = recurring_steps(timing)
-            self.batch_wait_s = fetch_s / batches_made_between_steps(timing)
+            per_step = pipeline.batches_per_step or 1
+            steps, self.cycle_s = recurring_steps(timing)
+            self.batches = steps * per_step
+            self.batch_wait_s = fetch_s / batches_made_between_steps(timing) / per_step
         else:
             self.batches = max(sum(phase.waits for phase in phases), 1)
             self.batch_wait_s = fetch_s / self.batches

@@ -1,24 +1,27 @@
 """Gives each run of a script under `utilcallbacks run` a monitor, unless it has its own."""
 
+import atexit
 import copy
 import functools
 import importlib
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any
 
 from ..integrations.calls import calls_of
 from ..integrations.keras.framework import FRAMEWORK as KERAS
+from ..integrations.passes.block import open_blocks
+from ..monitor import launcher
 from ..monitor.base import MonitorBase
-from ..monitor.launcher import requested_metrics
 from ..outputs.console import Console
 from ..records.masking import mask_text
 from ..runtime import clock
 from ..runtime.interrupts import from_signal_handler
 
 _LIGHTNING_METHODS = ("fit", "validate", "test", "predict")
+_TRANSFORMERS_METHODS = ("train", "evaluate", "predict")
 _KERAS_METHODS = {"fit": 5, "evaluate": 6, "predict": 4}  # with the position of `callbacks`
 # A monitor takes milliseconds to start and end, and some scripts call `predict` for each sample.
 _BRIEF_S = 0.5
@@ -26,14 +29,63 @@ _MAX_BRIEF_CALLS = 10
 
 
 def attach(framework: Any) -> None:
-    """Wrap the methods of a module that has just been imported: Keras, or a Lightning namespace."""
-    is_keras = "keras" in framework.__name__
-    owner = getattr(framework, "Model" if is_keras else "Trainer", None)
-    if owner is None:  # it is some other module of that name
-        return
-    wrap = _wrap_keras_method if is_keras else _wrap_lightning_method
-    for name in _KERAS_METHODS if is_keras else _LIGHTNING_METHODS:
-        setattr(owner, name, wrap(getattr(owner, name), framework))
+    """Attach to a module that has just been imported, of those that sitecustomize.py lists."""
+    if framework.__name__ == "torch":
+        if hasattr(framework, "optim"):  # or it is some other module of that name
+            _attach_to_loops()
+    elif framework.__name__.endswith((".data_loader", ".wrappers")):
+        from ..integrations.torch.taps import tap_outer_loaders
+
+        tap_outer_loaders(framework.__name__)
+    elif framework.__name__ == "transformers.trainer":
+        _wrap_methods(framework, "Trainer", _TRANSFORMERS_METHODS, _wrap_transformers_method)
+    elif "keras" in framework.__name__:
+        _wrap_methods(framework, "Model", _KERAS_METHODS, _wrap_keras_method)
+    else:
+        _wrap_methods(framework, "Trainer", _LIGHTNING_METHODS, _wrap_lightning_method)
+
+
+def _attach_to_loops() -> None:
+    """Look for a loop of the script's own. If none is found, say where its model was."""
+    from ..integrations.torch.last_placement import LastPlacement
+    from ..integrations.torch.script import ScriptMonitor
+
+    monitor = ScriptMonitor(on_failing=functools.partial(launcher.leave_note, launcher.FAILING))
+    monitor.attach()
+    placement = LastPlacement()
+    placement.attach()
+    launcher.before_each_run += (monitor.make_way, placement.stop)
+
+    @atexit.register
+    def note_placement() -> None:
+        if sentence := placement.sentence():
+            launcher.leave_note(launcher.PLACEMENT, sentence)
+
+
+def _wrap_methods(
+    framework: Any, class_name: str, names: Iterable[str], wrap: Callable[..., Any]
+) -> None:
+    if owner := getattr(framework, class_name, None):  # or it is some other module of that name
+        for name in names:
+            setattr(owner, name, wrap(getattr(owner, name), framework))
+
+
+def _wrap_transformers_method(method: Callable[..., Any], _: Any) -> Callable[..., Any]:
+    """Wrap a Trainer's method to add a monitor to its callbacks, for that call only."""
+
+    @functools.wraps(method)
+    def monitored(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        handler = trainer.callback_handler
+        monitor = None if _has_monitor(handler.callbacks) else _new_monitor("transformers")
+        if monitor is not None:
+            handler.callbacks = [*handler.callbacks, monitor]
+        try:
+            return method(trainer, *args, **kwargs)
+        finally:
+            if monitor is not None:
+                handler.callbacks = [other for other in handler.callbacks if other is not monitor]
+
+    return monitored
 
 
 def _wrap_lightning_method(method: Callable[..., Any], lightning: Any) -> Callable[..., Any]:
@@ -113,14 +165,15 @@ def _flatten(nested: Any) -> Iterator[Any]:
 
 
 def _has_monitor(callbacks: list[Any]) -> bool:
-    return any(isinstance(callback, MonitorBase) for callback in callbacks)
+    """Whether one is among the callbacks, or has a `with` block round the call."""
+    return bool(open_blocks) or any(isinstance(callback, MonitorBase) for callback in callbacks)
 
 
 def _new_monitor(adapter: str) -> Any:
     """Return the `GPUMonitor` of that public module, or log why there is none and return None."""
     try:
         module = importlib.import_module(f"..{adapter}", __package__)
-        return module.GPUMonitor(metrics=requested_metrics())
+        return module.GPUMonitor(metrics=launcher.requested_metrics())
     except Exception as error:  # such as a framework that is too old: the script must still run
         if from_signal_handler(error):
             raise

@@ -101,12 +101,13 @@ class OutsideWatcher:
                 self._guard.always(Part.RECORD, lambda: path.unlink(missing_ok=True))
         self._sampler.stop()
 
-    def finish(self, code: int, attach_error: str | None) -> None:
+    def finish(self, code: int, attach_error: str | None, placement: str | None = None) -> None:
         """Stop, end the record, and log the summary.
 
         Args:
             code: the command's exit code, or minus the signal that ended it.
             attach_error: why a Python script in the command got no monitor, if one did not.
+            placement: where the model of a script was, in which no loop was found.
         """
         if self._superseded():
             self.abandon()
@@ -117,7 +118,7 @@ class OutsideWatcher:
             self._sampler.reading.wait(_DRIVER_TIMEOUT_S)
         self._sampler.stop()
         self._guard.always(Part.LAST_READINGS, self._end_record, code)
-        self._guard.always(Part.LOG, self._log_summary, attach_error)
+        self._guard.always(Part.LOG, self._log_summary, attach_error, placement)
 
     def _watch(self) -> None:
         """Poll the driver's lists of processes, on the background thread."""
@@ -238,7 +239,7 @@ class OutsideWatcher:
             use = run.uses.get(label, GpuUse(label))
             self._console.log(prefix + outside.gpu_line(gpu, use, self._gaps[label]))
 
-    def _log_summary(self, attach_error: str | None) -> None:
+    def _log_summary(self, attach_error: str | None, placement: str | None) -> None:
         run = self._recorder.run
         self._log_gpus()
         for finding in diagnose(run, self._guard.run):
@@ -248,7 +249,9 @@ class OutsideWatcher:
                 self._console.log(text.finding_lines(finding), logging.WARNING)
         if not run.gpus:
             self._console.log(outside.no_gpu_line(None if self._aggregator else self._machine))
-        if attach_error:
+        if placement:
+            self._console.log(plain(f"{mask_text(placement)} {outside.NO_LOOP}"))
+        elif attach_error:
             advice = "Install utilcallbacks for that Python, which must be 3.10 or later."
             line = f"Placement was not seen: {mask_text(attach_error)}. {advice}"
             self._console.log(plain(line))

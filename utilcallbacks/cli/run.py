@@ -24,9 +24,9 @@ def add_parser(subparsers: Subparsers) -> None:
         "run",
         usage="%(prog)s [OPTIONS] -- COMMAND...",
         help="monitor a training script, or any program, with no change to it",
-        description="Give each Lightning or Keras run in COMMAND a GPUMonitor. For any other "
-        "program, report the busy time, idle gaps and memory of the GPUs that it uses. Input, "
-        "output, signals and the exit code pass through.",
+        description="Give each PyTorch loop, and each Lightning, Keras or Hugging Face Trainer "
+        "run in COMMAND a GPUMonitor. For any other program, report the busy time, idle gaps and "
+        "memory of the GPUs that it uses. Input, output, signals and the exit code pass through.",
     )
     parser.add_argument("--output-dir", metavar="DIR", help="write a record there, for `report`")
     parser.add_argument(
@@ -72,9 +72,13 @@ def _run_and_watch(child: PosixChild | WindowsChild, command: list[str], options
         except CommandError:
             watch.abandon()
             raise
-        note = mailbox / _UNATTACHED
-        watch.finish(code, note.read_text(errors="replace") if note.exists() else None)
-    return code or int(watch.has_failed)
+        watch.finish(code, _note(mailbox, _UNATTACHED), _note(mailbox, launcher.PLACEMENT))
+        return code or int(watch.has_failed or _note(mailbox, launcher.FAILING) is not None)
+
+
+def _note(mailbox: Path, name: str) -> str | None:
+    note = mailbox / name
+    return note.read_text(errors="replace") if note.exists() else None
 
 
 def _parse_options(arguments: argparse.Namespace) -> Options:

@@ -10,7 +10,10 @@ from .layout import plain
 from .metrics import IDLE_BELOW_PCT
 
 _MIN_GAP_S = 0.15  # one of the driver's readings, less its jitter
-NOT_SEEN = "Placement was not seen: that takes a Lightning or Keras fit, or a GPUMonitor."
+NOT_SEEN = "Placement was not seen: that takes a PyTorch model, a Keras fit or a GPUMonitor."
+NO_LOOP = (
+    "Not seen: its steps, ops and input, as no DataLoader fed it and no optimizer kept stepping."
+)
 
 
 @dataclass

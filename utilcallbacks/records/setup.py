@@ -59,6 +59,7 @@ class Pipeline(Entry, frozen=True, tag="pipeline"):
     planned_steps: int | None = None  # in each, if the user has set that
     epoch_hook: Site | None = None  # a PyDataset's own `on_epoch_end` or `on_epoch_begin`
     reads_ahead: bool = False  # a pass's first fetch makes two batches, and its last makes none
+    batches_per_step: int | None = None  # where a loop fetches several before it works on any
     blocking_upload: bool = False  # Accelerate moves each batch, and was not told `non_blocking`
 
     def passes(self, epochs: int | None) -> float | None:

@@ -1,11 +1,15 @@
 """The parts of a small hand-written loop whose GPU time is known."""
 
+import contextlib
+
 import pytest
 import torch
 from torch import nn
 
 from tools.device import DEVICE, gpu
 from tools.small_fit import loader  # noqa: F401
+from utilcallbacks.integrations.torch.discovery import Discovery
+from utilcallbacks.integrations.torch.script import ScriptMonitor
 
 
 class Job:
@@ -44,6 +48,26 @@ def nothing_compiled():
 
     torch.compiler.reset()
     counters.clear()
+
+
+@contextlib.contextmanager
+def found_runs():
+    """Watches its body as `utilcallbacks run` does a script. Gives a list of the runs' reports."""
+    reports = []
+
+    class Keeping(ScriptMonitor):
+        def _keep_report(self, report):
+            super()._keep_report(report)
+            reports.append(report)
+
+    monitor = Keeping(on_failing=lambda: None)
+    discovery = Discovery(monitor)
+    discovery.start()
+    try:
+        yield reports
+    finally:
+        discovery.stop()
+        monitor.end()
 
 
 def counts(report):

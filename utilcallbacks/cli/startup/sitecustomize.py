@@ -10,7 +10,17 @@ and the standard library, and imports the package only once a framework has been
 import os
 import sys
 
-_FRAMEWORKS = ("lightning.pytorch", "pytorch_lightning", "keras", "tf_keras")
+_FRAMEWORKS = (
+    "torch",
+    "accelerate.data_loader",
+    "lightning.fabric.wrappers",
+    "lightning_fabric.wrappers",
+    "lightning.pytorch",
+    "pytorch_lightning",
+    "transformers.trainer",
+    "keras",
+    "tf_keras",
+)
 
 
 def _attach(module):

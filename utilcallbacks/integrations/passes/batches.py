@@ -1,6 +1,6 @@
 """The stand-ins for a loader and its iterator, through which a hand-written loop is followed."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
@@ -9,7 +9,7 @@ from typing_extensions import override
 from ...runtime.finalizers import when_dropped
 
 if TYPE_CHECKING:
-    from .loop import Pass, PassLoop
+    from .loop import PassLoop
 
 _Batch = TypeVar("_Batch")
 
@@ -18,6 +18,13 @@ class _Monitor(Protocol):
     """What `Batches` needs of its `GPUMonitor`."""
 
     def _watching_loop(self) -> "PassLoop | None": ...
+
+
+class _Watcher(Protocol):
+    """What fetches the batches of a pass, and hears when the loop has left it."""
+
+    def next(self, current: Any, batches: Iterator[Any], /) -> Any: ...
+    def leave(self, current: Any, /) -> None: ...
 
 
 class _StandIn:
@@ -84,22 +91,30 @@ class Batches(_StandIn, Generic[_Batch]):
         return Batches, (self._monitor, self._target, self._validation)
 
     def _start(self, is_iterator: bool) -> Iterator[_Batch]:
+        start: Callable[[Any], Iterator[_Batch]] = (
+            (lambda batches: batches) if is_iterator else iter
+        )
         if loop := self._monitor._watching_loop():
-            return _Iterator(loop, *loop.new_pass(self._target, self._validation, is_iterator))
-        batches: Iterator[_Batch] = self._target if is_iterator else iter(self._target)
-        return batches
+            return WatchedIterator(loop, *loop.new_pass(self._target, self._validation, start))
+        return start(self._target)
 
 
-class _Iterator(_StandIn, Iterator[Any]):
+class WatchedIterator(_StandIn, Iterator[Any]):
     """Stands in for a loader's iterator. Python drops it at `break`, and so the monitor hears."""
 
     __slots__ = ("__dict__", "__weakref__", "_finalizer", "_loop", "_pass")
 
-    def __init__(self, loop: "PassLoop", current: "Pass", batches: Iterator[Any]) -> None:
+    def __init__(self, loop: _Watcher, current: object, batches: Iterator[Any]) -> None:
         self._loop = loop
         self._pass = current
         self._target = batches
         self._finalizer = when_dropped(self, partial(_leave, loop, current, self._target))
+
+    @property  # type: ignore[misc]
+    @override
+    def __class__(self) -> type:
+        """For `isinstance`."""
+        return type(self._target)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return next, (iter([self._target]),)  # a copy is the loader's own iterator
@@ -109,7 +124,7 @@ class _Iterator(_StandIn, Iterator[Any]):
         return self._loop.next(self._pass, self._target)
 
 
-def _leave(loop: "PassLoop", current: "Pass", batches: Iterator[Any]) -> None:
+def _leave(loop: _Watcher, current: object, batches: Iterator[Any]) -> None:
     """Tells the loop that its iterator was dropped.
 
     `batches` is an argument so that an interrupt's traceback keeps it. Otherwise the interrupt

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 _Batch = TypeVar("_Batch")
 
+open_blocks: set[int] = set()  # the `id` of each monitor that is in its `with` block
+
 
 class BlockMonitor(MonitorBase["PassLoop"]):
     """Makes each `with` block one fit, which starts when a wrapped loader is first iterated."""
@@ -43,6 +45,7 @@ class BlockMonitor(MonitorBase["PassLoop"]):
         self._report = None
         self._awaits_start = True
         self._entered_by = _caller()
+        open_blocks.add(id(self))
         return self
 
     @delays_interrupts  # a `break` out of the last loop leads straight here
@@ -60,6 +63,7 @@ class BlockMonitor(MonitorBase["PassLoop"]):
             self._close(interruption)
             raise
         finally:
+            open_blocks.discard(id(self))
             self._entered_by = None
             self._block_loop = None
             raise_held()

@@ -1,10 +1,11 @@
 """Follows a hand-written loop from when it asks for batches: a step lasts until it asks again."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from ...monitor.loggers import Loggers
 from ...monitor.run_monitor import RunMonitor
@@ -12,6 +13,7 @@ from ...records.base import Mode
 from ...records.findings import FindingError
 from ...runtime.guard import Part
 from .log_function import LogFunction
+from .read_ahead import ReadAhead
 
 
 @dataclass(eq=False)
@@ -20,11 +22,11 @@ class Pass:
 
     loader: Iterable[Any]
     validation: bool  # the user has said so
-    is_iterator: bool = False  # the user calls `next` on the loader itself, and never `iter`
     made_at: int = 0  # how many passes had begun by then
     mode: Mode | None = None  # once it has begun
     number: int = 0
     batches: int = 0
+    has_run_out: bool = False
 
 
 class PassLoop:
@@ -41,13 +43,14 @@ class PassLoop:
         self._pid = os.getpid()
         self._leading: dict[Mode, Pass] = {}
         self._lengths: dict[Mode, int] = {}  # of the latest whole pass; `len` is the user's code
-        self._passes_begun = 0
+        self.passes_begun = 0
         self._epochs = 0
         self._epoch_first_step = 0
         self._in_step: Pass | None = None  # whose step is under way
         self._batch: object = None
         self._failure: FindingError | None = None
         self._loggers = Loggers()
+        self._read_ahead = ReadAhead()
 
     def log_to(self, log: Callable[[dict[str, float]], object]) -> None:
         """Has `log` called with the metrics of each epoch and of each interim line."""
@@ -60,16 +63,16 @@ class PassLoop:
         self._run.start()
 
     def new_pass(
-        self, loader: Iterable[Any], validation: bool, is_iterator: bool
+        self, loader: Iterable[Any], validation: bool, start: Callable[[Any], Iterator[Any]]
     ) -> tuple[Pass, Iterator[Any]]:
-        """Starts the loader, and with it its workers. Returns the pass, and its batches."""
-        new = Pass(loader, validation, is_iterator, made_at=self._passes_begun)
+        """Calls `start(loader)`, which may start workers. Returns the pass, and its batches."""
+        new = Pass(loader, validation, made_at=self.passes_begun)
         if validation or self._validates(new):
             phase = self._run.phase("input", "validation")
         else:
             phase = self._run.phase("epoch-start")
         with phase:
-            return new, cast(Iterator[Any], loader) if is_iterator else iter(loader)
+            return new, start(loader)
 
     def next(self, current: Pass, batches: Iterator[Any]) -> Any:
         """Ends the open step, fetches a batch, and begins its step. May raise `FindingError`."""
@@ -79,6 +82,8 @@ class PassLoop:
         if current is not self._in_step and not self._take_lead(current):
             with self._fetching:
                 return next(batches)
+        if current is self._in_step and current.mode == "train":
+            self._note_read_ahead(current)
         self._end_step()
         guessed_validation = current.mode == "validation" and not current.validation
         if guessed_validation and self._guessed_wrong():
@@ -88,8 +93,9 @@ class PassLoop:
             with self._fetching:
                 batch = next(batches)
         except StopIteration:
-            self._end_pass(current, whole=True)
+            self._run_out(current)
             raise
+        current.batches += 1
         self._begin_step(current, batch)
         return batch
 
@@ -103,7 +109,7 @@ class PassLoop:
         try:
             if self._in_step is left:
                 self._cut_step_short()
-            self._end_pass(left, whole=False)
+            self._end_pass(left, whole=left.has_run_out)
         except FindingError as error:  # a finalizer cannot raise
             self._failure = error
 
@@ -140,6 +146,10 @@ class PassLoop:
         """Whether the open training step is known to have done no work."""
         return False
 
+    def _is_traceable(self, current: Pass) -> bool:
+        """Whether the training step that begins now may be traced."""
+        return self._read_ahead.expects_work and not current.has_run_out
+
     # Passes, epochs and steps.
 
     def _is_watched(self) -> bool:
@@ -173,23 +183,60 @@ class PassLoop:
         self._end_validation()
         if mode == "train" or "train" not in self._leading:
             self._end_epoch()
-        self._passes_begun += 1
+        self.passes_begun += 1
         current.mode = mode
-        current.number = self._passes_begun
+        current.number = self.passes_begun
         self._leading[mode] = current
-        run.describe_input(mode, lambda: current.loader, batches=self._lengths.get(mode))
+        if mode == "train":
+            self._read_ahead.pass_begin()
+        self._describe(current, mode)
         if mode == "validation":
             run.validation_begin()
         elif not run.in_epoch():
             self._epoch_first_step = run.steps_done("train")
             run.epoch_begin(self._epochs)
 
+    def _describe(self, current: Pass, mode: Mode) -> None:
+        per_step = self._read_ahead.per_step if mode == "train" else 1
+        self._run.describe_input(
+            mode,
+            lambda: current.loader,
+            batches=math.ceil(self._lengths.get(mode, 0) / per_step),
+            batches_per_step=per_step if per_step > 1 else None,
+        )
+
     def _begin_step(self, current: Pass, batch: object) -> None:
         self._before_step(current, batch)
         self._in_step = current
         self._batch = batch
-        current.batches += 1
-        self._run.step_begin(current.mode or "train", batch)
+        traceable = current.mode == "validation" or self._is_traceable(current)
+        self._run.step_begin(current.mode or "train", batch, traceable)
+
+    def _note_read_ahead(self, current: Pass) -> None:
+        """Drops the open training step if, as expected, the loop has only gathered its batch."""
+        ahead = self._read_ahead
+        if self._step_is_empty():
+            if not ahead.expects_work:
+                self._run.step_abandon()
+            ahead.idle += 1
+            return
+        if ahead.idle and not ahead.has_worked:
+            self._run.trace_again()
+        per_step = ahead.per_step
+        ahead.note_work()
+        if ahead.per_step != per_step:
+            self._describe(current, "train")
+
+    def _run_out(self, current: Pass) -> None:
+        """Ends the pass, or begins a last step for the batches that the loop still holds."""
+        has_last_step = (
+            current.mode == "train" and self._read_ahead.holds_batches and not current.has_run_out
+        )
+        current.has_run_out = True
+        if has_last_step:
+            self._begin_step(current, None)
+        else:
+            self._end_pass(current, whole=True)
 
     def _end_step(self) -> None:
         current, self._in_step = self._in_step, None

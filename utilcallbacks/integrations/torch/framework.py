@@ -2,4 +2,6 @@
 
 from ...capabilities import Framework
 
-FRAMEWORK = Framework(name="loop", has_loggers=False, runs_user_code_between_epochs=True)
+FRAMEWORK = Framework(
+    name="loop", packages=("accelerate",), has_loggers=False, runs_user_code_between_epochs=True
+)

@@ -52,6 +52,9 @@ class PassKind:
             return True
         return False
 
+    def validation_end(self) -> None:
+        self._watched_weights = []
+
     def note_training(self, loader: Any) -> None:
         """Learns what training looks like here. Call it after the first step of an epoch."""
         if torch.is_grad_enabled():

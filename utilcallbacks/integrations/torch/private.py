@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...runtime.attributes import stored
+from ...runtime.attributes import own_attributes, stored
 
 # What `torch.save` calls, under whatever name the user has imported it.
 SAVE_INTERNALS = (("torch.serialization", "_save"), ("torch.serialization", "_legacy_save"))
@@ -30,15 +30,37 @@ def has_compiled() -> bool:
     return any(counters.get(name) for name in ("frames", "stats"))
 
 
+def may_compile() -> bool:
+    """Whether anything has been given to torch.compile, which compiles it at its first call."""
+    backends = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {})
+    return has_compiled() or any(backend is not None for backend in backends.values())
+
+
 def is_compiled(module: Any) -> bool:
     """Whether it comes from `torch.compile(module)`, or has had `module.compile()`."""
-    return uncompiled(module) is not module or stored(module, "_compiled_call_impl") is not None
+    parts = submodule(module, "_orig_mod"), stored(module, "_compiled_call_impl")
+    return any(part is not None for part in parts)
 
 
-def uncompiled(module: Any) -> Any:
-    """The module that `torch.compile` was given."""
-    inner = submodule(module, "_orig_mod")
-    return module if inner is None else inner
+def wrapped(module: Any) -> Any:
+    """The module within what `torch.compile` or Fabric's `setup` returned. None for any other."""
+    inner = (submodule(module, name) for name in ("_orig_mod", "_forward_module"))
+    return next((one for one in inner if one is not None), None)
+
+
+def is_initialized(module: Any) -> bool:
+    """Whether `Module.__init__` has run, or a copy has been given its state."""
+    return "_modules" in own_attributes(module)
+
+
+def children(module: Any) -> list[Any]:
+    """A module's own submodules, without a call of any method that its class may override."""
+    return [child for child in vars(module)["_modules"].values() if child is not None]
+
+
+def hold(module: Any, tensors: list[Any]) -> None:
+    """Makes these a module's weights, whether or not each is a `Parameter`."""
+    module._parameters.update((f"weights[{index}]", tensor) for index, tensor in enumerate(tensors))
 
 
 def submodule(module: Any, name: str) -> Any:

@@ -15,6 +15,10 @@ from ..core.registry import rule_for, rules
 from .busy import how_busy
 
 TOO_SHORT = "Too short to judge its speed."
+_NO_STEPS = (
+    "its steps, and so their speed, ops and input. Wrap what the loop runs over in monitor.epoch()"
+)
+_NO_LOADER = "the wait for input, as no DataLoader fed the steps"
 _MAX_UNSEEN = 3
 _ENDINGS = {"failed": "Stopped by {error}.", "interrupted": "Interrupted.", "finished": ""}
 
@@ -35,7 +39,7 @@ def verdict(run: Run, findings: Sequence[Finding], job: Sequence[RankSummary] = 
         sentences.append(_held_back_by(top, job))
     elif warnings:
         sentences.append(f"{plural(len(warnings), 'warning')}.")
-    elif run.on_gpu and not IdleTimeModel(run, run.pooled).judged:
+    elif run.on_gpu and not IdleTimeModel(run, run.pooled).judged and not _missed_steps(run):
         sentences.append(TOO_SHORT)
     sentences.append(_how_judged(run))
     if run.suspended_s:
@@ -135,8 +139,18 @@ def _held_back_by(top: Finding, job: Sequence[RankSummary]) -> str:
     return f"Held back most by {top.code}{cause}{on}{cost}."
 
 
+def _missed_steps(run: Run) -> bool:
+    """Whether a hand-written loop ran for long enough to judge, and no step of it was seen."""
+    has_failed = run.end is not None and run.end.outcome == "failed"
+    is_long = run.elapsed_s >= LIMITS.min_steady_s
+    has_steps = run.warm_up.steps or run.steady.steps or run.pipelines
+    return run.framework.runs_user_code_between_epochs and is_long and not (has_steps or has_failed)
+
+
 def _not_seen(run: Run) -> str:
-    unseen = run.unseen[:_MAX_UNSEEN]
+    unseen = [_NO_STEPS] if _missed_steps(run) else run.unseen[:_MAX_UNSEEN]
+    if run.framework.runs_user_code_between_epochs and not run.steady.input_seen:
+        unseen.append(_NO_LOADER)
     if any(gpu.unanswered for gpu in run.gpus):
         unseen.append("the card's readings, as its driver had not answered")
     return f"Not seen: {'; '.join(unseen).rstrip('.')}." if unseen else ""

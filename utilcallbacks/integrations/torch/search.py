@@ -1,0 +1,103 @@
+"""Finds a script's models among the objects of the process."""
+
+import gc
+import math
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import chain, compress, starmap
+from typing import Any
+
+import torch
+
+from ...engines.torch.private import own_tensors, without_torch_function
+from ...runtime import clock
+from . import private
+
+_FREE_SEARCHES = 16
+_MAX_TIME_SHARE = 0.02  # after those: a script may make an optimizer for each sample
+
+
+class ModelSearch:
+    """A search takes some tens of milliseconds. It calls none of the user's code."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._allowed_at = -math.inf
+
+    @property
+    def is_allowed(self) -> bool:
+        return self._count < _FREE_SEARCHES or clock.now() >= self._allowed_at
+
+    def trained_by(self, optimizers: Sequence[Any]) -> list[Any]:
+        """The fewest whole models that hold the weights of these optimizers."""
+        wanted = {id(weight) for optimizer in optimizers for weight in weights_of(optimizer)}
+        found = []
+        candidates = [(model, set(map(id, weights_in(model)))) for model in self._whole_models()]
+        for model, weights in sorted(candidates, key=lambda pair: -len(pair[1] & wanted)):
+            if weights & wanted:
+                found.append(model)
+                wanted -= weights
+        return found
+
+    def holding(self, module_id: int | None) -> list[Any]:
+        """The model that a module is a part of. With no module, the likeliest model."""
+        models = [
+            model
+            for model in self._whole_models()
+            if module_id is None or module_id in map(id, _modules_in(model))
+        ]
+        return sorted(models, key=_likelihood)[-1:]
+
+    def _whole_models(self) -> list[Any]:
+        """The modules with weights that are part of no other, and before any graph of one."""
+        began = clock.now()
+        modules = _all_modules()
+        parts = {id(part) for module in modules for part in private.children(module)}
+        models = [module for module in modules if id(module) not in parts and weights_in(module)]
+        self._count += 1
+        self._allowed_at = began + (clock.now() - began) / _MAX_TIME_SHARE
+        return sorted(models, key=lambda model: issubclass(type(model), torch.fx.GraphModule))
+
+
+def weights_of(optimizer: Any) -> list[Any]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def weights_in(model: Any) -> list[Any]:
+    named = (pair for module in _modules_in(model) for pair in own_tensors(module)[0])
+    return list({id(weight): weight for _, weight in named if weight is not None}.values())
+
+
+def is_on_gpu(weight: Any) -> bool:
+    with without_torch_function():
+        return not weight.is_cpu and not weight.is_meta
+
+
+def _modules_in(model: Any) -> Iterable[Any]:
+    modules, seen = [model], {id(model)}
+    for module in modules:  # it grows by each one's children
+        for child in private.children(module):
+            if id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return modules
+
+
+def _likelihood(model: Any) -> tuple[bool, int]:
+    weights = weights_in(model)
+    with without_torch_function():
+        return any(map(is_on_gpu, weights)), sum(weight.numel() for weight in weights)
+
+
+def _all_modules() -> list[Any]:
+    """Builtins alone do this, so no other thread runs while the list of all objects exists.
+
+    That list may hold a tuple which another thread is still building, and could then not resize.
+    """
+    objects: list[Any] = []
+    is_module = partial(type.__subclasscheck__, torch.nn.Module)
+    fill = map(objects.extend, starmap(gc.get_objects, [()]))
+    select = compress(objects, map(is_module, map(type, objects)))
+    empty = starmap(objects.clear, [()])
+    found = list(chain(fill, select, empty))  # all three run here, in this order
+    return [module for module in found if module is not None and private.is_initialized(module)]
