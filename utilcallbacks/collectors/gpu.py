@@ -51,6 +51,7 @@ class GpuAggregator:
         self._suspensions: deque[tuple[float, float]] = deque(maxlen=_MAX_SUSPENSIONS)
         self._epoch = self._totals_from(started)
         self._interim = self._totals_from(started)
+        self._row = self._totals_from(started)
 
     def steady_from(self, at: float) -> None:
         """The warm-up ended at this time."""
@@ -80,7 +81,7 @@ class GpuAggregator:
             self._use(reader, taken, start, end)
             for reader, taken in zip(readers, readings, strict=True)
         )
-        for totals in (self._epoch, self._interim):
+        for totals in (self._epoch, self._interim, self._row):
             totals.count_utilization(readers, now - _SETTLED_AFTER_S)
         return GpuWindow(
             round(measured_s, 5), round(busy_s, 5), uses, self._moments(end, readings, peak)
@@ -100,6 +101,12 @@ class GpuAggregator:
         """Returns them for the time since the last call, or since the epoch began."""
         metrics = self._interim.read(self._sampler.readers, now)
         self._interim = self._totals_from(now)
+        return metrics
+
+    def row(self, now: float) -> dict[str, GpuMetrics]:
+        """Returns them for the time since the last call, whichever epochs that spans."""
+        metrics = self._row.read(self._sampler.readers, now)
+        self._row = self._totals_from(now)
         return metrics
 
     def leave_out(self, start: float, end: float) -> None:
@@ -159,8 +166,8 @@ class GpuAggregator:
     def _use(self, reader: GpuReader, readings: list[Reading], start: float, end: float) -> GpuUse:
         label = reader.gpu.device.label
         for reading in readings:
-            self._epoch.add_reading(label, reading)
-            self._interim.add_reading(label, reading)
+            for totals in (self._epoch, self._interim, self._row):
+                totals.add_reading(label, reading)
         if not readings and reader.latest:
             readings = [reader.latest._replace(seconds=0)]
         slowed = [reading for reading in readings if reading.is_slowed]
