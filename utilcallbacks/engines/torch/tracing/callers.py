@@ -32,6 +32,11 @@ _FRAME_KINDS: dict[str, dict[str, _FrameKind]] = {
         r"/ops/operation\.py|/traceback_utils\.py|/backend/torch/layer\.py": "thin",
         "": "keras-op",
     },
+    "transformers": {
+        r"/trainer\.py:(_inner_training_loop|_run_epoch|evaluation_loop)$": "loop",
+        # Generation reads each token from the GPU by design.
+        r"/transformers/(trainer\w*\.py|generation/)": "framework",
+    },
     "lightning": _LIGHTNING,
     "pytorch_lightning": _LIGHTNING,
     "lightning_fabric": {r"/wrappers\.py": "thin", "": "framework"},

@@ -194,6 +194,8 @@ def _as_wait(event: Event, flow: Flow) -> HostWork | None:
     caller = event.caller
     if caller.role not in ("user", "library") or event.wait in (None, "kernel"):
         return None
+    if caller.role == "library" and caller.site is None:  # a ready-made model in a ready-made loop
+        return None
     if event.forward is not None:  # its forward op has the same line and the same fix
         return None
     if event.wait == "upload" and (flow.elements > 1 or flow.is_batch or caller.through_keras):
