@@ -123,6 +123,12 @@ class TorchTracer(Tracer):
         step = self._stop(failed)
         if step is None:
             return None
+        try:
+            return self._read(step, failed)
+        finally:
+            step.layers.clear()  # its hooks are in a cycle, which would keep the model for a while
+
+    def _read(self, step: _Step, failed: bool) -> Trace | None:
         follow_up = step.mode in self._follow_up_modes
         self._follow_up_modes.discard(step.mode)
         # Whatever the cause was, it may have been the tracing, and would then come with each trace.
