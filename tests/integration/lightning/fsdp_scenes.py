@@ -13,6 +13,7 @@ from tools.device import DEVICE, gpu
 from utilcallbacks.torch import GPUMonitor
 
 HERE = torch.device(DEVICE, RANK)
+OFFLOAD = fsdp.CPUOffload(offload_params=True)
 
 gpu.trainer_kwargs(devices=2)["accelerator"].setup_device(HERE)
 gpu.set_busy_collectives(True)
@@ -35,11 +36,22 @@ def _sharded(**options):
     return net
 
 
-def _train(seen, net, steps=8, gpu_s=0.002):
+def _flat(net, **options):
+    """Only the last layer has a wrapper of its own. The first is in the outermost one's."""
+    last = net[-1]
+    return fsdp.FullyShardedDataParallel(
+        net,
+        device_id=HERE,
+        auto_wrap_policy=lambda module, recurse, nonwrapped_numel: recurse or module is last,
+        **options,
+    )
+
+
+def _train(seen, net, steps=8, gpu_s=0.002, watched=None, fault=lambda h: h):
     optimizer = torch.optim.Adam(net.parameters())
-    with GPUMonitor(net, optimizer) as seen.monitor:
+    with GPUMonitor(watched or net, optimizer) as seen.monitor:
         for batch in seen.monitor.epoch(loader(steps)):
-            loss = net(batch.to(HERE)).square().mean()
+            loss = fault(net(batch.to(HERE))).square().mean()
             gpu.launch(gpu_s)
             optimizer.zero_grad()
             loss.backward()
@@ -59,8 +71,51 @@ def flat(seen):
 
 
 def flat_offloaded(seen):
-    offload = fsdp.CPUOffload(offload_params=True)
-    _train(seen, fsdp.FullyShardedDataParallel(_net(), device_id=HERE, cpu_offload=offload))
+    _train(seen, fsdp.FullyShardedDataParallel(_net(), device_id=HERE, cpu_offload=OFFLOAD))
+
+
+def flat_original(seen):
+    _train(seen, _flat(_net(), use_orig_params=True))
+
+
+def wrapped_from_outside(seen):
+    net = _net()
+    _train(seen, _flat(net), watched=net)
+
+
+def offloaded_from_outside(seen):
+    net = _net()
+    net.register_buffer("scale", torch.ones(16))
+    _train(seen, _flat(net, use_orig_params=True, cpu_offload=OFFLOAD), watched=net)
+
+
+def left_whole(seen):
+    """The outermost module keeps its whole weights after a pass with no backward."""
+    net = _net().to(HERE)
+    fsdp.fully_shard(net, mesh=init_device_mesh(DEVICE, (2,)), reshard_after_forward=False)
+    with torch.no_grad():
+        net(torch.ones(16, device=HERE))
+        with GPUMonitor(net) as seen.monitor:
+            for batch in seen.monitor.validation(loader(2)):
+                net(batch.to(HERE))
+
+
+def _train_with_faults(seen, wrapped, layer):
+    wrapped(torch.ones(16, device=HERE)).sum().backward()  # in which FSDP moves the buffers
+    layer.register_buffer("scale", torch.ones(16))
+    layer.register_forward_hook(lambda layer, _, h: h * layer.scale.to(HERE))
+    _train(seen, wrapped, fault=lambda h: h.cpu().cumsum(1).to(HERE))
+
+
+def offloaded_with_faults(seen):
+    net = _sharded(offload_policy=fsdp.CPUOffloadPolicy())
+    _train_with_faults(seen, net, net[1])
+
+
+def flat_offloaded_with_faults(seen):
+    net = _net()
+    layer = net[1]
+    _train_with_faults(seen, _flat(net, cpu_offload=OFFLOAD), layer)
 
 
 def straggler(seen):

@@ -7,8 +7,12 @@ from tests.integration.kit import find, run_script, untimed_warnings, whole
 from tests.integration.kit_job import Job, lines
 from tests.marks import not_on_simcuda
 
-SCENES = ("sharded", "offloaded", "flat", "flat_offloaded")
-WEIGHT_BYTES = 4 * 2 * (16 * 16 + 16)
+SHARDED = ("sharded", "flat", "flat_original", "wrapped_from_outside")
+OFFLOADED = ("offloaded", "flat_offloaded", "offloaded_from_outside")
+FAULTY = ("offloaded_with_faults", "flat_offloaded_with_faults")
+SCENES = (*SHARDED, *OFFLOADED, *FAULTY, "left_whole")
+WEIGHTS = 2 * (16 * 16 + 16)
+WEIGHT_BYTES = 4 * WEIGHTS
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +21,7 @@ def job(tmp_path_factory):
 
 
 @pytest.mark.simulated
-@pytest.mark.parametrize("scene", ["sharded", "flat"])
+@pytest.mark.parametrize("scene", SHARDED)
 def test_each_rank_counts_its_shard(job, scene):
     first, second = job[scene]
     assert first.report.run.placement.gpu_bytes == WEIGHT_BYTES / 2
@@ -27,7 +31,7 @@ def test_each_rank_counts_its_shard(job, scene):
 
 
 @pytest.mark.simulated
-@pytest.mark.parametrize("scene", ["offloaded", "flat_offloaded"])
+@pytest.mark.parametrize("scene", OFFLOADED)
 def test_offloaded_weights_are_one_info_line(job, scene):
     first, second = job[scene]
     offload = find(whole(first.report), "cpu-op/offload")
@@ -35,6 +39,36 @@ def test_offloaded_weights_are_one_info_line(job, scene):
     assert len(lines(first, "[cpu-op]")) == 1
     assert first.report.verdict.ran_on == "gpu"
     assert untimed_warnings(first.report) == second.log == []
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("scene", [*SHARDED, *OFFLOADED, "left_whole"])
+def test_the_log_has_the_whole_model_and_the_ranks_share(job, scene):
+    for seen in job[scene]:
+        placement = seen.report.run.placement
+        assert (placement.weights, placement.shard_weights) == (WEIGHTS, WEIGHTS / 2)
+    first_line = " ".join(job[scene][0].log[0].split())
+    assert "with 544 weights, sharded" in first_line
+    assert "this rank's 272" in first_line
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("scene", SHARDED)
+def test_memory_is_the_ranks_own(job, scene):
+    for seen in job[scene]:
+        held = seen.report.run.placement.held
+        assert held.weight_bytes == held.gradient_bytes == WEIGHT_BYTES / 2
+        assert held.optimizer_bytes == WEIGHT_BYTES  # Adam's two averages
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("scene", FAULTY)
+def test_faults_beside_offloading_are_found(job, scene):
+    report = whole(job[scene][0].report)
+    assert sorted(untimed_warnings(report)) == ["cpu-op/cpu-inputs", "cpu-tensor/buffer"]
+    buffer = find(report, "cpu-tensor/buffer")
+    assert (buffer.layer, buffer.message[:15]) == ("1", "64 B of buffers")
+    assert find(report, "cpu-op/offload").severity == "info"
 
 
 @pytest.mark.simulated

@@ -37,6 +37,12 @@ _FRAME_KINDS: dict[str, dict[str, _FrameKind]] = {
         # Generation reads each token from the GPU by design.
         r"/transformers/(trainer\w*\.py|generation/)": "framework",
     },
+    "deepspeed": {
+        r"/runtime/(zero|swap_tensor|\w+offload|zenflow)/|/ops/\w+/cpu_": "offload",
+        "": "framework",
+    },
+    "accelerate": {r":set_module_tensor_to_device$|/utils/offload\.py": "offload"},
+    "torchao": {r"/cpu_offload\.py": "offload"},
     "lightning": _LIGHTNING,
     "pytorch_lightning": _LIGHTNING,
     "lightning_fabric": {r"/wrappers\.py": "thin", "": "framework"},

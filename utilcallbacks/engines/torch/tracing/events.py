@@ -22,8 +22,8 @@ Kind = Literal[
 ]
 # Why the host waits. "upload" is a blocking copy; "kernel" is a wait that no caller can avoid.
 Wait = Literal["scalar-read", "data-dependent-shape", "explicit", "upload", "kernel"]
-# Whose code asked for an op. "offload" is torch moving tensors on purpose, as FSDP does, and
-# "backward" is the autograd engine.
+# Whose code asked for an op. "offload" is a library moving tensors on purpose, as FSDP does,
+# and "backward" is the autograd engine.
 Role = Literal["user", "library", "framework", "loader", "offload", "backward"]
 HolderKind = Literal[
     "weight",

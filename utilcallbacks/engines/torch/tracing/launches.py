@@ -149,6 +149,8 @@ class LaunchCounter:
         if turns < MIN_TURNS and len(place.ops) < _MIN_IN_LIBRARY_CALL:
             return None
         library = self._sources.library(call.code.co_filename)
+        if library == "deepspeed":  # its hooks and loops are how it shards
+            return None
         inside = None
         if library is None:
             line = line_at(call.code, place.by_offset.most_common(1)[0][0])

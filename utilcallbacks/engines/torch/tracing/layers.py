@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ....runtime.attributes import stored
 from ... import keras_model
+from ..private import without_wrappers
 
 
 class Layer(NamedTuple):
@@ -48,7 +49,7 @@ def modules_in(outer: Any) -> Iterator[Any]:
 
 def _modules(root: Layer) -> Iterator[Layer]:
     for name, module in root.module.named_modules():
-        name = ".".join(part for part in name.split(".") if part != "_orig_mod")
+        name = ".".join(without_wrappers(name))
         yield Layer(root.path_of(name) if name else root.path, module, keras=False)
 
 

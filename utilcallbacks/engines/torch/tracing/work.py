@@ -102,12 +102,13 @@ def _merged(work: Iterable[HostWork], key: Callable[[HostWork], object]) -> list
 
 
 def _as_offload(flow: Flow) -> HostWork | None:
-    """Return the flow as work if torch offloads its data on purpose."""
+    """Return the flow as work if a library offloads its data on purpose."""
     copies = [event for event in flow.copies if event.caller.role == "offload"]
     if not copies or flow.elements <= LIMITS.small_change_elements:
         return None
     # Every saved tensor and shard has a line of its own, but there is one setting behind them.
-    return replace(flow.work("cpu-op", "offload", copies[0]), site=None, related=(), layer=None)
+    work = flow.work("cpu-op", "offload", copies[0])
+    return replace(work, op=None, site=None, related=(), layer=None, library=None)
 
 
 def _as_cpu_tensor(flow: Flow) -> HostWork | None:
