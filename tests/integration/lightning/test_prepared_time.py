@@ -5,7 +5,7 @@ import time
 import pytest
 from torch.utils.data import DataLoader
 
-from tests.integration.kit import name
+from tests.integration.kit import find, name
 from tests.integration.kit_time import about, blamed, in_virtual_time, needs_two_cores, silent
 from tests.integration.lightning.prepared_kit import (
     Loop,
@@ -69,3 +69,15 @@ def test_with_that_advice_the_host_code_is_hidden():
     step = loop.step
     loop.step = lambda index, batch: host_work(batch) or step(index, batch)
     silent(loop.train())
+
+
+def test_fabrics_log_reads_the_gpu_for_the_users_line():
+    loop = Loop("fabric", batches(100), gpu_s=GPU_S)
+
+    def log_and_work(loss):
+        loop.runner.log("loss", loss)
+        host_work(loss)
+
+    report = loop.train(after_step=log_and_work)
+    blamed(report, "host-sync/scalar-read")
+    assert find(report, "host-sync").source == 'loop.runner.log("loss", loss)'

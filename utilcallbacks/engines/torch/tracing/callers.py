@@ -12,7 +12,11 @@ _FrameKind = Role | Literal["thin", "keras-op", "keras-layer", "loop", "intercep
 
 # The first match on "path:function" gives the kind of a package's frame. A "thin" frame only passes
 # the call on, and a "loop" frame is outside the step.
-_LIGHTNING: dict[str, _FrameKind] = {r"/loops/|/trainer/trainer\.py": "loop", "": "framework"}
+_LIGHTNING: dict[str, _FrameKind] = {
+    r"/loops/|/trainer/trainer\.py": "loop",
+    r"/fabric\.py:(log|log_dict|print)$|fabric/utilities/apply_func\.py": "thin",
+    "": "framework",
+}
 _FRAME_KINDS: dict[str, dict[str, _FrameKind]] = {
     "torch": {
         r"/autograd/\w+\.py:(_engine_run_backward|backward|grad)$": "backward",
@@ -45,7 +49,7 @@ _FRAME_KINDS: dict[str, dict[str, _FrameKind]] = {
     "torchao": {r"/cpu_offload\.py": "offload"},
     "lightning": _LIGHTNING,
     "pytorch_lightning": _LIGHTNING,
-    "lightning_fabric": {r"/wrappers\.py": "thin", "": "framework"},
+    "lightning_fabric": {r"/wrappers\.py": "thin", **_LIGHTNING},
     **{
         package: {"": "thin"}
         for package in (STDLIB, GENERATED, "utilcallbacks", "lightning_utilities", "einops")
