@@ -13,6 +13,7 @@ from typing import Any, Literal, ParamSpec
 
 from ..records.masking import mask_text
 from ..rules import codes
+from ..runtime.folders import absolute
 
 _Arguments = ParamSpec("_Arguments")
 
@@ -67,7 +68,7 @@ def _folder(name: str, value: Any) -> Path | None:
         raise TypeError(f"{name} must be a path or None, not {value!r}.")
     if "://" in os.fspath(value):
         raise ValueError(f"{name} must be a local folder, not {mask_text(os.fspath(value))!r}.")
-    path = Path(os.path.abspath(os.path.expanduser(value)))
+    path = absolute(os.path.expanduser(value))
     if os.path.isfile(path):
         raise ValueError(f"{name} must be a folder, but {os.fspath(value)!r} is a file.")
     return path
