@@ -129,9 +129,13 @@ def check_validation(context: Context) -> Iterator[Candidate]:
         message += f" Its DataLoader starts {plural(pipeline.workers, 'worker')} anew each time."
         advice = context.run.framework.persistent_workers_advice
     elif steady.validation_s - start_s < timing.steps * (steady.step_s or 0):
-        message += " Keras sets its input up anew each time, however little data there is."
-        gap = max(round(steady.epoch_starts / steady.validations), 1)
-        advice = f"Pass validation_freq={RARER_VALIDATION * gap} to fit."
+        rarer = RARER_VALIDATION * max(round(steady.epoch_starts / steady.validations), 1)
+        if context.run.framework.runs_user_code_between_epochs:
+            message += " Its input is set up anew each time."
+            advice = f"Validate only once in {rarer} epochs."
+        else:
+            message += " Keras sets its input up anew each time, however little data there is."
+            advice = f"Pass validation_freq={rarer} to fit."
         gain_s = max(steady.validation_s, start_s) * (1 - 1 / RARER_VALIDATION)
     else:
         return  # the finding about long validations has the same fix
@@ -209,11 +213,13 @@ def _known_cause(timing: IdleTimeModel, is_closing: bool) -> Explanation | None:
     run = timing.run
     pipeline = run.pipeline("train")
     if is_closing and pipeline.kind == "tf.data":
+        how = " and pass steps_per_epoch to fit"
+        if run.framework.runs_user_code_between_epochs:
+            how = ", call iter() on it once, and take each epoch's batches with itertools.islice"
         return Explanation(
             "iterator-teardown",
             "The time goes to closing the last epoch's iterator.",
-            "End the dataset with repeat() and pass steps_per_epoch to fit, so that one iterator "
-            "serves every epoch.",
+            f"End the dataset with repeat(){how}, so that one iterator serves every epoch.",
         )
     if pipeline.workers and pipeline.kind == "dataloader" and not pipeline.persistent:
         return Explanation(

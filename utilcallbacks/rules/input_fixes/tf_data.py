@@ -48,11 +48,10 @@ def _stage_fixes(supply: InputSupply) -> Iterator[Fix]:
         )
     if pipeline.python_stage:
         yield from line_fixes(supply, known_cures_only=True)
-        yield Fix(
-            "write that stage with TensorFlow ops, or run it in separate processes, as a "
-            "keras.utils.PyDataset with use_multiprocessing=True does",
-            supply.wait_s,
-        )
+        fix = "write that stage with TensorFlow ops, or run it in separate processes"
+        if not supply.timing.run.framework.runs_user_code_between_epochs:  # only `fit` starts them
+            fix += ", as a keras.utils.PyDataset with use_multiprocessing=True does"
+        yield Fix(fix, supply.wait_s)
         return
     if pipeline.per_sample_map and (supply.sample_s or MAX_OVERHEAD_S) < MAX_OVERHEAD_S:
         parse = ", parsing with tf.io.parse_example" if pipeline.parses_examples else ""
