@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..records.base import Mode, Site
 from ..records.ops import Sync
@@ -58,7 +58,12 @@ def sync_points(
         seconds = sum(sample.seconds for sample in group) if point.site else point.blocked_s
         if seconds >= min_blocked_s:
             points.insert(_index_for(point, points), point)
-    return _uploads(run, mode, phases, min_blocked_s, follows_a_sync=bool(points)) + points
+    uploads = _uploads(run, mode, phases, min_blocked_s, follows_a_sync=bool(points))
+    if not run.pipeline(mode).reads_ahead:
+        return uploads + points
+    # Such a loader copies one batch before it waits for the next, so the copy ends the step.
+    last = Sync("upload", gpu_ops=trace.gpu_ops if trace else 0, after_backward=True)
+    return points + [replace(upload, sync=last) for upload in uploads]
 
 
 def _uploads(

@@ -57,8 +57,9 @@ def _joint_wait(context: Context, waits: Sequence[Candidate]) -> Candidate:
     cost = context.cost_of(waits)
     names = listed(list(dict.fromkeys(_name(wait) for wait in rest)))
     every = "both" if len(waits) == 2 else f"all {len(waits)}"
+    by_design = all(wait.by_design for wait in waits)
     joint = first.revised(
-        severity=severity(cost) or "info",
+        severity=severity(cost / 2 if by_design else cost) or "info",  # as for each alone
         cost=cost,
         message=f"{first.finding.message} It also waits for {names}, and would only wait longer "
         "there if this alone were fixed.",
@@ -69,7 +70,7 @@ def _joint_wait(context: Context, waits: Sequence[Candidate]) -> Candidate:
         works=[work for wait in waits for work in wait.works],
         samples=[sample for wait in waits for sample in wait.samples],
         syncs=[point for wait in waits for point in wait.syncs],
-        by_design=all(wait.by_design for wait in waits),
+        by_design=by_design,
         is_quiet=False,
         explains_step=True,
     )

@@ -37,7 +37,8 @@ _GRAD_SCALER = SyncCause(
 _NAN_FILTER = SyncCause(
     name="scalar-read",
     what="The Trainer reads each loss from the GPU to see whether it is finite",
-    advice="Set logging_nan_inf_filter=False in TrainingArguments. Only the logged loss changes.",
+    advice="Set logging_nan_inf_filter=False in TrainingArguments, and logging_steps to 10 or "
+    "more. Only the logged loss changes.",
     title="logging_nan_inf_filter",
 )
 
