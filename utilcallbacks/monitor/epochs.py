@@ -83,7 +83,7 @@ class EpochMetrics:
         """Returns the metrics of the windows since the last call, which trained on `tokens`."""
         now = self._windows.closed_at
         stretch = self._windows.take_row()
-        metrics = self._metrics(stretch, self._gpu.epoch_so_far(now) or {}, now - self._row_from)
+        metrics = self._metrics(stretch, self._gpu.row(now) or {}, now - self._row_from)
         self._row_from = now
         return self._job.epoch(metrics | token_metrics(stretch, tokens)).logged
 

@@ -25,6 +25,9 @@ _MAX_TICK_S = 1.0
 _CHECK_SHARE = 0.25
 _MIN_CHECK_S = 0.5
 _MAX_CHECK_S = 30.0
+# A row takes about a millisecond, so those that follow one within this gap repeat it.
+_ROW_SHARE = 0.05
+_MAX_ROW_GAP_S = 0.25
 _DRIVER_OVERDUE_S = 5.0
 _URGENTLY_READ_EPOCHS = 2
 
@@ -74,6 +77,9 @@ class Scheduler:
         self._model_read_at_step: int | None = None
         self._epoch_line: str | None = None  # of the epoch that has ended, until it is logged
         self._epoch_needs_rules = False
+        self._row: Metrics = {}
+        self._row_due = 0.0  # in steps
+        self._row_tokens = 0
 
     def start(self) -> None:
         """Logs the first line, if the driver answers in time."""
@@ -127,7 +133,15 @@ class Scheduler:
         return self._guard.run(Part.EPOCH_METRICS, self._metrics_so_far) or {}
 
     def metrics_since_last_row(self, tokens: int) -> Metrics:
-        return self._guard.run(Part.EPOCH_METRICS, self._close_row, tokens) or {}
+        """When a row is due follows from the job's step time, so that all ranks agree on it."""
+        self._row_tokens += tokens
+        done = self._done["train"]
+        if done >= self._row_due:
+            tokens, self._row_tokens = self._row_tokens, 0
+            self._row = self._guard.run(Part.EPOCH_METRICS, self._close_row, tokens) or {}
+            if (step_ms := self._row.get("gpu/step_ms") or 0) > 0:
+                self._row_due = done + min(_ROW_SHARE * done, 1e3 * _MAX_ROW_GAP_S / step_ms)
+        return self._row
 
     def finish(self, failed: bool) -> None:
         """Takes the last readings. An epoch that an error has cut short gets a last row."""

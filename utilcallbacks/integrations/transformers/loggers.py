@@ -37,7 +37,7 @@ class TrainerLoggers(Loggers):
         """Counts padding too: leaving it out would mean reading the mask from the GPU."""
         values = getattr(batch, "data", batch)  # a tokenizer's `BatchEncoding` holds a dict
         ids = dict.get(values, "input_ids") if isinstance(values, dict) else None
-        if type(ids) is torch.Tensor:
+        if ids is not None and type(ids) is torch.Tensor:
             self._tokens += ids.numel()
 
     @override
