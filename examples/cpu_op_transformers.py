@@ -8,6 +8,7 @@ import tempfile
 from typing import Any
 
 import torch
+from torch.nn.functional import cross_entropy
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 from utilcallbacks.transformers import GPUMonitor
@@ -24,10 +25,8 @@ def main() -> None:
     def next_token_loss(outputs: Any, labels: torch.Tensor, **counts: Any) -> torch.Tensor:
         logits = outputs.logits[:, :-1].transpose(1, 2)
         if fixed:
-            return torch.nn.functional.cross_entropy(logits, labels[:, 1:])
-        return torch.nn.functional.cross_entropy(logits.cpu(), labels[:, 1:].cpu()).to(
-            labels.device
-        )
+            return cross_entropy(logits, labels[:, 1:])
+        return cross_entropy(logits.cpu(), labels[:, 1:].cpu()).to(labels.device)
 
     torch.manual_seed(0)
     counting = (torch.randint(VOCABULARY, (512, 1)) + torch.arange(LENGTH)) % VOCABULARY
@@ -39,10 +38,9 @@ def main() -> None:
             args=TrainingArguments(
                 output_dir=folder,
                 num_train_epochs=1,
-                gradient_accumulation_steps=2,
                 learning_rate=0.01,
                 optim="adamw_torch",
-                logging_steps=16,
+                logging_steps=32,
                 save_strategy="no",
                 report_to="none",
                 disable_tqdm=True,

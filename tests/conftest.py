@@ -22,6 +22,8 @@ from tests.virtual.fixtures import virtual_clock, virtual_time  # noqa: E402, F4
 PROCESS = pytest.StashKey[Path | None]()
 RUN_WITH = "run it with: "
 
+os.environ.setdefault("USE_TF", "0")  # or transformers 4 has no Trainer beside Keras 3
+
 
 class SkippedFile(pytest.File):
     """A test file that is not imported, as it needs another process."""

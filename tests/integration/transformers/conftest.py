@@ -6,7 +6,6 @@ import pytest
 @pytest.fixture(autouse=True)
 def fresh_device(monkeypatch, tmp_path):
     """Accelerate takes the tests' device, and each Trainer writes into a folder of its own."""
-    pytest.importorskip("accelerate")
     from accelerate.state import AcceleratorState, GradientState
 
     from tools import device

@@ -1,10 +1,13 @@
 """Placement and ops under the Trainer, however it has wrapped the model."""
 
 import pytest
+import torch
 from peft import LoraConfig, get_peft_model
+from torch._dynamo.utils import counters
 
-from tests.integration.kit import find, untimed_warnings
-from tests.integration.transformers.trainer_kit import Net, Tokens, gpt2, on_the_cpu, train
+from tests.integration.kit import find, untimed_warnings, whole
+from tests.integration.transformers.trainer_kit import Net, Tokens, gpt2, make, on_the_cpu, train
+from utilcallbacks.transformers import GPUMonitor
 
 PLANTED = "return torch.cumsum(hidden.cpu(), 1).to(hidden.device)"
 
@@ -33,3 +36,46 @@ def test_a_healthy_fit_is_traced_and_silent(model, accumulation):
     assert untimed_warnings(report) == []
     assert report.verdict.ran_on == "gpu"
     assert [trace.on_gpu_pct for trace in report.run.traces.values()] == [100, 100]
+
+
+def test_a_cpu_op_below_lora_is_the_users_line_and_no_librarys():
+    model = get_peft_model(Net(fault=on_the_cpu), LoraConfig(target_modules=["head"]))
+    report = train(model, remove_unused_columns=False)
+    assert untimed_warnings(report) == ["cpu-op/cpu-inputs"]
+    assert find(report, "cpu-op").source == PLANTED
+
+
+def test_a_ready_made_model_in_the_trainers_loop_has_no_line_of_the_users():
+    report = train(lora())
+    assert [sync.site for sync in report.run.traces["train"].syncs if sync.site] == []
+    assert report.run.work() == []
+
+
+def test_a_compiled_model_is_compiled_no_more_often():
+    def graphs(callbacks):
+        torch.compiler.reset()
+        counters.clear()
+        arguments = {"torch_compile": True, "torch_compile_backend": "eager"}
+        make(callbacks=callbacks, gradient_accumulation_steps=2, **arguments).train()
+        return counters["stats"]["unique_graphs"]
+
+    monitor = GPUMonitor()
+    assert graphs([monitor]) == graphs([]) > 0
+    assert untimed_warnings(whole(monitor.report)) == []
+    assert monitor.report.verdict.ran_on == "gpu"
+
+
+@pytest.mark.parametrize("task", ["evaluate", "predict"])
+def test_a_pass_by_itself_is_a_run(task):
+    monitor = GPUMonitor()
+    getattr(make(Net(fault=on_the_cpu), callbacks=[monitor]), task)(Tokens(6))
+    report = whole(monitor.reports[task])
+    assert find(report, "cpu-op").source == PLANTED
+    assert report.run.end.outcome == "finished"
+    assert report.run.warm_up.steps + report.run.steady.steps == 5  # it sees none before a hook
+
+
+def test_use_cpu_is_named(monkeypatch):
+    monkeypatch.delenv("ACCELERATE_TORCH_DEVICE")
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "false")  # which TrainingArguments may set
+    assert "use_cpu=True" in find(train(use_cpu=True), "gpu-not-used").advice

@@ -7,10 +7,12 @@ import pytest
 
 from tests.integration.kit_lightning import QUIET, Net, loader
 from tests.integration.transformers.trainer_kit import make
+from tests.marks import needs
 
 pytestmark = pytest.mark.simulated  # they use no GPU
 
 MODULES = ["lightning", "keras", "torch", "transformers"]
+ASKS_FOR_A_HOOK = needs("lightning", "2.6", "may refuse the class before it asks for a hook")
 
 
 def monitor_of(module):
@@ -48,7 +50,7 @@ def added_to_transformers(monitor):
 @pytest.mark.parametrize(
     ("module", "give"),
     [
-        (module, give)
+        pytest.param(module, give, marks=[ASKS_FOR_A_HOOK] if give is to_lightning else [])
         for module in MODULES
         for give in (to_lightning, to_keras, to_transformers, added_to_transformers)
         if not give.__name__.endswith(module)

@@ -270,6 +270,16 @@ def computing(capability, idle_s=0, placement=ON_GPU, **trace):
         info("slow-path/precision", advises="bf16"),
     ),
     case(
+        "under Hugging Face's Trainer",
+        run_of(
+            gpu(capability=(8, 0)),
+            traced(float32_matmul_flops=1.1e11),
+            training(),
+            adapter="transformers",
+        ),
+        info("slow-path/precision", advises="bf16=True in TrainingArguments"),
+    ),
+    case(
         "on Turing",
         computing((7, 5), float32_matmul_flops=1.1e11),
         info("slow-path/precision", advises="float16"),
