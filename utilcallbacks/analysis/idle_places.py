@@ -21,6 +21,7 @@ _PHASES: dict[PhaseKind, str] = {
 }
 _COMPONENTS: dict[Component | None, str] = {
     "optimizer": "the optimizer",
+    "offloading": "offloading",
     "grad-scaler": "GradScaler",
     "progress-bar": "the progress bar",
 }

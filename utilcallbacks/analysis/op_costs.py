@@ -58,6 +58,8 @@ def places_of(timing: IdleTimeModel, work: HostWork) -> list[Place]:
 
 def samples_of(timing: IdleTimeModel, work: HostWork) -> list[Sampled]:
     """The stack samples that fell on the lines of this work."""
+    if work.cause == "offload":
+        return _offloading_samples(timing)
     lines = [site for site in (work.site, *work.related) if site]
     if work.code == "host-sync" or work.cause == "download":
         is_own_read = work.code == "host-sync" and work.count > 1 and not work.library
@@ -79,6 +81,14 @@ def samples_of(timing: IdleTimeModel, work: HostWork) -> list[Sampled]:
         # A library is called by a line that does much else, the rest of the model perhaps.
         and (not work.library or sample.waits)
     ]
+
+
+def _offloading_samples(timing: IdleTimeModel) -> list[Sampled]:
+    """It has no line. An optimizer whose state is offloaded computes on the CPU, so is a part."""
+    strays = timing.run.placement.strays if timing.run.placement else ()
+    has_state = any(stray.offloaded and stray.kind == "optimizer-state" for stray in strays)
+    parts = ("offloading", "optimizer") if has_state else ("offloading",)
+    return [sample for sample in timing.sampled if sample.stack.inside in parts]
 
 
 def _is_bare_code(sample: Sampled) -> bool:

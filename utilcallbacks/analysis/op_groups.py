@@ -205,5 +205,7 @@ def _total_cost(group: Iterable[SeenWork], cost_of: CostOf) -> float | None:
     for work in (seen.work for seen in group):
         if (cost := cost_of(work)) is not None:
             line = (work.site.file, work.site.line) if work.site else work.key
+            if work.cause == "offload":  # its samples are those of the whole group
+                return cost
             by_line[line] = max(cost, by_line.get(line, 0.0))
     return min(sum(by_line.values()), 1.0) if by_line else None

@@ -14,6 +14,7 @@ Mode = Literal["train", "validation"]
 Component = Literal[
     "backward",
     "optimizer",
+    "offloading",  # moving weights or gradients that are kept off the GPU
     "grad-scaler",
     "progress-bar",  # reading the values that it shows
     "logger",  # reading the values that it is given

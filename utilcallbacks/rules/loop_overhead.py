@@ -193,7 +193,12 @@ def check_garbage_collection(context: Context) -> Iterator[Candidate]:
 def check_empty_cache(context: Context) -> Iterator[Candidate]:
     """Find repeated calls to `empty_cache`."""
     timing = context.timing
-    samples = [sample for sample in timing.sampled if sample.stack.activity == "empty-cache"]
+    samples = [
+        sample
+        for sample in timing.sampled
+        # Accelerate calls it for each weight that it loads.
+        if sample.stack.activity == "empty-cache" and sample.stack.inside != "offloading"
+    ]
     if not context.run.on_gpu or not recurs(samples):
         return
     hot = max(samples, key=lambda sample: sample.seconds).stack

@@ -18,6 +18,9 @@ _COMPONENTS: dict[str, Component] = {
     r"/core/module\.py:__to_tensor$": "logged-number",
     r"/torch/autograd/__init__\.py:(backward|grad)$": "backward",
     r"/torch/optim/|/keras/src/(backend/torch/)?optimizers/": "optimizer",
+    r"/deepspeed/runtime/zero/\w+\.py:step$": "optimizer",
+    r"/deepspeed/runtime/(swap_tensor/|zero/.*:\w*(offload|from_gpu))": "offloading",
+    r"/accelerate/(hooks\.py:(pre|post)_forward$|utils/offload\.py)": "offloading",
     r"/eager/execute\.py:": "graph",
     # Lightning runs the step as a closure, from within the optimizer and the scaler.
     r"/loops/optimization/|/plugins/precision/": "loop",

@@ -10,6 +10,7 @@ from tests.unit.rules.builder import (
     info,
     line,
     run_of,
+    sample,
     table,
     traced,
     training,
@@ -160,6 +161,39 @@ OFFLOADED = Stray("weight", "", 1 << 20, 9, offloaded=True)
     ),
 )
 def test_weights_that_a_library_keeps_off_the_gpu(run, expected):
+    assert diagnose(run) == expected
+
+
+LOADING = traced(work("cpu-op/offload", site=None))
+CPU_OPTIMIZER = training(sample("code", 5, line(9), library="deepspeed", inside="optimizer"))
+
+
+@table(
+    case(
+        "a device map costs the time in its hooks",
+        with_strays(
+            [left("head")],
+            LOADING,
+            training(
+                sample("code", 3, line(9), library="transformers", inside="offloading"),
+                sample("empty-cache", 2, line(9), library="transformers", inside="offloading"),
+            ),
+        ),
+        warning("cpu-tensor/device-map", 0.5),
+    ),
+    case(
+        "an offloaded optimizer's time is the offloading's",
+        with_strays([replace(STATE, offloaded=True)], LOADING, CPU_OPTIMIZER),
+        info("cpu-op/offload", 0.5),
+    ),
+    case(
+        "another optimizer's is not",
+        with_strays([OFFLOADED], LOADING, CPU_OPTIMIZER),
+        warning("host-code", 0.5, line=9),
+        info("cpu-op/offload", 0),
+    ),
+)
+def test_the_time_that_they_take_is_no_finding_of_its_own(run, expected):
     assert diagnose(run) == expected
 
 

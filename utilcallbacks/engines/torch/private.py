@@ -40,7 +40,8 @@ def peak_resets() -> list[tuple[Any, str]]:
 
 def local_shard(tensor: Any) -> Any:
     """Return this rank's part of a distributed tensor. The public `to_local` is an autograd op."""
-    return stored(tensor, "_local_tensor", tensor)
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return tensor if is_plain else stored(tensor, "_local_tensor", tensor)
 
 
 def without_wrappers(name: str) -> list[str]:

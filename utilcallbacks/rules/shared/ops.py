@@ -16,6 +16,8 @@ TENSOR_NOUNS = {
     "optimizer-state": "optimizer state",
     "metric-state": "metric state",
 }
+# What the idle ledger calls the causes that have no line.
+_NAMES: dict[str | None, str] = {"offload": "offloading", "device-map": "device_map"}
 WRITTEN_TO_CPU_ADVICE = (
     "Create the tensor that the results are written to on the input's device (device=x.device)."
 )
@@ -60,7 +62,7 @@ def work_candidates(
             cost=group.cost,
             **at(work.site),
         )
-        yield Candidate(finding, works=group.works, explains_step=True)
+        yield Candidate(finding, works=group.works, name=_NAMES.get(work.cause), explains_step=True)
 
 
 def library_cure(library: str) -> str | None:
@@ -88,7 +90,7 @@ def stray_candidate(group: OpGroup, cause: str, layer: str | None, wording: Word
         cost=group.cost,
         **at(use.site if use else None),
     )
-    return Candidate(finding, works=group.works, explains_step=True)
+    return Candidate(finding, works=group.works, name=_NAMES.get(cause), explains_step=True)
 
 
 def in_which_steps(group: OpGroup) -> str:
