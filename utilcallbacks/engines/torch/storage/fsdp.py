@@ -9,6 +9,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 from ....runtime.attributes import own_attributes, stored
 from .. import private
@@ -22,7 +23,8 @@ class FlatParameters:
     """Reads the flat parameters of `FullyShardedDataParallel`, each of which has a *handle*."""
 
     def __init__(self) -> None:
-        self._handles: dict[int, Any] = {}  # by `id`
+        # By `id`. A script may delete its model to free the memory.
+        self._handles: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._has_searched = False
 
     def shards(self, modules: Sequence[Any]) -> Shards:

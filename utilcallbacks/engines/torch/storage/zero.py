@@ -35,15 +35,18 @@ def shard_of(weight: Any) -> Shard | None:
 
 def optimizers_of(owners: Iterable[Any], weights: Sequence[Any]) -> list[Any]:
     """Find DeepSpeed's optimizers, inside these engines and wrappers or from the weights."""
-    found = [
-        own.get("_z3_optimizer", own.get("_zero_optimizer")) for own in map(own_attributes, weights)
-    ]
+    found = list(map(_optimizer_of, weights))
     for owner in owners:
         for _ in range(_MAX_WRAPPERS):
             found.append(owner)
             owner = own_attributes(owner).get("optimizer")
     distinct = {id(one): one for one in found}.values()
     return [one for one in distinct if not own_attributes(one).keys().isdisjoint(_MASTERS)]
+
+
+def is_stepped_by(weight: Any, optimizer: Any) -> bool:
+    """Whether ZeRO has this optimizer work on a copy of the weight."""
+    return own_attributes(_optimizer_of(weight)).get("optimizer") is optimizer
 
 
 def is_offloaded(optimizer: Any) -> bool:
@@ -78,3 +81,8 @@ def gradient_bytes(optimizer: Any) -> int | None:
     if own.get("partition_gradients"):  # ZeRO-2
         return int(sum(own["partition_size"]) * own["gradient_accumulation_dtype"].itemsize)
     return None
+
+
+def _optimizer_of(weight: Any) -> Any:
+    own = own_attributes(weight)
+    return own.get("_z3_optimizer", own.get("_zero_optimizer"))
