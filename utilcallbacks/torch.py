@@ -33,8 +33,9 @@ class GPUMonitor(BlockMonitor):
     code, its cost and a fix. The lines go through the `logging` logger "utilcallbacks", or to
     stderr if that has no handler. The monitor changes no result, and never waits for the GPU.
 
-    Put the loop in a `with` block, and wrap its loaders. Each block is one fit. The weights are
-    first looked at when a loader is iterated, so the model may be moved within the block.
+    Put the loop in a `with` block, and wrap its loaders. Each block is one fit. A model that is
+    not on a GPU yet may be moved within the block, until the loop begins. If no loader is wrapped,
+    the monitor finds the loop by its DataLoaders and its optimizer's steps.
     A pass under `torch.no_grad()`, or over another loader in eval mode, counts as validation.
     `report` has the result, for use in code.
 
@@ -136,8 +137,7 @@ class GPUMonitor(BlockMonitor):
         super().__enter__()
         self._discovery = Discovery(self)
         self._discovery.start()
-        # With no optimizer there may never be a sign of a loop, and the GPU is to be read anyway.
-        if not self._models.optimizers and self._models.are_on_gpu:
+        if self._models.are_on_gpu:  # it is to be read even if no loop is ever found
             try:
                 self._start()
             except BaseException as error:

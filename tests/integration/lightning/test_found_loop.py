@@ -3,6 +3,7 @@
 A pass is followed from the fetch after the first update, so a run's first step is not counted.
 """
 
+import gc
 import itertools
 import re
 import time
@@ -214,6 +215,7 @@ def test_steps_go_on_when_a_cycle_no_longer_asks_its_loader():
 
 
 def test_weights_that_are_in_no_module():
+    gc.collect()  # or another test's model would be taken for this one's
     with found_runs() as reports:
         image = torch.ones(64, device=DEVICE, requires_grad=True)
         optimizer = torch.optim.Adam([image])
@@ -221,6 +223,43 @@ def test_weights_that_are_in_no_module():
             image.square().sum().backward()
             optimizer.step()
     assert (whole(*reports).verdict.ran_on, reports[0].run.placement.weights) == ("gpu", 64)
+
+
+def test_an_optimizer_for_each_batch_is_one_run():
+    with found_runs() as reports:
+        job = Job()
+        for batch in loader(8):
+            attack = batch.to(DEVICE).requires_grad_()
+            optimizer = torch.optim.SGD([attack], 0.1)
+            for _ in range(6):
+                job.model(attack).sum().backward()
+                optimizer.step()
+    assert counts(whole(*reports)) == (1, 7, 0)
+
+
+@in_virtual_time
+@pytest.mark.parametrize("has_loader", [True, False])
+def test_what_a_script_does_after_training_is_no_fault(has_loader):
+    with found_runs() as reports:
+        job = Job(0.02)
+        job.train(loader(150) if has_loader else [BATCH] * 150)
+        for _ in range(100):
+            time.sleep(1)
+    silent(whole(*reports))
+
+
+@in_virtual_time
+def test_evaluation_between_updates_is_no_fault():
+    with found_runs() as reports:
+        job = Job(0.02)
+        for step in range(300):
+            job.step(BATCH)
+            if step % 100 == 99:
+                job.model.eval()
+                with torch.no_grad():
+                    job.evaluate([BATCH] * 50)
+                job.model.train()
+    silent(whole(*reports))
 
 
 def test_it_leaves_a_trainer_and_a_block_to_their_own_monitors():
@@ -244,10 +283,19 @@ def test_a_block_finds_a_loader_that_is_not_wrapped(has_optimizer):
     assert blamed(whole(monitor.report), "input-bound/no-workers").cost == about(0.5)
 
 
+def test_a_block_that_moves_its_model_and_shows_no_loop_says_what_it_missed():
+    job = Job(device="cpu")
+    with GPUMonitor(*job.parts) as monitor:
+        job.model.to(DEVICE)
+    summary = whole(monitor.report).verdict.summary
+    assert "100% of weights" in summary and "Not seen: its steps" in summary
+    assert "Too short" not in summary
+
+
 @in_virtual_time
 def test_a_block_with_no_sign_of_a_loop_says_what_it_missed():
     job = Job(0.02)
-    with GPUMonitor(job.model) as monitor, torch.no_grad():
+    with GPUMonitor(*job.parts) as monitor, torch.no_grad():
         for _ in range(100):
             job.infer(BATCH).item()
             time.sleep(0.02)
@@ -265,6 +313,14 @@ def test_a_warm_up_before_the_wrapped_loader_leaves_its_input_timed(steps):
         job.train(monitor.epoch(loader(8)))
     assert counts(whole(monitor.report)) == (1, 8, 0)
     assert monitor.report.epochs[0].metrics["gpu/input_wait_pct"] is not None
+
+
+@pytest.mark.parametrize("over", [iter, itertools.cycle])
+def test_a_loader_that_is_started_before_it_is_wrapped_is_followed_once(over):
+    job = Job()
+    with GPUMonitor(*job.parts) as monitor:
+        job.train(monitor.epoch(itertools.islice(over(loader(12)), 12)))
+    assert counts(whole(monitor.report)) == (1, 12, 0)
 
 
 def gathered(batches, size):

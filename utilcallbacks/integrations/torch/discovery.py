@@ -112,7 +112,7 @@ class Discovery:
 
     def next(self, seen: _SeenPass, batches: Iterator[Any]) -> Any:
         """Fetches a batch. May raise `FindingError`."""
-        if self._in_loader or threading.get_ident() != self.thread:
+        if self._in_loader or taps.current_listener() is not self:
             return next(batches)
         if not (seen.loop and seen.loop.is_open):
             self._look_for_evidence(seen, batches)

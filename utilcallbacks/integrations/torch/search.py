@@ -29,15 +29,19 @@ class ModelSearch:
         return self._count < _FREE_SEARCHES or clock.now() >= self._allowed_at
 
     def trained_by(self, optimizers: Sequence[Any]) -> list[Any]:
-        """The fewest whole models that hold the weights of these optimizers."""
+        """The fewest whole models that hold the weights of these optimizers.
+
+        If none does, as when an input is optimized, it is the largest model on a GPU, if any.
+        """
         wanted = {id(weight) for optimizer in optimizers for weight in weights_of(optimizer)}
         found = []
-        candidates = [(model, set(map(id, weights_in(model)))) for model in self._whole_models()]
+        models = self._whole_models()
+        candidates = [(model, set(map(id, weights_in(model)))) for model in models]
         for model, weights in sorted(candidates, key=lambda pair: -len(pair[1] & wanted)):
             if weights & wanted:
                 found.append(model)
                 wanted -= weights
-        return found
+        return found or sorted((m for m in models if _likelihood(m)[0]), key=_likelihood)[-1:]
 
     def holding(self, module_id: int | None) -> list[Any]:
         """The model that a module is a part of. With no module, the likeliest model."""

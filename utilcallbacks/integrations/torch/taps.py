@@ -89,7 +89,8 @@ class CallProbe:
             self.close()
 
 
-def _listener() -> Listener | None:
+def current_listener() -> Listener | None:
+    """The one that hears of this thread."""
     thread = threading.get_ident()
     for listener in reversed(_listeners):
         if listener.thread == thread:
@@ -100,7 +101,7 @@ def _listener() -> Listener | None:
 def _tapped(original: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
     @wraps(original)
     def iterate(self: Any) -> Iterator[Any]:
-        listener = None if torch.compiler.is_compiling() else _listener()
+        listener = None if torch.compiler.is_compiling() else current_listener()
         return listener.iterate(self, partial(original, self)) if listener else original(self)
 
     return iterate
@@ -111,7 +112,7 @@ def _after_update(optimizer: Any, args: object, kwargs: object) -> None:
         return
     compile_hook = set_compile_hook(None)  # the caller may be a part of compiled code
     try:
-        if listener := _listener():
+        if listener := current_listener():
             listener.updated(optimizer)
     finally:
         set_compile_hook(compile_hook)

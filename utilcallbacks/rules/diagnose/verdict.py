@@ -140,11 +140,10 @@ def _held_back_by(top: Finding, job: Sequence[RankSummary]) -> str:
 
 
 def _missed_steps(run: Run) -> bool:
-    """Whether a hand-written loop ran for long enough to judge, and no step of it was seen."""
+    """Whether a hand-written loop ran, and no loader or step of it was seen."""
     has_failed = run.end is not None and run.end.outcome == "failed"
-    is_long = run.elapsed_s >= LIMITS.min_steady_s
     has_steps = run.warm_up.steps or run.steady.steps or run.pipelines
-    return run.framework.runs_user_code_between_epochs and is_long and not (has_steps or has_failed)
+    return run.framework.runs_user_code_between_epochs and not (has_steps or has_failed)
 
 
 def _not_seen(run: Run) -> str:
