@@ -135,14 +135,14 @@ class GPUMonitor(BlockMonitor):
         from .integrations.torch.discovery import Discovery
 
         super().__enter__()
-        self._discovery = Discovery(self)
-        self._discovery.start()
-        if self._models.are_on_gpu:  # it is to be read even if no loop is ever found
-            try:
+        try:
+            self._discovery = Discovery(self)
+            self._discovery.start()
+            if self._models.are_on_gpu:  # it is to be read even if no loop is ever found
                 self._start()
-            except BaseException as error:
-                self.__exit__(type(error), error, None)
-                raise
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
         return self
 
     @override

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..integrations.calls import calls_of
 from ..integrations.keras.framework import FRAMEWORK as KERAS
-from ..integrations.passes.block import open_blocks
+from ..integrations.passes.block import any_block_is_open
 from ..monitor import launcher
 from ..monitor.base import MonitorBase
 from ..outputs.console import Console
@@ -166,7 +166,7 @@ def _flatten(nested: Any) -> Iterator[Any]:
 
 def _has_monitor(callbacks: list[Any]) -> bool:
     """Whether one is among the callbacks, or has a `with` block round the call."""
-    return bool(open_blocks) or any(isinstance(callback, MonitorBase) for callback in callbacks)
+    return any_block_is_open() or any(isinstance(callback, MonitorBase) for callback in callbacks)
 
 
 def _new_monitor(adapter: str) -> Any:

@@ -113,7 +113,6 @@ def test_a_model_is_freed_as_soon_as_the_script_drops_it(data):
             job.evaluate(loader(5))
             dropped = [weakref.ref(part) for part in (*job.parts, job.model[0].weight)]
             del job
-            gc.collect()
             assert [part() for part in dropped] == [None] * 3
     finally:
         gc.enable()

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 _Batch = TypeVar("_Batch")
 
-open_blocks: set[int] = set()  # the `id` of each monitor that is in its `with` block
+_entered: list["weakref.ref[BlockMonitor]"] = []  # some may have left their block since
 
 
 class BlockMonitor(MonitorBase["PassLoop"]):
@@ -45,7 +46,8 @@ class BlockMonitor(MonitorBase["PassLoop"]):
         self._report = None
         self._awaits_start = True
         self._entered_by = _caller()
-        open_blocks.add(id(self))
+        _entered[:] = map(weakref.ref, _in_their_blocks())
+        _entered.append(weakref.ref(self))
         return self
 
     @delays_interrupts  # a `break` out of the last loop leads straight here
@@ -63,7 +65,6 @@ class BlockMonitor(MonitorBase["PassLoop"]):
             self._close(interruption)
             raise
         finally:
-            open_blocks.discard(id(self))
             self._entered_by = None
             self._block_loop = None
             raise_held()
@@ -119,6 +120,14 @@ class BlockMonitor(MonitorBase["PassLoop"]):
         self._release()
         if self._run:
             self._run.finish(error)
+
+
+def any_block_is_open() -> bool:
+    return bool(_in_their_blocks())
+
+
+def _in_their_blocks() -> list[BlockMonitor]:
+    return [monitor for ref in _entered if (monitor := ref()) and monitor._entered_by]
 
 
 def _caller() -> tuple[int, int]:

@@ -15,7 +15,7 @@ from ...records.findings import FindingError
 from ...runtime.guard import Part
 from ...runtime.patches import Patches
 from ..calls import frames_until
-from ..passes.block import open_blocks
+from ..passes.block import any_block_is_open
 from .discovery import Discovery, Evidence
 from .models import Models
 from .search import ModelSearch, weights_in, weights_of
@@ -111,7 +111,7 @@ class ScriptMonitor(MonitorBase["HandLoop"]):
     def _stands_aside(self) -> bool:
         modules = (str(frame.f_globals.get("__name__")) for frame in frames_until(None))
         return (
-            bool(open_blocks)
+            any_block_is_open()
             or torch.utils.data.get_worker_info() is not None
             or any(module.startswith(_TRAINERS) for module in modules)
         )
