@@ -34,6 +34,13 @@ def generated(count, seconds=0.0):
         yield batch
 
 
+class Bounded(Batches):
+    """An older Keras's `PyDataset` has no `__iter__`, and would be indexed for ever."""
+
+    def __iter__(self):
+        return (self[index] for index in range(len(self)))
+
+
 def values(variables):
     return [keras.ops.convert_to_numpy(variable).tolist() for variable in variables]
 
@@ -60,7 +67,7 @@ def test_train_on_batch_and_test_on_batch():
 
 @in_virtual_time
 @pytest.mark.parametrize(
-    "data", [lambda: generated(16, 0.3), lambda: Batches(16, 0.3, workers=4)], ids=["gen", "py"]
+    "data", [lambda: generated(16, 0.3), lambda: Bounded(16, 0.3, workers=4)], ids=["gen", "py"]
 )
 def test_slow_input_is_named_with_no_advice_that_only_fit_follows(data, nvml):
     if BACKEND == "jax":

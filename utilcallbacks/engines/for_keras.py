@@ -51,6 +51,10 @@ def create_loop_engine(model: Any, optimizers: Sequence[Any], sources: Sources) 
 
 def _describe_iterated(sources: Sources, mode: Mode, source: object) -> Pipeline:
     """Only `fit` and the like prefetch a source, or start a `PyDataset`'s workers."""
+    if any(_is_from("tensorflow", name, source) for name in ("OwnedIterator", "NumpyIterator")):
+        from .tensorflow.private import iterated
+
+        source = iterated(source)
     pipeline = _describe_input(sources, mode, source) or Pipeline(mode, "other")
     if pipeline.kind == "tf.data":
         return pipeline

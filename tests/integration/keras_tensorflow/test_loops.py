@@ -6,10 +6,11 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 from tests.integration.keras_loops import *  # noqa: F403
 from tests.integration.keras_loops import GPU_S, by_hooks, loop, values
-from tests.integration.kit import find, warnings
+from tests.integration.kit import find, warnings, whole
 from tests.integration.kit_keras import BATCH, arrays, model
 from tests.integration.kit_time import blamed, in_virtual_time, silent
 from utilcallbacks.keras import LoopMonitor
@@ -172,6 +173,27 @@ def test_a_tape_loop_is_the_same_with_and_without_the_monitor(wrap):
         return values(net.variables), traces
 
     assert outcome(True) == outcome(False)
+
+
+def test_a_graph_trace_that_the_first_step_begins_is_left_to_the_user():
+    net = model()
+    step = tf.function(tape_step(net, net.optimizer))
+    with LoopMonitor(net) as monitor:
+        for index, batch in enumerate(monitor.epoch(dataset(5))):
+            if index == 0:
+                tf.summary.trace_on(graph=True)
+            step(*batch)
+            if index == 1:
+                graphs = context.export_run_metadata().function_graphs
+                tf.summary.trace_off()
+    assert any("MatMul" in str(each.pre_optimization_graph) for each in graphs)
+    assert whole(monitor.report).epochs[0].metrics["gpu/ops_on_gpu_pct"] == 100
+
+
+@pytest.mark.parametrize("iterate", [iter, tf.data.Dataset.as_numpy_iterator])
+def test_the_pipeline_behind_an_iterator_is_read(iterate):
+    report = trained(model(), tf.function, iterate(dataset(4)))
+    assert report.run.pipeline("train").batch_size == BATCH
 
 
 def distributed(data):

@@ -95,7 +95,8 @@ class LoopTracer(StepTracer):
         self._keep_batch(arguments)
         calls.batch = self._batch
         # Each function's graphs are collected apart, as two steps' ops have many names in common.
-        if not private.uses_xla(function) and private.can_collect_graphs():
+        is_free = private.can_collect_graphs() and not private.user_collects_graphs()
+        if is_free and not private.uses_xla(function):
             private.collect_graphs()
             self._collecting = True
         with self._eager.paused() if self._eager else nullcontext():
@@ -110,7 +111,7 @@ class LoopTracer(StepTracer):
         eager = self._eager
         called, self._calls = self._calls, {}
         self._stop()
-        if failed:
+        if failed or private.user_collects_graphs():  # the step may have begun a trace
             return None
         readings = []
         for calls in called.values():

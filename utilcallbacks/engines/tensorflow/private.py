@@ -209,6 +209,11 @@ def undistributed(dataset: Any) -> Any:
     return getattr(dataset, "_original_dataset", dataset)
 
 
+def iterated(iterator: Any) -> Any:
+    """Return the dataset behind `iter(dataset)` or `dataset.as_numpy_iterator()`, or None."""
+    return getattr(getattr(iterator, "_iterator", iterator), "_dataset", None)
+
+
 def stage_inputs(dataset: Any) -> list[Any]:
     """Return the stages that one stage of a pipeline reads from."""
     return list(dataset._inputs()) if hasattr(dataset, "_inputs") else []
