@@ -1,5 +1,8 @@
 """Fixtures of the Trainer's bed."""
 
+import os
+from unittest import mock
+
 import pytest
 
 
@@ -12,7 +15,8 @@ def fresh_device(monkeypatch, tmp_path):
 
     monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", f"{device.DEVICE}:0")
     monkeypatch.chdir(tmp_path)
-    yield
+    with mock.patch.dict(os.environ):  # TrainingArguments passes settings on through it
+        yield
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
     device.restore()

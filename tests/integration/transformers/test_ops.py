@@ -6,6 +6,7 @@ from peft import LoraConfig, get_peft_model
 from torch._dynamo.utils import counters
 
 from tests.integration.kit import find, untimed_warnings, whole
+from tests.integration.transformers import trainer_kit
 from tests.integration.transformers.trainer_kit import Net, Tokens, gpt2, make, on_the_cpu, train
 from utilcallbacks.transformers import GPUMonitor
 
@@ -51,6 +52,13 @@ def test_a_ready_made_model_in_the_trainers_loop_has_no_line_of_the_users():
     assert report.run.work() == []
 
 
+def test_a_cpu_op_in_a_compiled_model_is_found():
+    torch.compiler.reset()
+    report = train(Net(fault=on_the_cpu), torch_compile=True, torch_compile_backend="eager")
+    assert untimed_warnings(report) == ["cpu-op/cpu-inputs"]
+    assert find(report, "cpu-op").file == trainer_kit.__file__
+
+
 def test_a_compiled_model_is_compiled_no_more_often():
     def graphs(callbacks):
         torch.compiler.reset()
@@ -77,5 +85,4 @@ def test_a_pass_by_itself_is_a_run(task):
 
 def test_use_cpu_is_named(monkeypatch):
     monkeypatch.delenv("ACCELERATE_TORCH_DEVICE")
-    monkeypatch.setenv("ACCELERATE_USE_CPU", "false")  # which TrainingArguments may set
     assert "use_cpu=True" in find(train(use_cpu=True), "gpu-not-used").advice
