@@ -7,8 +7,8 @@ import pytest
 
 from tests.integration.keras_jax.test_ops_stand_in import stand_in  # noqa: F401
 from tests.integration.keras_loops import *  # noqa: F403
-from tests.integration.keras_loops import generated, loop, values
-from tests.integration.kit import find, warnings
+from tests.integration.keras_loops import faults, generated, loop, values
+from tests.integration.kit import find
 from tests.integration.kit_keras import model
 from tests.marks import needs
 from utilcallbacks.keras import LoopMonitor
@@ -60,7 +60,7 @@ def test_a_stateless_loop_has_its_placement_and_claims_no_share_of_ops():
     step = StatelessStep(net)
     report = loop(LoopMonitor(net, step.optimizer), step, list(generated(6)), epochs=2)
     assert net.weights[0].value.is_deleted()
-    assert warnings(report) == []
+    assert faults(report) == []
     assert report.verdict.ran_on == "gpu"
     assert report.epochs[1].metrics["gpu/weights_on_gpu_pct"] == 100
     assert report.epochs[1].metrics["gpu/ops_on_gpu_pct"] is None

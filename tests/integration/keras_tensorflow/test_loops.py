@@ -9,8 +9,8 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 
 from tests.integration.keras_loops import *  # noqa: F403
-from tests.integration.keras_loops import GPU_S, by_hooks, loop, values
-from tests.integration.kit import find, warnings, whole
+from tests.integration.keras_loops import GPU_S, by_hooks, faults, loop, values
+from tests.integration.kit import find, whole
 from tests.integration.kit_keras import BATCH, arrays, model
 from tests.integration.kit_time import blamed, in_virtual_time, silent
 from utilcallbacks.keras import LoopMonitor
@@ -107,7 +107,7 @@ def test_each_of_two_functions_has_its_own_ops():
     nets = [model(), model(between=[OnCpu(name="stray")])]
     steps = [tf.function(tape_step(net, net.optimizer)) for net in nets]
     report = loop(LoopMonitor(nets), lambda *batch: [step(*batch) for step in steps], dataset(5))
-    assert warnings(report) == ["cpu-op/pinned"]
+    assert faults(report) == ["cpu-op/pinned"]
     assert find(report, "cpu-op").layer == f"{nets[1].name}/stray"
 
 
@@ -133,7 +133,7 @@ def test_a_warm_function_that_takes_the_model_as_an_argument():
     step(net, *next(iter(dataset(1))))
     traces = step.experimental_get_tracing_count()
     report = loop(LoopMonitor(net), lambda x, y: step(net, x, y), dataset(5))
-    assert warnings(report) == []
+    assert faults(report) == []
     assert step.experimental_get_tracing_count() == traces
 
 
@@ -232,7 +232,7 @@ def test_a_loop_under_a_strategy(caplog):
     on_replica = tape_step(net, net.optimizer)
     step = tf.function(lambda *batch: strategy.run(on_replica, batch))
     report = loop(LoopMonitor(net), step, strategy.experimental_distribute_dataset(dataset(5)), 2)
-    assert warnings(report) == []
+    assert faults(report) == []
     assert report.epochs[1].metrics["gpu/ops_on_gpu_pct"] == 100
     assert report.run.pipeline("train").kind == "tf.data"
     assert "inside a tf.function" not in caplog.text

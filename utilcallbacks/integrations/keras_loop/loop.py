@@ -37,5 +37,5 @@ class KerasHandLoop(PassLoop):
 
     @override
     def _before_step(self, current: Pass, batch: object) -> None:
-        if not current.batches and current.mode == "train" and isinstance(current.loader, range):
+        if current.batches == 1 and current.mode == "train" and isinstance(current.loader, range):
             self._run.input_is_not_timed()  # it counts the steps, and each gets its own batch
