@@ -60,7 +60,8 @@ def test_the_same_weights_random_state_and_batch_order(workers):
         for _ in range(3):
             order.append(sum(batch.sum().item() for batch in train))
             for batch in train:
-                order.append(job.step(nn.functional.dropout(batch)).item())
+                order.append(batch[0, 0].item())
+                job.step(nn.functional.dropout(batch))
             schedule.step()
         weights = [weight.tolist() for weight in job.model.parameters()]
         return weights, order, random.random(), np.random.rand(), torch.rand(1).item()
