@@ -47,7 +47,7 @@ def _samples():
     return [{"x": torch.ones(WIDTH)}] * (4 * STEPS * RANKS)
 
 
-def _config(stage, *offloads):
+def config(stage, *offloads):
     """torch's AdamW stands for DeepSpeed's CPU Adam, which takes a minute to compile."""
     zero = {"stage": stage, "reduce_bucket_size": 10_000, "allgather_bucket_size": 10_000}
     zero |= {"stage3_param_persistence_threshold": 0} if stage == 3 else {}
@@ -61,13 +61,18 @@ def _config(stage, *offloads):
     }
 
 
-def _loop(seen, config, **options):
+def initialize(settings, **options):
     import deepspeed
 
     net = Net(**options)
     engine, optimizer, *_ = deepspeed.initialize(
-        model=net, optimizer=net.configure_optimizers(), config=config
+        model=net, optimizer=net.configure_optimizers(), config=settings
     )
+    return engine, optimizer
+
+
+def _loop(seen, settings, **options):
+    engine, optimizer = initialize(settings, **options)
     with utilcallbacks.torch.GPUMonitor(engine, optimizer) as seen.monitor:
         for batch in seen.monitor.epoch([torch.ones(4, WIDTH, device="cuda")] * STEPS):
             engine.backward(engine(batch)["loss"])
@@ -93,36 +98,36 @@ def _trainer(seen, **arguments):
 
 
 def zero_1(seen):
-    _loop(seen, _config(1))
+    _loop(seen, config(1))
 
 
 def zero_2(seen):
-    _loop(seen, _config(2))
+    _loop(seen, config(2))
 
 
 def zero_3(seen):
-    _loop(seen, _config(3))
+    _loop(seen, config(3))
 
 
 def zero_2_offloaded(seen):
-    _loop(seen, _config(2, "optimizer"))
+    _loop(seen, config(2, "optimizer"))
 
 
 def zero_3_offloaded(seen):
-    _loop(seen, _config(3, "optimizer", "param"))
+    _loop(seen, config(3, "optimizer", "param"))
 
 
 def zero_3_with_a_fault(seen):
-    _loop(seen, _config(3, "optimizer", "param"), fault=lambda h: h.cpu().cumsum(1).cuda())
+    _loop(seen, config(3, "optimizer", "param"), fault=lambda h: h.cpu().cumsum(1).cuda())
 
 
 def lightning_zero_3_offloaded(seen):
-    strategy = DeepSpeedStrategy(config=_config(3, "optimizer", "param"))
+    strategy = DeepSpeedStrategy(config=config(3, "optimizer", "param"))
     _lightning(seen, strategy, precision="bf16-true")
 
 
 def trainer_zero_3_offloaded(seen):
-    _trainer(seen, deepspeed=_config(3, "optimizer", "param"), bf16=True)
+    _trainer(seen, deepspeed=config(3, "optimizer", "param"), bf16=True)
 
 
 def lightning_fsdp(seen):

@@ -1,10 +1,15 @@
 """The real DeepSpeed, and FSDP under Lightning and the Trainer, on two ranks if there are GPUs."""
 
+import os
+import sys
+import textwrap
+
 import pytest
 import torch
 
-from tests.integration.kit import find, untimed_warnings, whole
-from tests.integration.kit_job import Job, lines
+from tests.integration.forks import run_together
+from tests.integration.kit import ROOT, find, untimed_warnings, whole
+from tests.integration.kit_job import Job, free_port, lines
 from tests.marks import needs
 
 MODULE = "tests.integration.cuda.sharding_scenes"
@@ -67,6 +72,27 @@ def test_a_cpu_op_beside_deepspeeds_offloading_is_found(deepspeed):
     report = whole(deepspeed["zero_3_with_a_fault"][0].report)
     assert untimed_warnings(report) == ["cpu-op/cpu-inputs"]
     assert find(report, "cpu-op/cpu-inputs").op == "cumsum"
+
+
+@DEEPSPEED
+def test_run_finds_the_model_whose_copies_deepspeed_trains(tmp_path):
+    source = """
+        import torch
+        from tests.integration.cuda import sharding_scenes as scenes
+
+        engine, _ = scenes.initialize(scenes.config(3, "optimizer"))
+        larger = torch.nn.Linear(256, 256).cuda()
+        for batch in torch.utils.data.DataLoader(torch.ones(32, scenes.WIDTH), batch_size=4):
+            engine.backward(engine(batch)["loss"])
+            engine.step()
+    """
+    (tmp_path / "loop.py").write_text(textwrap.dedent(source))
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 1}
+    job |= {"RANK": 0, "LOCAL_RANK": 0, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+    command = ["-m", "utilcallbacks", "run", sys.executable, "loop.py"]
+    (done,) = run_together(tmp_path, [(command, job)])
+    assert "with all 8,320 weights there" in " ".join(done.stderr.split()), done.stderr
+    assert "verdict: ran on the GPU (" in done.stderr
 
 
 def test_lightnings_fsdp_counts_the_ranks_shard(fsdp):

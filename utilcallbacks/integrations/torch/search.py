@@ -2,6 +2,7 @@
 
 import gc
 import math
+import sys
 from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import chain, compress, starmap
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from ...engines.torch.private import own_tensors, without_torch_function
+from ...engines.torch.storage import zero
 from ...runtime import clock
 from . import private
 
@@ -33,7 +35,7 @@ class ModelSearch:
 
         If none does, as when an input is optimized, it is the largest model on a GPU, if any.
         """
-        wanted = {id(weight) for optimizer in optimizers for weight in weights_of(optimizer)}
+        wanted = {id(weight) for optimizer in optimizers for weight in _trained(optimizer)}
         found = []
         models = self._whole_models()
         candidates = [(model, set(map(id, weights_in(model)))) for model in models]
@@ -65,6 +67,15 @@ class ModelSearch:
 
 def weights_of(optimizer: Any) -> list[Any]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def _trained(optimizer: Any) -> list[Any]:
+    """Its weights. DeepSpeed has an optimizer work on copies, and the model's count too."""
+    weights = weights_of(optimizer)
+    if "deepspeed" in sys.modules:
+        stored = (weight for module in _all_modules() for _, weight in own_tensors(module)[0])
+        weights += (weight for weight in stored if zero.is_stepped_by(weight, optimizer))
+    return weights
 
 
 def weights_in(model: Any) -> list[Any]:
