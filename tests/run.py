@@ -36,7 +36,7 @@ def main():
         ops = relative(sorted(ROOT.glob(OPS)))
         halves = [
             [LIGHTNING, f"--ignore-glob={OPS}", "tests/integration/cuda"],
-            ["tests/integration/keras_torch", *ops],
+            ["tests/integration/keras_torch", "tests/integration/transformers", *ops],
         ]
         together = [[*half, "-m", "gpu"] for half in halves]
         alone = [["tests/timing/lightning", "-m", "gpu"]]

@@ -10,10 +10,12 @@ import pytest
 def fresh_device(monkeypatch, tmp_path):
     """Accelerate takes the tests' device, and each Trainer writes into a folder of its own."""
     from accelerate.state import AcceleratorState, GradientState
+    from transformers import TrainingArguments
 
     from tools import device
 
     monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", f"{device.DEVICE}:0")
+    monkeypatch.setattr(TrainingArguments, "n_gpu", 1)  # with more, it would use DataParallel
     monkeypatch.chdir(tmp_path)
     with mock.patch.dict(os.environ):  # TrainingArguments passes settings on through it
         yield

@@ -95,7 +95,6 @@ def test_a_tied_weight_counts_once_though_the_hooks_untie_it():
 @pytest.mark.gpu
 def test_an_automatic_map_under_the_trainer_and_its_advice(monkeypatch):
     monkeypatch.setenv("USE_HUB_KERNELS", "0")
-    monkeypatch.setattr(transformers.TrainingArguments, "n_gpu", 1)  # or else it uses DataParallel
     sizes = {"n_positions": 8, "n_embd": 32, "n_layer": 6, "n_head": 2, "vocab_size": 32}
     config = transformers.GPT2Config(bos_token_id=0, eos_token_id=0, use_cache=False, **sizes)
     transformers.GPT2LMHeadModel(config).save_pretrained("saved")
