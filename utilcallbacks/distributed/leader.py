@@ -139,6 +139,7 @@ class Leader:
             closed=True,
         )
         self._client.publish("orders", orders)
+        self._client.linger()
 
     def _running(self) -> list[Peer]:
         return [peer for peer in self._client.peers.values() if not peer.status.standing.outcome]

@@ -2,6 +2,7 @@
 
 import secrets
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -16,6 +17,8 @@ from .store_keys import Peer, StoreKeys
 _OUT_OF_TOUCH_S = 5.0
 _MAX_UNSENT = 64  # while out of touch
 _STOP_TIMEOUT_S = 1.0
+_LINGER_S = 0.8  # within the time that `stop` gives the thread
+_LINGER_POLL_S = 0.01
 
 
 class StoreClient:
@@ -101,6 +104,10 @@ class StoreClient:
         """Queues a message of the leader's."""
         self._queue(lambda keys: keys.store.put(key, pack(message)))
 
+    def linger(self) -> None:
+        """Queues a wait for the others to leave. The store may go as soon as rank 0's fit ends."""
+        self._queue(_await_others)
+
     def start_roll_call(self) -> int:
         """Asks every rank where it is. Returns the number that their answers will have."""
         with self._lock:
@@ -145,7 +152,7 @@ class StoreClient:
                 self._waiting_gap.advance()
                 self._changed.notify_all()
             if self.orders and self.orders.closed and not self.leads:
-                break  # rank 0's process may end at any moment, and the store with it
+                break  # the leader lingers until this rank has left
             self._wake.wait(self._waiting_gap.gap if self._waiters else self.poll_s)
         keys.leave(self.leads)
 
@@ -169,3 +176,9 @@ class StoreClient:
             self.heard = store.peek(f"{self.rank}/heard") is not None
         elif self._waiters and (answer := store.peek("answer")):
             self.answer = unpack(answer, MetricsMessage)
+
+
+def _await_others(keys: StoreKeys) -> None:
+    deadline = clock.now() + _LINGER_S
+    while not keys.others_have_left() and clock.now() < deadline:
+        time.sleep(_LINGER_POLL_S)

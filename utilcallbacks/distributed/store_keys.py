@@ -87,6 +87,9 @@ class StoreKeys:
             peers[rank] = Peer(RankSummary(rank, notes, status.standing), status, figures, head)
         return known | peers if peers else known
 
+    def others_have_left(self) -> bool:
+        return int(self.store.peek("left") or 0) >= len(self._roll()) - 1
+
     def leave(self, leads: bool) -> None:
         """Ends this rank's part in the fit. The last to leave deletes the keys."""
         if leads:

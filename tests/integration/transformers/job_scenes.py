@@ -21,4 +21,3 @@ def accumulating(seen):
     )
     trainer.train()
     seen.rows = rows(trainer)
-    trainer.accelerator.wait_for_everyone()  # the job's store goes with rank 0

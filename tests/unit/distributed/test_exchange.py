@@ -7,9 +7,10 @@ import pytest
 from msgspec.structs import replace
 
 from benchmarks.ranks.synthetic import messages
-from utilcallbacks.distributed import epoch_exchange
+from utilcallbacks.distributed import epoch_exchange, store_client
 from utilcallbacks.distributed.follower import Follower
 from utilcallbacks.distributed.job import Job
+from utilcallbacks.distributed.leader import Leader
 from utilcallbacks.distributed.messages import Outbox, pack_notes, unpack
 from utilcallbacks.distributed.store_client import StoreClient
 from utilcallbacks.records.job import RankInfo, RankStatus
@@ -113,3 +114,63 @@ def test_a_rank_speaks_for_itself_once_the_store_is_gone():
     assert [finding.ranks for finding in follower.findings_to_log(findings, follower.is_alone)] == [
         [1]
     ]
+
+
+class Hosted(Job):
+    """A rank of a job whose store is `values`, for as long as that has the key "up"."""
+
+    world_size = 2
+
+    def __init__(self, rank, values):
+        self.rank, self._values = rank, values
+
+    @property
+    def values(self):
+        return self._values if "up" in self._values else lost()
+
+    def connect(self):
+        return self
+
+    def under(self, name):
+        return self
+
+    def peek(self, key):
+        return self.values.get(key)
+
+    def peek_all(self, keys):
+        return list(map(self.peek, keys))
+
+    def put(self, key, value):
+        self.values[key] = value
+
+    def swap(self, key, old, new):
+        return self.values.setdefault(key, new)
+
+    def add(self, key, amount):
+        self.put(key, b"%d" % (int(self.peek(key) or 0) + amount))
+        return int(self.values[key])
+
+    def append(self, key, value):
+        self.put(key, (self.peek(key) or b"") + value)
+
+    def delete(self, key):
+        self.values.pop(key, None)
+
+
+def test_the_others_have_left_before_rank_0_can_take_the_store_with_it(monkeypatch):
+    monkeypatch.setattr(store_client, "_LINGER_S", 60)
+    monkeypatch.setattr(store_client, "_STOP_TIMEOUT_S", 60)
+    values, (notes, status, _) = {"up": b""}, messages(1, 1)
+    leader, other = clients = [StoreClient(Hosted(r, values), pytest.fail) for r in range(2)]
+    for client in clients:
+        client.send(Outbox().post(notes, status))
+        client.start()
+        assert client.wait(lambda client=client: client.orders, 60)
+    follower, findings = Follower(other), list(many_findings(1, 0))
+    follower.findings_to_log(findings, follower.is_alone)
+    Leader(leader, None).close([])
+    leader.stop()
+    del values["up"]
+    other.stop()
+    assert follower.findings_to_log(findings, alone=True) == []
+    assert values.keys() == {"fits/0", "fits/1", "ended"}
