@@ -132,9 +132,7 @@ def _finding(run: Run, factor: int | None, cost: float | None) -> Finding:
         message += f" No one line or layer makes most of its {trace.gpu_ops:,} ops."
     fuse = _fuse_option(run)
     if factor:
-        size = run.pipeline("train").batch_size
-        option = f"{name}=" if (name := run.framework.batch_size_option) else ""
-        sizes = f" ({option}{factor * size:,} instead of {size:,})" if size else ""
+        sizes = _batch_sizes(run, factor)
         advice = f"Use a batch {factor} times as large{sizes}, and tune the learning rate for it."
         advice += f" Or launch more at once, with {fuse}." if fuse else ""
     else:
@@ -143,6 +141,18 @@ def _finding(run: Run, factor: int | None, cost: float | None) -> Finding:
     if run.placement and run.placement.weights < MIN_WEIGHTS_FOR_GPU:
         advice += f" With only {amount(run.placement.weights)} weights, the CPU may be faster."
     return Finding(code=CODE, severity="warning", message=message, advice=advice, cost=cost)
+
+
+def _batch_sizes(run: Run, factor: int) -> str:
+    """The new size and the old, in brackets."""
+    size = run.pipeline("train").batch_size
+    option = run.framework.batch_size_option
+    if option and len(run.gpus) > 1:  # the option is for each GPU, and the loader's may be for all
+        return f" ({option})"
+    if not size:
+        return ""
+    new = f"{option}={factor * size}" if option else f"{factor * size:,}"
+    return f" ({new} instead of {size:,})"
 
 
 def _fuse_option(run: Run) -> str | None:

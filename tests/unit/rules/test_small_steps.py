@@ -21,14 +21,16 @@ from tests.unit.rules.builder import (
     window,
     work,
 )
+from utilcallbacks.records.gpus import Gpus
 from utilcallbacks.records.ops import Launches, Trace
-from utilcallbacks.records.placement import Allocator
+from utilcallbacks.records.placement import Allocator, Device
 from utilcallbacks.records.setup import Pipeline
 from utilcallbacks.rules.diagnose import diagnose
 
 LARGE = replace(ON_GPU, weights=1_000_000)
 SPREAD = Trace("train", gpu_ops=1000, launches=())
 IDLE = training(sample("launch", 8))
+TWO_GPUS = Gpus(tuple(replace(gpu().cards[0], device=Device(f"cuda:{n}")) for n in range(2)))
 
 
 @table(
@@ -106,10 +108,14 @@ def test_steps_that_are_a_graph(run, expected):
     assert diagnose(run) == expected
 
 
-def with_batch(size, idle_s, **options):
+def with_batch(size, idle_s, *entries, **options):
     pipeline = Pipeline("train", "dataloader", batch_size=size)
     return run_of(
-        pipeline, replace(SPREAD, gpu_ops=2000), training(sample("launch", idle_s)), **options
+        *entries,
+        pipeline,
+        replace(SPREAD, gpu_ops=2000),
+        training(sample("launch", idle_s)),
+        **options,
     )
 
 
@@ -129,6 +135,16 @@ def with_peak(peak_bytes):
             advises=["4 times as large (128 instead of 32)", "torch.compile", "CPU may be faster"],
             never=["workers", "normal"],
         ),
+    ),
+    case(
+        "the Trainer's option, as it is typed",
+        with_batch(256, 7, adapter="transformers"),
+        warning("small-steps", 0.7, advises="(per_device_train_batch_size=1024 instead of 256)"),
+    ),
+    case(
+        "under DataParallel the loader's batch is not the option's",
+        with_batch(32, 7, TWO_GPUS, adapter="transformers"),
+        warning("small-steps", 0.7, advises="as large (per_device_train_batch_size),"),
     ),
     case(
         "eight times the batch gives back no more than seven eighths",

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from ...records.placement import Placement, TensorKind
 from ...runtime.attributes import own_attributes
@@ -48,7 +49,8 @@ class ModelTensors:
         owners: dict[int, TensorEntry] = {}  # by the `id` of a weight
         weights = []
         sparse: set[int] = set()  # the weights whose gradients are
-        for module, (identity, tensor, entry) in self._tensors():
+        layers = list(_layers(self._models))
+        for module, (identity, tensor, entry) in self._tensors(layers):
             entries.setdefault(identity, entry)
             if entry.kind == "weight" and id(tensor) not in owners:
                 owners[id(tensor)] = entry
@@ -60,11 +62,14 @@ class ModelTensors:
         state.update(_deepspeed_state(deepspeed))
         sharded = [n for n in map(zero.gradient_bytes, deepspeed) if n is not None]
         gradients = sum(sharded) if sharded else gradient_bytes(weights, sparse, self._optimizers)
-        return summarize([*entries.values(), *state.values()], gradients)
+        placement = summarize([*entries.values(), *state.values()], gradients)
+        if placement is None or not placement.devices:
+            return placement
+        devices = dict.fromkeys((*placement.devices, *_replica_devices(layers)))
+        return replace(placement, devices=tuple(devices))
 
-    def _tensors(self) -> Iterator[tuple[Any, _Found]]:
+    def _tensors(self, layers: Sequence[_Layer]) -> Iterator[tuple[Any, _Found]]:
         """Yield each of the models' tensors that has data somewhere, with its module."""
-        layers = list(_layers(self._models))
         modules = [layer.module for layer in layers]
         flat = self._flat.shards(modules)
         resting = fsdp.resting_weights(modules)
@@ -107,6 +112,13 @@ def _layers(models: Sequence[Any]) -> Iterator[_Layer]:
                 has_device_map=hooks.has_device_map(module) or bool(outer and outer.has_device_map),
             )
         yield from by_name.values()
+
+
+def _replica_devices(layers: Sequence[_Layer]) -> Iterator[str]:
+    """Yield the GPUs to which `DataParallel` copies the weights for each pass."""
+    for module in (layer.module for layer in layers):
+        if issubclass(type(module), torch.nn.DataParallel):
+            yield from (f"{module.src_device_obj.type}:{index}" for index in module.device_ids)
 
 
 def _own_tensors(module: Any) -> Iterator[tuple[str, TensorKind, Any]]:
