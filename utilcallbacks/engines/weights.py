@@ -82,7 +82,7 @@ def _strays(
     strays = [
         *_forgotten(forgotten, model, separator),
         *_left_by_device_map([t for t in off_gpu if t.by_device_map], model, separator),
-        *_offloaded([t for t in off_gpu if t.offloaded], separator),
+        *_offloaded([t for t in off_gpu if uses_gpu and t.offloaded], separator),
     ]
     return tuple(_largest_first(strays))
 

@@ -127,6 +127,17 @@ def test_deepspeeds_optimizer_counts_with_its_master_weights(offloads):
     assert [(s.bytes, s.offloaded) for s in placement.strays] == [(256, True)] * offloads
 
 
+def test_an_offloaded_optimizer_does_not_put_a_model_on_the_gpu():
+    """DeepSpeed trains on the CPU where it finds no GPU, whatever its config says."""
+    layer = with_weight(torch.zeros(64))
+    layer.weight._zero_optimizer = types.SimpleNamespace(
+        single_partition_of_fp32_groups=[torch.zeros(64)], cpu_offload=True
+    )
+    with GPUMonitor(layer) as monitor:
+        list(monitor.epoch([0]))
+    assert whole(monitor.report).verdict.ran_on == "cpu"
+
+
 @pytest.mark.parametrize("is_paged", [True, False])
 def test_state_that_says_it_is_on_the_cpu_is_a_fault_unless_it_is_paged(is_paged):
     class Paged(Net):
