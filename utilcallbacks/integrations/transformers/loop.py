@@ -6,6 +6,7 @@ wrappers sit on the instance, so they lie outside whatever a subclass overrides.
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 from ...distributed.torch import find_job
@@ -172,7 +173,7 @@ class TrainerLoop:
         """Only the fetches are input: the rest of it may wait for the GPU or for other ranks."""
         run = self.run
         phase = run.phase("loop", name="resuming") if self._is_resuming else run.fetching()
-        timed = iter(partial(phase.around, next, epoch_iterator), object())
+        timed = map(partial(phase.around, next), repeat(epoch_iterator))
         return original(timed, *args, **kwargs)
 
     def _training_step(
