@@ -58,6 +58,8 @@ class Framework:
     # The settings that save a checkpoint, or write to a logger, less often.
     checkpoint_option: str | None = None
     logging_option: str | None = None
+    # The setting that has a callback's hook called less often, by the hook's name.
+    hook_options: Mapping[str, str] = field(default_factory=dict)
     # The setting that validates within an epoch.
     validation_interval_option: str | None = None
     # The settings that make validation rarer or shorter.

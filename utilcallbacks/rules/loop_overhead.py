@@ -109,12 +109,14 @@ def _hook_advice(framework: Framework, phase: PhaseTime, cause: str, activity: A
         return _io_advice(cause, options.get(phase.kind))
     if framework.is_progress_bar(phase.name):
         return framework.refresh_advice
+    option = framework.hook_options.get(phase.name.rpartition(".")[2])
+    how = f" ({option})" if option else ""
     if activity == "launch":
         return (
-            "Run it less often, or launch fewer kernels: torch._foreach_* ops work on a whole list "
-            "of tensors at once."
+            f"Run it less often{how}, or launch fewer kernels: torch._foreach_* ops work on a "
+            "whole list of tensors at once."
         )
-    return "Run it less often, or move its work to a background thread or process."
+    return f"Run it less often{how}, or move its work to a background thread or process."
 
 
 def _io_advice(cause: str, option: str | None = None) -> str:

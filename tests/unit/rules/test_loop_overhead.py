@@ -1,5 +1,7 @@
 """`loop-overhead`: time goes to the loop around the steps."""
 
+import pytest
+
 from tests.unit.rules.builder import (
     JAX,
     KERAS_TORCH,
@@ -97,6 +99,19 @@ def run_with(*parts, **options):
 )
 def test_checkpoints(run, expected):
     assert diagnose(run) == expected
+
+
+@pytest.mark.parametrize(
+    ("hook", "advice"),
+    [
+        ("compute_metrics", "less often (eval_steps in TrainingArguments), or"),
+        ("Upload.on_save", "less often (save_steps in TrainingArguments), or"),
+        ("Upload.on_step_end", "less often, or"),
+    ],
+)
+def test_a_hook_of_the_trainer_has_the_setting_that_calls_it(hook, advice):
+    run = run_with(phase("callback", 4, waits=10, name=hook), adapter="transformers")
+    assert diagnose(run) == [warning("loop-overhead/callback", 0.4, advises=advice)]
 
 
 @table(

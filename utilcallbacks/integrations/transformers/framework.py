@@ -19,6 +19,11 @@ FRAMEWORK = Framework(
     refresh_advice="Raise logging_steps in TrainingArguments, or set disable_tqdm=True.",
     checkpoint_option="save_steps in TrainingArguments",
     logging_option="logging_steps in TrainingArguments",
+    hook_options={
+        "on_save": "save_steps in TrainingArguments",
+        "on_evaluate": "eval_steps in TrainingArguments",
+        "compute_metrics": "eval_steps in TrainingArguments",
+    },
     validation_options=("eval_steps in TrainingArguments", "a smaller eval_dataset"),
     fuse_option="torch_compile=True in TrainingArguments",
     batch_size_option="per_device_train_batch_size",
