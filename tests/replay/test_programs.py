@@ -12,7 +12,6 @@ EXPECTED = ARCHIVE.read_listing()
 # These are listed by name, so that rewriting programs.txt cannot accept a new one unnoticed.
 KNOWN_WRONG_TOP_CAUSES = [
     "motion_anomaly_mode",
-    "replay_without_replacement",
     "segmentation_progress_bar",
     "leaves_three_warps",
 ]
