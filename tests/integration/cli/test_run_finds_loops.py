@@ -195,6 +195,25 @@ main()
     assert "verdict" not in done.stderr
 
 
+def test_a_compiled_model_that_calls_eval_is_compiled_once(tmp_path):
+    source = """
+class Frozen(nn.Linear):
+    def forward(self, x):
+        return nn.functional.linear(x, self.eval().weight)
+
+graphs = []
+model = Frozen(16, 1).to(DEVICE).eval()
+compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for batch in DataLoader(Samples(32), 4):
+    compiled(batch["x"].to(DEVICE)).sum().backward()
+    optimizer.step()
+print(len(graphs))
+"""
+    done, reports = run(tmp_path, source)
+    assert (done.stdout, len(reports)) == ("1\n", 1)
+
+
 def test_a_script_with_no_model_gets_no_monitor_and_pays_for_none(tmp_path):
     source = """
 assert len(list(DataLoader(Samples(9)))) == 9

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import io
+import itertools
 import pickle
 import random
 import threading
@@ -118,6 +119,18 @@ def test_a_model_is_freed_as_soon_as_the_script_drops_it(data):
     finally:
         gc.enable()
     assert whole(*reports).verdict.ran_on == "gpu"
+
+
+@pytest.mark.parametrize("steps", [5, 8], ids=["break", "to its end"])
+def test_a_loader_is_freed_as_soon_as_the_script_drops_it(steps):
+    with found_runs() as reports:
+        job, train = Job(), loader(8)
+        job.train(itertools.islice(train, steps + 1))
+        dropped = weakref.ref(train)
+        del train
+        gc.collect()
+        assert dropped() is None
+    whole(*reports)
 
 
 @with_and_without_loader

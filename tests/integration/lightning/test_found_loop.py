@@ -113,6 +113,77 @@ def test_validation_is_no_epoch(how):
     assert counts(whole(*reports)) == (3, 17, 3)
 
 
+def test_evaluation_on_the_training_set_is_no_epoch():
+    train = loader(6)
+    with found_runs() as reports:
+        job = Job()
+        for _ in range(3):
+            job.model.train()
+            job.train(train)
+            job.model.eval()
+            for batch in train:
+                with torch.no_grad():
+                    job.infer(batch)
+            settle()
+    assert counts(whole(*reports)) == (3, 17, 3)
+
+
+@pytest.mark.parametrize("reads_ahead", [False, True])
+def test_training_that_is_left_in_eval_mode_is_no_validation(reads_ahead):
+    train = loader(6)
+    with found_runs() as reports:
+        job = Job()
+        for _ in range(3):
+            job.train(read_ahead(train) if reads_ahead else train)
+            job.model.eval()
+    epochs, _, validations = counts(whole(*reports))
+    assert epochs == 3
+    assert validations == reads_ahead  # its first fetch looks like one, once
+
+
+@pytest.mark.parametrize("has_loader", [True, False])
+def test_validation_after_the_first_update_belongs_to_the_fit(has_loader):
+    with found_runs() as reports:
+        job = Job()
+        for step, batch in enumerate(loader(12) if has_loader else [BATCH] * 12):
+            job.step(batch)
+            if step == 0:
+                with torch.no_grad():
+                    job.evaluate(loader(6))
+    (report,) = reports
+    assert (whole(report).task, len(report.epochs)) == ("fit", 1)
+    assert (report.epochs[0].metrics["gpu/input_wait_pct"] is not None) == has_loader
+
+
+def test_a_new_dataset_in_the_place_of_a_dead_one_is_not_taken_for_it():
+    class Samples(list):
+        pass
+
+    with found_runs() as reports:
+        job, places = Job(), set()
+        for _ in range(4):
+            for work in (job.train, job.evaluate):
+                fresh = [Samples([torch.ones(16)] * 5) for _ in range(100)]
+                data = next((one for one in fresh if id(one) in places), fresh[0])
+                places.add(id(data))
+                job.model.train(work == job.train)
+                for batch in DataLoader(data):
+                    with torch.set_grad_enabled(job.model.training):
+                        work([batch])
+                del data, fresh
+    assert len(whole(*reports).epochs) == 4
+
+
+@pytest.mark.parametrize("has_loader", [True, False])
+def test_a_model_that_is_moved_to_the_cpu_to_be_saved_has_trained_on_the_gpu(has_loader):
+    with found_runs() as reports:
+        job = Job()
+        job.train(itertools.islice(loader(20) if has_loader else [BATCH] * 20, 12))
+        job.model.cpu()
+    assert "ran on the GPU (100% of weights" in whole(*reports).verdict.summary
+    assert reports[0].memory.weights_mib and untimed_warnings(*reports) == []
+
+
 def test_evaluation_before_training_is_a_run_of_its_own():
     with found_runs() as reports:
         job = Job()

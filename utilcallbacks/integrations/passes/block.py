@@ -41,7 +41,7 @@ class BlockMonitor(MonitorBase["PassLoop"]):
 
     def __enter__(self) -> Self:
         if self._entered_by:
-            raise RuntimeError("This GPUMonitor is already in a `with` block.")
+            raise RuntimeError(f"This {type(self).__name__} is already in a `with` block.")
         self._import_early(*self._imports)
         self._report = None
         self._awaits_start = True

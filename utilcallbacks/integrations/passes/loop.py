@@ -83,7 +83,10 @@ class PassLoop:
             with self._fetching:
                 return next(batches)
         if current is self._in_step and current.mode == "train":
-            self._note_read_ahead(current)
+            if current.batches == 1 and self._read_ahead.expects_work and self._only_evaluated():
+                self._turn_into_validation(current)
+            else:
+                self._note_read_ahead(current)
         self._end_step()
         guessed_validation = current.mode == "validation" and not current.validation
         if guessed_validation and self._guessed_wrong():
@@ -134,6 +137,10 @@ class PassLoop:
 
     def _guessed_wrong(self) -> bool:
         """Whether such a pass has turned out to train."""
+        return False
+
+    def _only_evaluated(self) -> bool:
+        """Whether the open training step has turned out to be one of validation."""
         return False
 
     def _before_step(self, current: Pass, batch: object) -> None:
@@ -195,6 +202,12 @@ class PassLoop:
         elif not run.in_epoch():
             self._epoch_first_step = run.steps_done("train")
             run.epoch_begin(self._epochs)
+
+    def _turn_into_validation(self, current: Pass) -> None:
+        """Drops its first step. An epoch with no step is none."""
+        self._cut_step_short()
+        self._end_pass(current, whole=False)
+        self._begin_pass(current, "validation")
 
     def _describe(self, current: Pass, mode: Mode) -> None:
         per_step = self._read_ahead.per_step if mode == "train" else 1

@@ -33,7 +33,7 @@ class Evidence:
 
     optimizers: tuple[Any, ...] = ()
     called: int | None = None  # the module's `id`, unless it is compiled
-    trains: bool = True
+    trains: bool = True  # in the pass that shows it
 
 
 class Host(Protocol):
@@ -66,6 +66,22 @@ class _SeenPass:
     followed: "Pass | None" = None
 
 
+class _Datasets:
+    """Remembers whether each dataset of a run is for validation, as long as it lives."""
+
+    def __init__(self) -> None:
+        self._known: list[tuple[weakref.ref[Any], bool]] = []
+
+    def note(self, loader: Any, validation: bool) -> None:
+        alive = [known for known in self._known if known[0]() is not None]
+        self._known = [(weakref.ref(_dataset(loader)), validation), *alive]
+
+    def validates(self, loader: Any) -> bool | None:
+        """None for one that the run has not used."""
+        dataset = _dataset(loader)
+        return next((validation for ref, validation in self._known if ref() is dataset), None)
+
+
 class Discovery:
     """Has a `HandLoop` follow the passes that feed a model, on the thread that makes this.
 
@@ -78,7 +94,7 @@ class Discovery:
         self.thread = threading.get_ident()
         self._host = host
         self._unfollowed: list[_SeenPass] = []
-        self._validates: dict[int, bool] = {}  # for each dataset of the run, by its `id`
+        self._datasets = _Datasets()
         self._in_loader = False  # a dataset may have loaders of its own
         self._updates = 0
         self._in_this_step: Counter[_Optimizer] = Counter()  # the updates of each
@@ -98,7 +114,7 @@ class Discovery:
             return start()
         loop = self._host._found_loop()
         seen = _SeenPass(loader, loop.passes_begun if loop else 0)
-        validation = self._validates.get(_dataset_id(loader))
+        validation = self._datasets.validates(loader)
         self._in_loader = True
         try:
             if loop and (validation is not None or not torch.is_grad_enabled()):
@@ -154,7 +170,7 @@ class Discovery:
         if loop:
             loop.note_update()
             if loop.in_validation:  # a dataset that it took for validation's is trained on
-                self._validates = {}
+                self._datasets = _Datasets()
         if self._ends_a_step(stepper, loop) and (loop := loop or self._begin(self._stepping())):
             self._pace_setter = stepper
             self._in_this_step.clear()
@@ -176,8 +192,8 @@ class Discovery:
         if evidence is None or self._host._stands_aside():
             return
         loop = self._host._found_loop()
-        if loop and loop.lacks_input and evidence.optimizers:  # it was a warm-up for this loop
-            self._host._end_found()
+        if loop and loop.lacks_input and evidence.trains and evidence.optimizers:
+            self._host._end_found()  # it was a warm-up for this loop
             loop = None
         if loop := loop or self._begin(evidence):
             validation = not evidence.trains and bool(loop.models.optimizers)
@@ -186,7 +202,7 @@ class Discovery:
                 one.followed, _ = loop.new_pass(one.loader, validation, lambda _: batches)
                 one.followed.made_at = min(one.made_at, one.followed.made_at)
                 one.loop = loop
-                self._validates[_dataset_id(one.loader)] = validation
+                self._datasets.note(one.loader, validation)
 
     def _evidence(self, seen: _SeenPass) -> Evidence | None:
         probe, seen.probe = seen.probe, None
@@ -195,7 +211,9 @@ class Discovery:
         if self._updates > seen.updates_before:
             return self._stepping()
         if probe and (probe.called or private.has_compiled()):
-            return Evidence(called=probe.called, trains=probe.graph_nodes != private.graph_nodes())
+            if probe.graph_nodes != private.graph_nodes():
+                return Evidence(called=probe.called)
+            return Evidence(self._stepping().optimizers, probe.called, trains=False)
         return None
 
     def _stepping(self) -> Evidence:
@@ -203,7 +221,7 @@ class Discovery:
         return Evidence(tuple(optimizer for optimizer in recent if optimizer is not None))
 
     def _begin(self, evidence: Evidence) -> "HandLoop | None":
-        self._validates.clear()
+        self._datasets = _Datasets()
         self._in_this_step.clear()
         return self._host._begin_found(evidence)
 
@@ -213,5 +231,7 @@ class Discovery:
         self._unfollowed = [other for other in self._unfollowed if other is not seen]
 
 
-def _dataset_id(loader: Any) -> int:
-    return id(stored(loader, "dataset", loader))
+def _dataset(loader: Any) -> Any:
+    """The loader stands for a dataset that cannot be held weakly, such as a list."""
+    dataset = stored(loader, "dataset", loader)
+    return dataset if type(dataset).__weakrefoffset__ else loader

@@ -28,6 +28,7 @@ class LastPlacement:
         self._weights: Counter[str] = Counter()  # by device
         self._guard = Guard()
         self._patches = Patches()
+        self._has_stopped = False
 
     def attach(self) -> None:
         for name in _PREPARATIONS:
@@ -36,8 +37,11 @@ class LastPlacement:
             )
 
     def stop(self) -> None:
-        """A monitor has begun, which reads the placement itself."""
-        self._patches.undo()
+        """A monitor has begun, which reads the placement itself.
+
+        The wrappers stay: a compiled function that has called one would be compiled again.
+        """
+        self._has_stopped = True
 
     def sentence(self) -> str | None:
         total = self._weights.total()
@@ -51,7 +55,7 @@ class LastPlacement:
         @wraps(method)
         def noting(module: Any, *args: Any, **kwargs: Any) -> Any:
             result = method(module, *args, **kwargs)
-            if not torch.compiler.is_compiling():
+            if not (torch.compiler.is_compiling() or self._has_stopped):
                 self._guard.run(Part.PLACEMENT, self._note, module)
             return result
 

@@ -33,12 +33,15 @@ class HandLoop(PassLoop):
         self.models = models
         self.lacks_input = False
         self.has_ever_updated = False
-        self._updated_in: Pass | None = None  # the pass whose step had the latest update
+        self._updated_in = 0  # the number of the pass with the latest update: a pass has its loader
         self._has_updated_in_step = False
         self._by_updates: Pass | None = None  # a pass with no loader, whose steps are updates
         sources = Sources(*models.modules)
-        optimizers = Live(lambda: models.optimizers)
-        engine = TorchEngine(Live(lambda: [models.as_one()]), optimizers, sources)
+        self._began_on_gpu = models.are_on_gpu
+        self._has_left_gpu = False
+        modules = Live(lambda: [] if self._has_left_gpu else [models.as_one()])
+        optimizers = Live(lambda: [] if self._has_left_gpu else models.optimizers)
+        engine = TorchEngine(modules, optimizers, sources)
         run = new_run(
             framework=FRAMEWORK.name,
             engine=engine,
@@ -60,6 +63,10 @@ class HandLoop(PassLoop):
     @override
     def close(self, failed: bool) -> None:
         self._run.clean_up(Part.LOOP_TIMING, self._transfers.release)
+        if (
+            self._began_on_gpu and not failed
+        ):  # a model that was moved to be saved is not read again
+            self._has_left_gpu = bool(self._attempt(lambda: self.models.are_off_gpu))
         super().close(failed)
 
     # For a loop that was found, in which no loader is wrapped.
@@ -84,17 +91,18 @@ class HandLoop(PassLoop):
     @property
     def has_updated_in_pass(self) -> bool:
         """Whether an optimizer has stepped in the open pass over a loader."""
-        return self.in_step and self._updated_in is self._in_step and not self.steps_by_updates
+        current = self._in_step
+        return bool(current and current.number == self._updated_in) and not self.steps_by_updates
 
     def note_update(self) -> None:
         self.has_ever_updated = self._has_updated_in_step = True
-        self._updated_in = self._in_step
+        self._updated_in = self._in_step.number if self._in_step else 0
 
     def next_update(self) -> None:
         """Ends a step at an update, and begins the next. May raise `FindingError`."""
         if not self._by_updates or not self.steps_by_updates:
             self._by_updates = Pass((), False, made_at=self.passes_begun, mode="train")
-            if not self.passes_begun:
+            if not self._run.steps_done("train"):
                 self.lacks_input = True
                 self._run.input_is_not_timed()
         self.next(self._by_updates, itertools.repeat(None))
@@ -131,7 +139,13 @@ class HandLoop(PassLoop):
 
     @override
     def _guessed_wrong(self) -> bool:
-        return bool(self._attempt(self._kind.guessed_wrong))
+        return bool(self._attempt(self._kind.guessed_wrong, not self._step_is_empty()))
+
+    @override
+    def _only_evaluated(self) -> bool:
+        if self.steps_by_updates:
+            return False
+        return bool(self._attempt(self._kind.validates_after_all, not self._step_is_empty()))
 
     @override
     def _before_step(self, current: Pass, batch: object) -> None:

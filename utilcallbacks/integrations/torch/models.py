@@ -79,8 +79,11 @@ class Models:
 
     @property
     def are_on_gpu(self) -> bool:
-        weights = [weight for model in self.modules for weight in weights_in(model)]
-        return bool(weights) and all(map(is_on_gpu, weights))
+        return self._places() == {True}
+
+    @property
+    def are_off_gpu(self) -> bool:
+        return self._places() == {False}
 
     @property
     def are_alive(self) -> bool:
@@ -121,6 +124,10 @@ class Models:
             name: weakref.ref(m) for name, m in _with_distinct_names(list(distinct.values()))
         }
         self._optimizers = [weakref.ref(one) for one in (*self.optimizers, *optimizers)]
+
+    def _places(self) -> set[bool]:
+        """For each weight, whether it is on a GPU."""
+        return {is_on_gpu(weight) for model in self.modules for weight in weights_in(model)}
 
     def _named(self) -> dict[str, Any]:
         return {name: m for name, ref in self._models.items() if (m := ref()) is not None}

@@ -22,6 +22,7 @@ class PassKind:
         self._trained_in_train_mode = False
         self._trained_on: list[weakref.ref[Any]] = []  # the loaders
         self._watched_weights: list[tuple[Any, int]] = []
+        self._expects_no_graph = False
 
     @property
     def in_eval(self) -> bool:
@@ -44,16 +45,23 @@ class PassKind:
         self._watched_weights = [(weight, private.writes(weight)) for weight in weights][-8:]
         return True
 
-    def guessed_wrong(self) -> bool:
-        """Whether the weights have changed in a pass that was taken for validation."""
-        if any(private.writes(weight) != before for weight, before in self._watched_weights):
+    def validates_after_all(self, has_graph: bool) -> bool:
+        """Guesses again after a first step, as for an evaluation on the training set."""
+        self._expects_no_graph = self.has_turned_to_eval and not has_graph
+        return self._expects_no_graph
+
+    def guessed_wrong(self, has_graph: bool) -> bool:
+        """Whether a pass that was taken for validation trains, going by its latest step."""
+        has_changed = any(private.writes(w) != before for w, before in self._watched_weights)
+        if has_changed or (self._expects_no_graph and has_graph):
             self._trains_in_eval = True
-            self._watched_weights = []
+            self.validation_end()
             return True
         return False
 
     def validation_end(self) -> None:
         self._watched_weights = []
+        self._expects_no_graph = False
 
     def note_training(self, loader: Any) -> None:
         """Learns what training looks like here. Call it after the first step of an epoch."""

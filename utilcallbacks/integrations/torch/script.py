@@ -128,7 +128,8 @@ class ScriptMonitor(MonitorBase["HandLoop"]):
         self._earlier = [ref for ref in self._earlier if ref() is not None]
         self._earlier += map(weakref.ref, evidence.optimizers)
         models = Models.found(modules, evidence.optimizers)
-        return HandLoop(models, new_run, "fit" if evidence.trains else "predict")
+        is_fit = evidence.trains or evidence.optimizers
+        return HandLoop(models, new_run, "fit" if is_fit else "predict")
 
     def _joins(self, loop: "HandLoop", optimizer: Any) -> bool:
         """Whether it works with the run's optimizers or on their model, and not after them."""
