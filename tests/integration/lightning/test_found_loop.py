@@ -156,22 +156,21 @@ def test_validation_after_the_first_update_belongs_to_the_fit(has_loader):
 
 
 def test_a_new_dataset_in_the_place_of_a_dead_one_is_not_taken_for_it():
-    class Samples(list):
-        pass
+    class Samples(list):  # of a size that nothing else has, so that its place stays free
+        __slots__ = ("__weakref__", *(f"unused_{index}" for index in range(101)))
 
     with found_runs() as reports:
-        job, places = Job(), set()
-        for _ in range(4):
-            for work in (job.train, job.evaluate):
-                fresh = [Samples([torch.ones(16)] * 5) for _ in range(100)]
-                data = next((one for one in fresh if id(one) in places), fresh[0])
-                places.add(id(data))
-                job.model.train(work == job.train)
-                for batch in DataLoader(data):
-                    with torch.set_grad_enabled(job.model.training):
-                        work([batch])
-                del data, fresh
-    assert len(whole(*reports).epochs) == 4
+        job, held_out = Job(), Samples(BATCH)
+        job.train(loader(6))
+        for batch in DataLoader(held_out):
+            with torch.no_grad():
+                job.infer(batch)
+        place = id(held_out)
+        del held_out
+        (train,) = (one for one in [Samples() for _ in range(1000)] if id(one) == place)
+        train += BATCH
+        job.train(DataLoader(train))
+    assert len(whole(*reports).epochs) == 2
 
 
 @pytest.mark.parametrize("has_loader", [True, False])
