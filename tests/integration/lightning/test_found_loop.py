@@ -11,7 +11,7 @@ import time
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, Subset
 from tqdm import tqdm
 
 from tests.integration.kit import find, untimed_warnings, whole
@@ -25,6 +25,7 @@ from tests.integration.lightning.loop_kit import (  # noqa: F401
     nothing_compiled,
 )
 from tools.device import DEVICE
+from utilcallbacks.integrations.torch import discovery
 from utilcallbacks.torch import GPUMonitor
 
 pytestmark = pytest.mark.usefixtures("nothing_compiled")
@@ -155,22 +156,19 @@ def test_validation_after_the_first_update_belongs_to_the_fit(has_loader):
     assert (report.epochs[0].metrics["gpu/input_wait_pct"] is not None) == has_loader
 
 
-def test_a_new_dataset_in_the_place_of_a_dead_one_is_not_taken_for_it():
-    class Samples(list):  # of a size that nothing else has, so that its place stays free
-        __slots__ = ("__weakref__", *(f"unused_{index}" for index in range(101)))
+def test_a_new_dataset_in_the_place_of_a_dead_one_is_not_taken_for_it(monkeypatch):
+    def same_place(value):  # as when Python uses a freed object's memory again
+        return 0 if isinstance(value, Dataset) else id(value)
 
+    monkeypatch.setattr(discovery, "id", same_place, raising=False)
     with found_runs() as reports:
-        job, held_out = Job(), Samples(BATCH)
-        job.train(loader(6))
-        for batch in DataLoader(held_out):
-            with torch.no_grad():
-                job.infer(batch)
-        place = id(held_out)
-        del held_out
-        (train,) = (one for one in [Samples() for _ in range(1000)] if id(one) == place)
-        train += BATCH
-        job.train(DataLoader(train))
-    assert len(whole(*reports).epochs) == 2
+        job = Job()
+        for _ in range(3):
+            job.train(DataLoader(Subset(BATCH, range(6))))
+            for batch in DataLoader(Subset(BATCH, range(6))):
+                with torch.no_grad():
+                    job.infer(batch)
+    assert len(whole(*reports).epochs) == 3
 
 
 @pytest.mark.parametrize("has_loader", [True, False])
