@@ -84,6 +84,7 @@ class Framework:
         "Set num_workers={workers} and persistent_workers=True on the DataLoader."
     )
     persistent_workers_advice: str = "Set persistent_workers=True."
+    prefetch_option: str = "prefetch_factor"
     pin_memory_advice: str = "Set pin_memory=True on the DataLoader."
     # How to keep Accelerate's loader from waiting for its copy of each batch.
     non_blocking_advice: str = (

@@ -74,6 +74,15 @@ class InputSupply:
         self.cores_in_use = self._cores_in_use()
 
     @property
+    def arrival_s(self) -> float:
+        """How long a batch takes to arrive, also where some were fetched for steps yet to come."""
+        at_once = self.pipeline.steps_per_fetch
+        waits = sum(phase.waits for phase in self.phases)  # one a batch, if all of them are slow
+        if at_once and waits and not self.workers and abs(waits - self.batches) <= at_once + 1:
+            return sum(phase.seconds for phase in self.phases) / waits
+        return self.batch_wait_s
+
+    @property
     def sample_s(self) -> float | None:
         """How long one sample takes to make, if the size of a batch is known."""
         size = self.pipeline.batch_size
@@ -132,6 +141,18 @@ class InputSupply:
     def gain_with_prefetch_s(self) -> float:
         """The time given back by making a batch during the step before it."""
         return min(self.cycle_s - self.making_s, self.wait_s)
+
+    def gain_with_longer_queue_s(self) -> float:
+        """The time given back if the workers could make all that the loop takes in one go.
+
+        They rest once their queue is full, so the wait is the time that the other batches take.
+        """
+        burst = self.pipeline.burst
+        ready = self.workers * (self.pipeline.prefetch_factor or 0)
+        if not 0 < ready < burst:
+            return 0
+        making_s = self.batch_wait_s * self.batches * burst / (burst - ready)
+        return min(max(self.cycle_s - making_s, 0), self.wait_s)
 
     def gain_if_cheaper_s(self, part: float) -> float:
         """The time given back if making a batch lost this part of its time."""

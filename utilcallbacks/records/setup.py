@@ -61,6 +61,13 @@ class Pipeline(Entry, frozen=True, tag="pipeline"):
     reads_ahead: bool = False  # a pass's first fetch makes two batches, and its last makes none
     batches_per_step: int | None = None  # where a loop fetches several before it works on any
     blocking_upload: bool = False  # Accelerate moves each batch, and was not told `non_blocking`
+    prefetch_factor: int | None = None  # the batches that each worker keeps ready
+    steps_per_fetch: int | None = None  # where a loop fetches the batches of several steps at once
+
+    @property
+    def burst(self) -> int:
+        """How many batches the loop takes in one go."""
+        return self.steps_per_fetch or self.batches_per_step or 1
 
     def passes(self, epochs: int | None) -> float | None:
         """How often this many epochs go through the data, if that is known."""

@@ -14,6 +14,7 @@ comes first.
   `OMP_NUM_THREADS=1`, and call `cv2.setNumThreads(0)`.
 - `slow-storage`: the workers wait for files. Use a local disk, or large shards.
 - `no-prefetch`: a `tf.data` pipeline works only when asked. Add `.prefetch(tf.data.AUTOTUNE)`.
+  Or an update takes more batches at once than the workers keep ready. Raise `prefetch_factor`.
 - `python-in-pipeline`: a `tf.data` stage or a dataset's threads run Python. Use TensorFlow ops, or
   separate processes.
 - `per-sample-map`: a `tf.data` map does a little work for each sample. Batch first, and map the
@@ -74,7 +75,7 @@ def check_fetch(context: Context) -> Iterator[Candidate]:
         return  # the workers keep up
     who = "The GPU" if context.run.on_gpu else "The model"
     batch = "a batch" if mode == "train" else "a validation batch"
-    message = f"{who} waits for input: {batch} takes {duration(supply.batch_wait_s)} to arrive."
+    message = f"{who} waits for input: {batch} takes {duration(supply.arrival_s)} to arrive."
     if finding := _finding(supply, message, other_mode_s=wait_s - supply.wait_s):
         phases = [*fetches(timing, "train"), *fetches(timing, "validation")]
         if waits.train_s and not waits.epoch_start_s:  # a first batch is as slow as any other

@@ -47,6 +47,14 @@ def test_slow_input_has_its_line_and_cost(data, given, source, accumulation):
     assert "dataloader_num_workers=" in finding.advice
 
 
+@needs_two_cores
+def test_much_accumulation_needs_a_longer_queue_and_leaves_a_batch_its_time():
+    report = train(Net(0.03), Tokens(64, 0.06), gradient_accumulation_steps=16)
+    finding = blamed(report, "input-bound/no-workers")
+    assert "a batch takes 60 ms" in finding.message
+    assert "in TrainingArguments, with dataloader_prefetch_factor=" in finding.advice
+
+
 @pytest.mark.parametrize("accumulation", [1, 4])
 def test_a_healthy_fit_is_silent(accumulation):
     silent(train(Net(0.06), Tokens(60, 0.002), gradient_accumulation_steps=accumulation))

@@ -521,3 +521,36 @@ def test_the_time_split_tells_host_time_from_the_gpus_wait(tmp_path):
     assert (split.host["input"], split.gpu_wait["input"]) == (0.9, 0.8)
     unmeasured = report_of(tmp_path, record_of(replace(steps, measured_s=0))).time
     assert unmeasured.gpu_wait["input"] is None
+
+
+def accumulating(steps, seconds, prefetch_factor=2):
+    pipeline = source(workers=4, prefetch_factor=prefetch_factor, steps_per_fetch=steps)
+    return starved(pipeline, seconds, adapter="transformers")
+
+
+@table(
+    case(
+        "the workers rest with a full queue",
+        accumulating(32, 3),
+        warning(
+            "input-bound/no-prefetch",
+            0.3,
+            says="only 8 ready",
+            advises="dataloader_prefetch_factor=8",
+            never="num_workers",
+        ),
+    ),
+    case(
+        "they would be behind with any queue",
+        accumulating(64, 8),
+        warning(FEW_WORKERS, 0.8, advises=["num_workers=15", "with dataloader_prefetch_factor=5"]),
+    ),
+    case(
+        "the queue is long enough",
+        accumulating(32, 3, 8),
+        warning(FEW_WORKERS, 0.3, never="prefetch"),
+    ),
+    case("an update fits in it", accumulating(8, 3), warning(FEW_WORKERS, 0.3, never="prefetch")),
+)
+def test_an_update_that_takes_its_batches_at_once(run, expected):
+    assert diagnose(run) == expected

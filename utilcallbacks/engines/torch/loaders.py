@@ -59,6 +59,7 @@ def _describe_one(mode: Mode, given: Any, sources: Sources) -> Pipeline:
         workers=workers,
         processes=workers > 0,
         persistent=stored(loader, "persistent_workers"),
+        prefetch_factor=stored(loader, "prefetch_factor"),
         pinned=stored(loader, "pin_memory"),
         iterable=iterable,
         on_gpu=_is_on_gpu(dataset),

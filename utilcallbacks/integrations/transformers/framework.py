@@ -41,6 +41,7 @@ FRAMEWORK = Framework(
     more_workers_advice="Set dataloader_num_workers={workers} and "
     "dataloader_persistent_workers=True in TrainingArguments.",
     persistent_workers_advice="Set dataloader_persistent_workers=True in TrainingArguments.",
+    prefetch_option="dataloader_prefetch_factor",
     pin_memory_advice="Set dataloader_pin_memory=True in TrainingArguments.",
     non_blocking_advice='Set accelerator_config={"non_blocking": True} in TrainingArguments.',
 )

@@ -92,9 +92,11 @@ class TrainerLoop:
         state = self._trainer.state
         handler = self._trainer.callback_handler
         if self.call.task == "fit":
-            run.describe_input("train", lambda: handler.train_dataloader)
-            run.start()
             accumulation = self._trainer.args.gradient_accumulation_steps
+            run.describe_input(
+                "train", lambda: handler.train_dataloader, steps_per_fetch=accumulation
+            )
+            run.start()
             run.expect_steps((state.max_steps - state.global_step) * accumulation)
         else:
             run.describe_input("train", lambda: handler.eval_dataloader)

@@ -1,5 +1,7 @@
 """The fixes for a source that workers can share out: a DataLoader, or one of Keras's datasets."""
 
+import math
+
 from ...analysis.input_supply import MAX_ADVISED_WORKERS, InputSupply
 from ...records.setup import Pipeline
 from ...records.units import plural
@@ -14,6 +16,7 @@ MIN_FILE_BYTES_PER_BATCH = 16 << 10
 MIN_OVERSUBSCRIBED_THREADS = 3
 # Threads that compute, yet keep no more cores than this busy, take turns with the GIL.
 MAX_CORES_UNDER_GIL = 1.3
+DEFAULT_PREFETCH_FACTOR = 2
 
 
 def worker_options(supply: InputSupply) -> Options:
@@ -25,7 +28,7 @@ def worker_options(supply: InputSupply) -> Options:
     if pipeline.workers is None:
         action = f"prepare batches ahead, in other processes, or {cheaper_samples(pipeline)}"
         return Options(own, last_resort=Fix(action, supply.wait_s))
-    if fix := _oversubscription(supply) or _slow_storage(supply):
+    if fix := _longer_queue(supply) or _oversubscription(supply) or _slow_storage(supply):
         return Options([fix])
     if _is_under_gil(supply):
         action = "pass use_multiprocessing=True, so that the workers are processes"
@@ -76,7 +79,34 @@ def _more_workers(supply: InputSupply) -> list[Fix]:
         return []
     template = supply.timing.run.framework.more_workers_advice
     action = _worker_action(supply.pipeline, workers, template)
+    if prefetch := _prefetch_setting(supply, workers):
+        action += f", with {prefetch}"
     return [Fix(action, supply.gain_with_workers_s(workers))]
+
+
+def _longer_queue(supply: InputSupply) -> Fix | None:
+    """The fix for workers that could keep up, but rest while the loop works through its batches."""
+    gain_s = supply.gain_with_longer_queue_s()
+    if gain_s <= supply.wait_s / 2:
+        return None
+    ready = supply.workers * (supply.pipeline.prefetch_factor or 0)
+    return Fix(
+        action=f"set {_prefetch_setting(supply, supply.workers)}",
+        gain_s=gain_s,
+        cause="no-prefetch",
+        why=f"Each update takes {supply.pipeline.burst} batches at once, and the loader keeps only "
+        f"{ready} ready.",
+    )
+
+
+def _prefetch_setting(supply: InputSupply, workers: int) -> str | None:
+    """What lets these workers have ready all that the loop takes in one go, unless they do."""
+    pipeline = supply.pipeline
+    factor = math.ceil(pipeline.burst / workers)
+    has = pipeline.prefetch_factor or DEFAULT_PREFETCH_FACTOR
+    if pipeline.kind != "dataloader" or factor <= has:
+        return None
+    return f"{supply.timing.run.framework.prefetch_option}={factor}"
 
 
 def _worker_action(pipeline: Pipeline, workers: int, dataloader_advice: str) -> str:
