@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from transformers import TrainerCallback
 
     from .integrations.transformers.loop import TrainerLoop
+    from .reports.report import RunReport
 else:
     TrainerCallback = _transformers.TrainerCallback
 
@@ -124,6 +125,12 @@ class GPUMonitor(MonitorBase["TrainerLoop"], TrainerCallback):
         """The first hook that `evaluate` and `predict` call."""
         if not self._has_failed and not self._is_within_run():
             self._begin(pass_call(_transformers.Trainer))
+
+    @override
+    def _keep_report(self, report: "RunReport") -> None:
+        if self._loop:
+            self._loop.release()
+        super()._keep_report(report)
 
     def _is_within_run(self) -> bool:
         loop = self._loop

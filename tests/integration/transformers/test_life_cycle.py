@@ -94,15 +94,21 @@ def test_it_may_be_given_as_a_class_or_added_later():
     assert steps(whole(monitor.report)) == 5
 
 
-def test_a_monitor_that_is_kept_does_not_keep_the_trainer():
+def test_a_trainer_is_freed_as_soon_as_the_script_drops_it():
+    """Left to the garbage collector, each persistent worker would take 5 s to stop."""
+    make().train()  # an optimizer's first step imports torch.compile, which leaves cycles
     monitor = GPUMonitor()
-    trainer = make(callbacks=[monitor], **EVALUATED)
-    trainer.train()
-    trainer.evaluate()
-    model = weakref.ref(trainer.model)
-    del trainer
-    gc.collect()
-    assert model() is None
+    gc.disable()
+    try:
+        trainer = make(callbacks=[monitor], **EVALUATED)
+        trainer.train()
+        trainer.evaluate()
+        loader = trainer.callback_handler.train_dataloader
+        dropped = [weakref.ref(part) for part in (trainer, trainer.model.head.weight, loader)]
+        del trainer, loader
+        assert [part() for part in dropped] == [None] * 3
+    finally:
+        gc.enable()
     assert monitor.reports.keys() == {"fit", "evaluate"}
 
 

@@ -14,22 +14,23 @@ from ...monitor.run_monitor import RunMonitor
 from ...outputs.metrics import Metrics
 from ...runtime.patches import Patches
 from .. import trackers
+from .frames import TrainerCall
 
 
 class TrainerLoggers(Loggers):
     """Joins the row with the training loss before `Trainer.log` stores it and passes it on."""
 
-    def __init__(self, trainer: Any, run: RunMonitor) -> None:
-        self._trainer = trainer
+    def __init__(self, call: TrainerCall, run: RunMonitor) -> None:
+        self._call = call
         self._run = run
         self._tokens = 0  # since the last row
         self._row: Metrics = {}
         self._is_due = False
 
     def attach(self, patches: Patches) -> None:
-        patches.wrap(self._trainer, "_maybe_log_save_evaluate", self._between_steps)
-        patches.wrap(self._trainer, "log", self._log)
-        for callback in self._trainer.callback_handler.callbacks:
+        patches.wrap(self._call.trainer, "_maybe_log_save_evaluate", self._between_steps)
+        patches.wrap(self._call.trainer, "log", self._log)
+        for callback in self._call.trainer.callback_handler.callbacks:
             if isinstance(callback, ProgressCallback | PrinterCallback):
                 patches.wrap(callback, "on_log", self._print)
 
@@ -42,12 +43,12 @@ class TrainerLoggers(Loggers):
 
     @override
     def step(self) -> int:
-        return int(self._trainer.state.global_step)
+        return int(self._call.trainer.state.global_step)
 
     @override
     def log_text(self, key: str, text: str) -> None:
-        if self._trainer.state.is_world_process_zero:
-            for callback in self._trainer.callback_handler.callbacks:
+        if self._call.trainer.state.is_world_process_zero:
+            for callback in self._call.trainer.callback_handler.callbacks:
                 part = f"logging text to {type(callback).__name__}"
                 self._run.attempt(part, _write_text, callback, key, text, self.step())
 

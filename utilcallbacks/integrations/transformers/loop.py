@@ -41,10 +41,11 @@ class TrainerLoop:
 
     def __init__(self, call: TrainerCall, new_run: NewRun) -> None:
         self.call = call
-        self._trainer = trainer = call.trainer
+        trainer = call.trainer
         sources = Sources(trainer.model)
-        optimizers = [trainer.optimizer] if call.task == "fit" else []
-        engine = TorchEngine([trainer.model_wrapped], optimizers, sources)
+        self._models = [trainer.model_wrapped]
+        self._optimizers = [trainer.optimizer] if call.task == "fit" else []
+        engine = TorchEngine(self._models, self._optimizers, sources)
         in_job = trainer.args.world_size > 1
         self.run = new_run(
             framework=FRAMEWORK.name,
@@ -54,7 +55,7 @@ class TrainerLoop:
             find_job=lambda: find_job(engine.modules, engine.current_device) if in_job else None,
         )
         self._patches = self.run.patches()
-        self._loggers = TrainerLoggers(trainer, self.run)
+        self._loggers = TrainerLoggers(call, self.run)
         self._batch: object = None  # of the open step
         self._epoch = int(trainer.state.epoch or 0)  # the next one
         self._epoch_is_over = False
@@ -67,7 +68,7 @@ class TrainerLoop:
     def attach(self, adds_metrics: bool) -> None:
         """Patches the Trainer and its callbacks until the run ends."""
         run = self.run
-        trainer = self._trainer
+        trainer = self.call.trainer
         handler = trainer.callback_handler
         wrap = self._patches.wrap
         run.finish_when(self.call.is_over)
@@ -89,10 +90,10 @@ class TrainerLoop:
     def start(self) -> None:
         """Starts the run. That of `evaluate` or `predict` starts after their first batch."""
         run = self.run
-        state = self._trainer.state
-        handler = self._trainer.callback_handler
+        state = self.call.trainer.state
+        handler = self.call.trainer.callback_handler
         if self.call.task == "fit":
-            accumulation = self._trainer.args.gradient_accumulation_steps
+            accumulation = self.call.trainer.args.gradient_accumulation_steps
             run.describe_input(
                 "train", lambda: handler.train_dataloader, steps_per_fetch=accumulation
             )
@@ -103,9 +104,16 @@ class TrainerLoop:
             run.start()
             run.epoch_begin(0)
 
+    def release(self) -> None:
+        """Lets go of the script's objects. A run is full of cycles, which would keep them."""
+        self.call.release()
+        self._models.clear()
+        self._optimizers.clear()
+        self._batch = None
+
     def _attach_to_training(self, adds_metrics: bool) -> None:
         run = self.run
-        trainer = self._trainer
+        trainer = self.call.trainer
         wrap = self._patches.wrap
         if adds_metrics:
             self._loggers.attach(self._patches)
@@ -140,7 +148,7 @@ class TrainerLoop:
             self._step_end()
         elif event == "on_prediction_step" and self._is_evaluating:
             self._step_end()
-            self._await_batch(self._trainer.callback_handler.eval_dataloader)
+            self._await_batch(self.call.trainer.callback_handler.eval_dataloader)
         elif event == "on_epoch_end":
             self._epoch_is_over = True
         return control
@@ -164,7 +172,7 @@ class TrainerLoop:
 
     def _finishes_no_step(self) -> bool:
         """Whether it skips the batches that a checkpoint has seen, or may be generating text."""
-        generates = stored(self._trainer.args, "predict_with_generate")
+        generates = stored(self.call.trainer.args, "predict_with_generate")
         return self._is_resuming or bool(generates and self._in_prediction_step)
 
     # Training.
@@ -184,7 +192,7 @@ class TrainerLoop:
         self._is_resuming = False
         self._batch = inputs
         self._loggers.count_tokens(inputs)
-        self.run.step_begin("train", inputs, traceable=self._trainer.accelerator.sync_gradients)
+        self.run.step_begin("train", inputs, traceable=self.call.trainer.accelerator.sync_gradients)
         return original(model, inputs, *args, **kwargs)
 
     def _log_save_evaluate(self, original: _Method, /, *args: Any, **kwargs: Any) -> Any:
