@@ -6,10 +6,10 @@ depending on its options and on how far the step has got.
 
 import gc
 import sys
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
-from weakref import WeakValueDictionary
 
 from ....runtime.attributes import own_attributes, stored
 from .. import private
@@ -24,7 +24,7 @@ class FlatParameters:
 
     def __init__(self) -> None:
         # By `id`. A script may delete its model to free the memory.
-        self._handles: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self._references: dict[int, weakref.ref[Any]] = {}
         self._has_searched = False
 
     def shards(self, modules: Sequence[Any]) -> Shards:
@@ -33,7 +33,7 @@ class FlatParameters:
         if not kind:
             return {}
         inside = (own_attributes(module).get("_handle") for module in modules)
-        self._handles.update((id(handle), handle) for handle in inside if type(handle) is kind)
+        self._references.update((id(one), weakref.ref(one)) for one in inside if type(one) is kind)
         shards = self._known_shards()
         if not self._has_searched and any(_lacks_handle(module, shards) for module in modules):
             # Trainers wrap the model from outside, and nothing in it points to its wrapper.
@@ -41,19 +41,22 @@ class FlatParameters:
             ours = set(map(id, modules))
             for handle in gc.get_referrers(kind):
                 if type(handle) is kind and any(id(i.module) in ours for i in _infos(handle)):
-                    self._handles[id(handle)] = handle
+                    self._references[id(handle)] = weakref.ref(handle)
             shards = self._known_shards()
         return shards
 
     def awaits_first_pass(self) -> bool:
         """Whether FSDP has yet to move the buffers to the GPU, as it does in the first pass."""
-        flat_parameters = (handle.flat_param for handle in self._handles.values())
+        flat_parameters = (handle.flat_param for handle in self._handles())
         started = ["_local_shard" in vars(flat) for flat in flat_parameters]
         return bool(started) and not any(started)
 
+    def _handles(self) -> list[Any]:
+        return [handle for reference in self._references.values() if (handle := reference())]
+
     def _known_shards(self) -> Shards:
         shards: Shards = defaultdict(dict)
-        for handle in self._handles.values():
+        for handle in self._handles():
             for module, name, shard in _flat_shards(handle):
                 shards[id(module)][name] = shard
         return shards
