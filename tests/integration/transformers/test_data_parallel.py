@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from transformers import TrainingArguments
 
 from tests.integration.kit import untimed_warnings
 from tests.integration.transformers.trainer_kit import train
@@ -22,6 +23,7 @@ def two_gpus(monkeypatch):
         return [[tensor.to(device) for tensor in tensors] for device in devices]
 
     monkeypatch.delenv("ACCELERATE_TORCH_DEVICE")
+    monkeypatch.setattr(TrainingArguments, "n_gpu", torch.cuda.device_count())
     if simcuda.ACTIVE:
         monkeypatch.setattr(torch.nn.parallel.comm, "broadcast_coalesced", copied)
         monkeypatch.setattr(torch.cuda.nccl, "is_available", lambda tensors: False)
