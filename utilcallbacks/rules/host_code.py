@@ -128,7 +128,11 @@ def _pieces(context: Context) -> list[list[Sampled]]:
         helpers = map(function_of, reversed(sample.stack.sites[:-1]))
         host_only = (f for f in helpers if launching_in[f] <= MAX_LAUNCH_SHARE * code_in[f])
         groups[sample.stack.mode, next(host_only, function_of(line))].append(sample)
-    return [group for group in groups.values() if recurs(group)]
+    by_line: dict[object, list[Sampled]] = defaultdict(list)  # one line may have several callers
+    for group in filter(recurs, groups.values()):
+        hot = hottest(group).stack
+        by_line[hot.mode, hot.sites[0]] += group
+    return list(by_line.values())
 
 
 def _seconds_by_line(samples: Iterable[Sampled]) -> dict[Site, float]:

@@ -52,6 +52,14 @@ def in_step(*samples, **options):
             never="loader",
         ),
     ),
+    case(
+        "one line with two callers",
+        in_step(
+            sample("code", 4, SCORE, CALLER),
+            sample("code", 2, SCORE, line(50, "estimate_loss"), line(11)),
+        ),
+        warning("host-code", 0.6, line=30),
+    ),
     case("behind queued kernels", in_step(sample("code", 6, SCORE, idle_s=0))),
     case(
         "partly behind them",
