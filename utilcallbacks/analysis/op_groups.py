@@ -96,12 +96,19 @@ def op_groups(run: Run, cost_of: CostOf) -> list[OpGroup]:
         for group in _by_line([seen for seen in rest if seen.recurs == recurs]):
             cause = group[0]
             cost = _total_cost(group, cost_of)
-            if level := _severity(cause, cost):
+            if level := _severity(cause, cost, _may_make_the_batch(run, cause.work)):
                 groups.append(OpGroup(code=cause.work.code, severity=level, cost=cost, seen=group))
     return groups
 
 
-def _severity(seen: SeenWork, cost: float | None) -> Severity | None:
+def _may_make_the_batch(run: Run, work: HostWork) -> bool:
+    """Whether it may do a loader's work, in a hand-written loop that has none."""
+    is_by_hand = run.framework.runs_user_code_between_epochs
+    has_no_loader = is_by_hand and run.pipeline("train").kind != "dataloader"
+    return has_no_loader and work.cause == "cpu-inputs" and not (work.from_gpu or work.layer)
+
+
+def _severity(seen: SeenWork, cost: float | None, makes_batch: bool) -> Severity | None:
     """The severity of a group with this cause; None if it is not worth a finding."""
     work = seen.work
     is_measured = cost is not None
@@ -126,7 +133,7 @@ def _severity(seen: SeenWork, cost: float | None) -> Severity | None:
     if work.cause == "download" and (is_measured or "train" not in seen.modes):
         return "info"
     is_small = 0 < work.elements <= LIMITS.small_change_elements and not work.from_gpu
-    if work.code == "host-sync" or (is_small and cost < SMALL_CHANGE_COST):
+    if work.code == "host-sync" or makes_batch or (is_small and cost < SMALL_CHANGE_COST):
         return "info"
     return "warning"
 

@@ -276,6 +276,19 @@ def test_updates_mark_the_steps_that_no_loader_feeds(batches, planted):
     assert "Not seen: the wait for input" in report.verdict.summary
 
 
+@in_virtual_time
+def test_a_cheap_get_batch_is_no_warning(caplog):
+    data = torch.ones(1000, 16)
+
+    def get_batch():
+        return torch.stack([data[index] + 1 for index in torch.randint(1000, (512,))[:8]])
+
+    with found_runs() as reports:
+        Job(0.02).train(get_batch().repeat(64, 1) for _ in range(100))
+    assert find(whole(*reports), "cpu-op").severity == "info"
+    assert reports[0].verdict.ran_on == "gpu" and "WARNING" not in caplog.text
+
+
 def test_steps_go_on_when_a_cycle_no_longer_asks_its_loader():
     with found_runs() as reports:
         Job().train(itertools.islice(itertools.cycle(loader(6)), 30))
