@@ -34,3 +34,7 @@ def test_every_gpu_that_gets_a_replica_is_watched():
     labels = [gpu.device.label for gpu in report.run.gpus]
     assert labels == [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     assert (report.verdict.ran_on, untimed_warnings(report)) == ("gpu", [])
+
+
+def test_the_forward_pass_is_said_to_be_unseen():
+    assert "Not seen: ops of the forward pass" in train().verdict.summary

@@ -161,6 +161,11 @@ def replays_graph(code: CodeType) -> bool:
     return code.co_name == "replay" and bool(_GRAPHS_FILE.search(code.co_filename))
 
 
+def runs_replicas(code: CodeType) -> bool:
+    """Whether `code` starts the threads of `DataParallel`, which the profiler does not follow."""
+    return code is torch.nn.parallel.parallel_apply.__code__
+
+
 def runs_inductor_output(code: CodeType) -> bool:
     """Whether `code` runs the kernels that Inductor has generated, which are no ops."""
     return code.co_name in ("run", "__call__") and bool(_INDUCTOR_FILES.search(code.co_filename))

@@ -16,10 +16,13 @@ class Uncounted(NamedTuple):
 
 _REPLAYS = Uncounted("graph replays", "ops in replayed CUDA graphs")
 _COMPILED = Uncounted("compiled code", "ops that torch.compile fused")
+_REPLICAS = Uncounted("forward pass", "ops of the forward pass, which DataParallel runs on threads")
 
 
 def hidden_kernels(called: Sequence[CodeType], ran_compiled: bool) -> Uncounted | None:
     """Judge a step by the Python functions that it `called`."""
+    if any(map(private.runs_replicas, called)):
+        return _REPLICAS
     if any(map(private.replays_graph, called)):
         return _REPLAYS
     if any(map(private.runs_inductor_output, called)):
