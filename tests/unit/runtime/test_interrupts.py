@@ -77,7 +77,7 @@ def test_a_handlers_error_passes_the_guard_and_the_part_stays_on(handler, how):
     ("interrupted", "call"),
     [
         ("pathlib.Path.read_text", usable_cores),
-        ("pathlib.Path.touch", lambda: launcher.check_in(parse({}))),
+        ("pathlib.Path.write_text", lambda: launcher.check_in(parse({}))),
         ("ctypes.CDLL", lambda: libraries.missing(["libabsent.so"])),
         ("importlib.import_module", lambda: attach._new_monitor("keras")),
     ],
