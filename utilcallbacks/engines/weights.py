@@ -32,7 +32,10 @@ class TensorEntry(NamedTuple):
 
 
 def summarize(
-    tensors: Iterable[TensorEntry], gradient_bytes: int, separator: str = "."
+    tensors: Iterable[TensorEntry],
+    gradient_bytes: int,
+    separator: str = ".",
+    history_bytes: int = 0,
 ) -> Placement | None:
     """Add the tensors up. Return None if the model has no weights yet."""
     entries = list(tensors)
@@ -60,6 +63,7 @@ def summarize(
             gradient_bytes=gradient_bytes,
             optimizer_bytes=held_bytes(state),
             paged_bytes=held_bytes(tensor for tensor in entries if tensor.paged),
+            history_bytes=history_bytes,
         ),
     )
 

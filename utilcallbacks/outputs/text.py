@@ -123,7 +123,7 @@ def finding_lines(finding: Finding) -> str:
     """What happens and what it costs. A warning also has the line of source, and the fix."""
     place = where(finding)
     cost = finding.cost or 0
-    costs = f" Costs about {cost:.0%} of the run." if cost >= 0.005 else ""
+    costs = f" Costs about {cost:.0%} of the run." if cost > 0.005 else ""
     line = f"[{finding.code}] {place + ': ' if place else ''}{finding.message}{costs}"
     if finding.severity != "warning":
         return plain(line)

@@ -46,6 +46,7 @@ class Held(Part, frozen=True):
     gradient_bytes: int  # in a training step
     optimizer_bytes: int
     paged_bytes: int = 0  # optimizer state in managed memory, which the allocator does not see
+    history_bytes: int = 0  # the most to which an optimizer's history of steps will grow
 
 
 class Placement(Entry, frozen=True, tag="placement"):

@@ -2,7 +2,7 @@
 
 The run will fail once the GPU is full, which may be hours later. It counts from 2 MiB, through an
 epoch or across epochs; or from 1% of the card through a validation. The steps left until the card
-is full are given. Detach what you keep, and keep totals.
+is full are given. Detach what you keep, and keep totals. L-BFGS's history is exempt if it fits.
 
 - `host-ram`: this process, or its loader's workers, grow by 128 MiB or more. Mapped files do not
   count. Growth that slows is a cache. That takes three epochs to tell, or three runs in a loop, so
@@ -64,6 +64,9 @@ def check(context: Context) -> Iterator[Finding]:
         return
     limit = memory_limit(run)
     kept_by_design = 0 if run.start.task == "fit" else MIN_VALIDATION_GROWTH * (limit or 0)
+    held = run.placement.held if run.placement else None
+    if held and (limit is None or held.history_bytes < limit):
+        kept_by_design += held.history_bytes
     steady_peak = run.steady_peak.measured_bytes or 0
     for series in _series(run, limit):
         if not _rises_throughout(series.points):

@@ -48,6 +48,30 @@ def test_growth_that_is_freed_each_epoch_warns_too():
     assert "freed at the end" in find(fit(net, 20, epochs=3), "memory-growth").message
 
 
+@pytest.mark.parametrize(
+    ("leaked_mib", "history", "warnings"),
+    [(0, 50, []), (4, 50, ["memory-growth"]), (0, 10**6, ["memory-growth"])],
+)
+def test_lbfgs_history_that_fits_is_no_growth(leaked_mib, history, warnings):
+    net = keeping(leaked_mib)
+    net.body = torch.nn.Sequential(torch.nn.Linear(16, 2048), torch.nn.Linear(2048, 16))
+    weight_bytes = sum(weight.nbytes for weight in net.parameters())
+
+    class Filling(torch.optim.LBFGS):
+        """Its history grows in every step, which otherwise depends on the numbers."""
+
+        def step(self, closure):
+            closure()
+            state = self.state[self._params[0]]
+            for name in ("old_dirs", "old_stps"):
+                state.setdefault(name, []).append(self._gather_flat_grad())
+
+    net.configure_optimizers = lambda: Filling(net.parameters(), history_size=history)
+    report = fit(net, 40)
+    assert untimed_warnings(report) == warnings
+    assert report.run.placement.held.optimizer_bytes == 2 * 40 * weight_bytes
+
+
 def test_growth_by_the_epoch():
     net = keeping(4, lambda kept, module: module.global_step % 5 and kept.pop())
     assert untimed_warnings(fit(net, 5, epochs=8)) == ["memory-growth"]

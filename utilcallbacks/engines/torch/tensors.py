@@ -62,7 +62,10 @@ class ModelTensors:
         state.update(_deepspeed_state(deepspeed))
         sharded = [n for n in map(zero.gradient_bytes, deepspeed) if n is not None]
         gradients = sum(sharded) if sharded else gradient_bytes(weights, sparse, self._optimizers)
-        placement = summarize([*entries.values(), *state.values()], gradients)
+        history = sum(map(_history_bytes, self._optimizers))
+        placement = summarize(
+            [*entries.values(), *state.values()], gradients, history_bytes=history
+        )
         if placement is None or not placement.devices:
             return placement
         devices = dict.fromkeys((*placement.devices, *_replica_devices(layers)))
@@ -190,11 +193,20 @@ def _optimizer_state(
     for optimizer in optimizers:
         for weight, state in list(getattr(optimizer, "state", {}).items()):
             if (owner := owners.get(id(weight))) and isinstance(state, dict):
-                for tensor in filter(_has_data, state.values()):
+                histories = (item for v in state.values() if type(v) is list for item in v)
+                for tensor in filter(_has_data, (*state.values(), *histories)):
                     entry = _entry(owner.path, "optimizer-state", shard_of(tensor))
                     if own_attributes(tensor).get("is_paged"):  # CUDA's managed memory
                         entry = entry._replace(device=owner.device, paged=True)
                     yield id(tensor), entry._replace(offloaded=owner.offloaded)
+
+
+def _history_bytes(optimizer: Any) -> int:
+    """L-BFGS keeps two vectors as large as the weights for each of its latest iterations."""
+    if not issubclass(type(optimizer), torch.optim.LBFGS):
+        return 0
+    (group,) = optimizer.param_groups
+    return 2 * int(group["history_size"]) * sum(map(packed.bytes_of, group["params"]))
 
 
 def _deepspeed_state(optimizers: Sequence[Any]) -> Iterator[tuple[int, TensorEntry]]:

@@ -9,6 +9,8 @@ from functools import partial
 from itertools import repeat
 from typing import Any
 
+from torch.nn.parallel import DistributedDataParallel
+
 from ...distributed.torch import find_job
 from ...engines.torch.engine import TorchEngine
 from ...monitor.base import NewRun
@@ -43,7 +45,8 @@ class TrainerLoop:
         self.call = call
         trainer = call.trainer
         sources = Sources(trainer.model)
-        self._models = [trainer.model_wrapped]
+        is_ddp = type(trainer.model_wrapped) is DistributedDataParallel  # it only renames layers
+        self._models = [trainer.model if is_ddp else trainer.model_wrapped]
         self._optimizers = [trainer.optimizer] if call.task == "fit" else []
         engine = TorchEngine(self._models, self._optimizers, sources)
         in_job = trainer.args.world_size > 1
