@@ -150,6 +150,8 @@ for step, batch in enumerate(DataLoader(Samples(40), 4, num_workers=1)):
     model(batch["x"].to(DEVICE))["loss"].backward()
     optimizer.step()
 """
+# A shell's background job, as these tests may be, ignores Ctrl-C.
+CTRL_C = "import signal; signal.signal(2, signal.default_int_handler); signal.raise_signal(2)"
 TOO_LARGE = "gpu.set_memory_limit(1 << 30); torch.empty(1 << 30, device=DEVICE)"
 
 
@@ -158,7 +160,7 @@ TOO_LARGE = "gpu.set_memory_limit(1 << 30); torch.empty(1 << 30, device=DEVICE)"
     [
         ("sys.exit(3)", 5, 3, "verdict: ran on the GPU"),
         ("1 / 0", 3, 1, "Stopped by ZeroDivisionError"),
-        ("os.kill(os.getpid(), 2); time.sleep(9)", 5, -2, "Interrupted"),
+        (CTRL_C, 5, -2, "Interrupted"),
         (TOO_LARGE, 0, 1, "[out-of-memory]"),
     ],
     ids=["exit", "an error", "Ctrl-C", "out of memory in the first step"],
