@@ -16,6 +16,8 @@ def fresh_device(monkeypatch, tmp_path):
 
     monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", f"{device.DEVICE}:0")
     monkeypatch.setattr(TrainingArguments, "n_gpu", 1)  # with more, it would use DataParallel
+    # With `torch_compile`, it would turn TF32 on for every later test.
+    monkeypatch.setattr("transformers.training_args.is_torch_tf32_available", lambda: False)
     monkeypatch.chdir(tmp_path)
     with mock.patch.dict(os.environ):  # TrainingArguments passes settings on through it
         yield

@@ -63,9 +63,8 @@ class HandLoop(PassLoop):
     @override
     def close(self, failed: bool) -> None:
         self._run.clean_up(Part.LOOP_TIMING, self._transfers.release)
-        if (
-            self._began_on_gpu and not failed
-        ):  # a model that was moved to be saved is not read again
+        # A model that was moved to be saved is not read again.
+        if self._began_on_gpu and not failed:
             self._has_left_gpu = bool(self._attempt(lambda: self.models.are_off_gpu))
         super().close(failed)
 
