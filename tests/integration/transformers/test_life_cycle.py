@@ -98,15 +98,20 @@ def test_a_trainer_is_freed_as_soon_as_the_script_drops_it():
     """Left to the garbage collector, each persistent worker would take 5 s to stop."""
     make().train()  # an optimizer's first step imports torch.compile, which leaves cycles
     monitor = GPUMonitor()
-    gc.disable()
-    try:
-        trainer = make(callbacks=[monitor], **EVALUATED)
+
+    def freed(callbacks):
+        trainer = make(callbacks=callbacks, **EVALUATED)
         trainer.train()
         trainer.evaluate()
         loader = trainer.callback_handler.train_dataloader
         dropped = [weakref.ref(part) for part in (trainer, trainer.model.head.weight, loader)]
         del trainer, loader
-        assert [part() for part in dropped] == [None] * 3
+        return [part() is None for part in dropped]
+
+    gc.disable()
+    try:
+        *_, loader_is_freed = freed([])  # an older Accelerate keeps it by itself
+        assert freed([monitor]) == [True, True, loader_is_freed]
     finally:
         gc.enable()
     assert monitor.reports.keys() == {"fit", "evaluate"}
