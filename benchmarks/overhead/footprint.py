@@ -91,14 +91,14 @@ def many_tensors() -> None:
     import torch
 
     from tools.device import DEVICE
-    from utilcallbacks.engines.torch.tensors import placement
+    from utilcallbacks.engines.torch.tensors import ModelTensors
     from utilcallbacks.torch import GPUMonitor
 
     model = torch.nn.ModuleList(torch.nn.Linear(2, 2) for _ in range(5000)).to(DEVICE)
 
     def check() -> float:
         started = time.perf_counter()
-        placement([model], [])
+        ModelTensors([model], []).placement()
         return time.perf_counter() - started
 
     def epochs(subject: torch.nn.Module) -> float:
