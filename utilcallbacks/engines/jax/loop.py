@@ -12,13 +12,11 @@ from ...records.events import Task
 from ...records.ops import Trace
 from ...records.placement import Placement
 from ...runtime.offsets import position
-from ...runtime.patches import Patches
 from ...runtime.sites import Sources
 from ..base import Tracer
-from ..keras_model import CallbackTimer, GraphTracer, LayerNames
 from . import private
 from .engine import JaxEngine
-from .program import Program
+from .tracer import StepTracer
 
 _UNSEEN = "the share of ops on the GPU, and host work in functions not compiled in the first step"
 
@@ -31,13 +29,11 @@ class JaxLoopEngine(JaxEngine):
         return LoopTracer(self._model, self._task, self._sources, self.placement)
 
 
-class LoopTracer(GraphTracer):
+class LoopTracer(StepTracer):
     """Finds the host work in the programs that JAX compiles during the first step of each mode.
 
     Nothing shows a call of a function that is already compiled, so it gives no count of ops.
     """
-
-    works_without_gpu = True
 
     def __init__(
         self, model: Any, task: Task, sources: Sources, placement: Callable[[], Placement | None]
@@ -45,8 +41,6 @@ class LoopTracer(GraphTracer):
         super().__init__(model, task, sources, placement)
         self._thread = threading.get_ident()
         self._compiled: list[tuple[Any, Any]] = []  # each jaxpr, with the place of its call
-        self._patches = Patches()
-        self._callbacks = CallbackTimer(private.wrap_callbacks)
 
     @override
     def begin(self, mode: Mode, batch: object) -> bool:
@@ -70,7 +64,7 @@ class LoopTracer(GraphTracer):
         if failed:
             return None
         self.wanted.discard(self._mode)
-        program = Program(self._sources, LayerNames(self._model))
+        program = self._new_program()
         for jaxpr, call in compiled:
             program.add(jaxpr)
             self.launches.add(call)  # a jitted call has no frame, and would pass for host code
@@ -83,11 +77,6 @@ class LoopTracer(GraphTracer):
         return trace
 
     @override
-    def announced(self) -> list[Trace]:
-        return self._callbacks.timed_traces()
-
-    @override
     def close(self) -> None:
-        self._patches.undo()
+        super().close()
         self._compiled = []
-        self._callbacks.stop()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .storage import zero
+from .storage.packed import bytes_of
 from .storage.shard import shard_of
 
 
@@ -44,4 +45,4 @@ def _trained_by(optimizer: Any) -> list[Any]:
 def _gpu_bytes(tensor: Any) -> int:
     local = (zero.shard_of(tensor) or shard_of(tensor)).data
     is_dense_on_gpu = not (local.is_cpu or local.is_meta) and local.layout == torch.strided
-    return int(local.numel() * local.element_size()) if is_dense_on_gpu else 0
+    return bytes_of(local) if is_dense_on_gpu else 0

@@ -4,7 +4,7 @@ It is kept apart from `tracing.private`, which needs far more of torch just to b
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -47,6 +47,18 @@ def local_shard(tensor: Any) -> Any:
 def without_wrappers(name: str) -> list[str]:
     """Split a module's dotted name, and leave out the levels that the user did not write."""
     return [part for part in name.split(".") if part and part not in _WRAPPERS]
+
+
+def modules_in(outer: Any) -> Iterator[Any]:
+    """Yield a module and those inside it. One being built or copied may have no `_modules`."""
+    waiting = [outer]
+    seen = set()
+    while waiting:
+        module = waiting.pop()
+        if module is not None and id(module) not in seen:
+            seen.add(id(module))
+            yield module
+            waiting += reversed(list(stored(module, "_modules", {}).values()))
 
 
 def own_tensors(module: Any) -> tuple[Any, Any]:

@@ -9,13 +9,11 @@ from msgspec.structs import replace
 from ...records.placement import Placement, TensorKind
 from ...runtime.attributes import own_attributes
 from .. import keras_model
-from ..weights import TensorEntry, summarize
+from ..weights import Path, TensorEntry, summarize
 from . import private
 from .gradients import gradient_bytes
 from .storage import fsdp, hooks, packed, zero
 from .storage.shard import Shard, shard_of
-
-Path = tuple[str, ...]
 
 
 class _Layer(NamedTuple):

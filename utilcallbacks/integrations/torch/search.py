@@ -3,14 +3,14 @@
 import gc
 import math
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import chain, compress, starmap
 from typing import Any
 
 import torch
 
-from ...engines.torch.private import own_tensors, without_torch_function
+from ...engines.torch.private import modules_in, own_tensors, without_torch_function
 from ...engines.torch.storage import zero
 from ...runtime import clock
 from . import private
@@ -50,7 +50,7 @@ class ModelSearch:
         models = [
             model
             for model in self._whole_models()
-            if module_id is None or module_id in map(id, _modules_in(model))
+            if module_id is None or module_id in map(id, modules_in(model))
         ]
         return sorted(models, key=_likelihood)[-1:]
 
@@ -79,23 +79,13 @@ def _trained(optimizer: Any) -> list[Any]:
 
 
 def weights_in(model: Any) -> list[Any]:
-    named = (pair for module in _modules_in(model) for pair in own_tensors(module)[0])
+    named = (pair for module in modules_in(model) for pair in own_tensors(module)[0])
     return list({id(weight): weight for _, weight in named if weight is not None}.values())
 
 
 def is_on_gpu(weight: Any) -> bool:
     with without_torch_function():
         return not weight.is_cpu and not weight.is_meta
-
-
-def _modules_in(model: Any) -> Iterable[Any]:
-    modules, seen = [model], {id(model)}
-    for module in modules:  # it grows by each one's children
-        for child in private.children(module):
-            if id(child) not in seen:
-                seen.add(id(child))
-                modules.append(child)
-    return modules
 
 
 def _likelihood(model: Any) -> tuple[bool, int]:

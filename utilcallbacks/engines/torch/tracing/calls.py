@@ -16,12 +16,13 @@ import torch
 from ....runtime.offsets import line_at
 from ....runtime.sites import Sources
 from ...stacks import outwards
+from ..private import modules_in
 from . import private, variables
 from .callers import Callers, Frame
 from .events import Caller
 from .frames import holds_its_snapshot, local_values, resizes_a_local
 from .holders import HolderIndex
-from .layers import Layer, layers_of, modules_in
+from .layers import Layer, layers_of
 from .objects import is_a, is_array
 
 _LAYER_CALLS = ("forward", "call", "_call_impl")

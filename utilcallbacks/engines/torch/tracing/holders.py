@@ -11,10 +11,10 @@ from ....runtime import clock
 from ....runtime.attributes import own_attributes
 from ....runtime.sites import FRAMEWORKS
 from ... import keras_model
-from ..private import own_tensors
+from ..private import modules_in, own_tensors
 from . import private
 from .events import Holder, HolderKind, TensorInfo
-from .layers import Layer, modules_in
+from .layers import Layer
 from .objects import is_a, is_array, is_data, is_plain_on_host, leaves
 
 MAX_SEARCH_SECONDS = 0.5

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ....runtime.attributes import stored
 from ... import keras_model
 from ..private import without_wrappers
 
@@ -33,18 +32,6 @@ def layers_of(models: Sequence[Any]) -> dict[int, Layer]:
         layers = _keras_layers(model) if _is_keras(model) else _modules(root)
         found.update((id(layer.module), layer) for layer in layers)
     return found
-
-
-def modules_in(outer: Any) -> Iterator[Any]:
-    """Yield a module and those inside it. One being built or copied may have no `_modules`."""
-    waiting = [outer]
-    seen = set()
-    while waiting:
-        module = waiting.pop()
-        if module is not None and id(module) not in seen:
-            seen.add(id(module))
-            yield module
-            waiting += reversed(list(stored(module, "_modules", {}).values()))
 
 
 def _modules(root: Layer) -> Iterator[Layer]:
