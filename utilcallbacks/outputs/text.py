@@ -6,7 +6,7 @@ from pathlib import PureWindowsPath
 from ..analysis.idle_places import UNEXPLAINED
 from ..analysis.memory import MemorySplit
 from ..analysis.run import Run
-from ..records.findings import Finding, IdleShare, Verdict
+from ..records.findings import Finding, IdleShare, Verdict, cost_share
 from ..records.units import MIB, amount, duration, not_counted, percent, ranks, size
 from .layout import plain
 from .memory import memory_line
@@ -128,8 +128,7 @@ def where(finding: Finding) -> str:
 def finding_lines(finding: Finding) -> str:
     """What happens and what it costs. A warning also has the line of source, and the fix."""
     place = where(finding)
-    cost = finding.cost or 0
-    costs = f" Costs about {cost:.0%} of the run." if cost > 0.005 else ""
+    costs = f" Costs {cost_share(finding)}." if (finding.cost or 0) > 0.005 else ""
     line = f"[{finding.code}] {place + ': ' if place else ''}{finding.message}{costs}"
     if finding.severity != "warning":
         return plain(line)
@@ -172,10 +171,9 @@ def verdict_lines(
     for rank, finding in enumerate((f for f in findings if f.severity == "warning"), 1):
         about = ", ".join(filter(None, (finding.cause, where(finding))))
         line = f"    {rank}. [{finding.code}] {about}".rstrip()
-        if (finding.cost or 0) >= 0.05:
-            cost = finding.cost or 0
-            line += (
-                f"{',' if about else ''} about {cost:.0%}; about {speed_up(cost)} faster without it"
-            )
+        if (cost := finding.cost or 0) >= 0.05:
+            more = " or more" if finding.cost_is_lower_bound else ""
+            line += f"{',' if about else ''} about {cost:.0%}{more}; "
+            line += f"about {speed_up(cost)} faster without it"
         lines.append(line)
     return "\n".join(map(plain, lines))

@@ -27,6 +27,15 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     op: str | None = None
     cost: float | None = None  # the share of steady-state wall time that the fix would give back
     ranks: list[int] | None = None
+    cost_is_lower_bound: bool = False  # the fix also saves time that could not be measured
+    began_late: bool = False  # `cost` is a share of the time since steps became slower
+
+
+def cost_share(finding: Finding) -> str:
+    """The finding's cost with what it is a share of, as in "about 38% of the run"."""
+    more = " or more" if finding.cost_is_lower_bound else ""
+    whole = "the time since steps slowed" if finding.began_late else "the run"
+    return f"about {finding.cost or 0:.0%}{more} of {whole}"
 
 
 def at(site: Site | None) -> dict[str, Any]:

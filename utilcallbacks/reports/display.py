@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..outputs import text
 from ..outputs.memory import memory_parts
-from ..records.findings import Finding, RankReport
+from ..records.findings import Finding, RankReport, cost_share
 from ..records.gpus import Gpu
 from ..records.units import duration, plural, ranks, size
 from .results import RunResults
@@ -138,7 +138,7 @@ def cost(finding: Finding, *, speed_up: bool = True) -> str:
     fraction = finding.cost or 0
     if fraction < _MIN_SHARE:
         return ""
-    words = f"about {fraction:.0%} of the run"
+    words = cost_share(finding)
     if speed_up and fraction >= _MIN_COST_FOR_SPEED_UP:
         words += f"; about {text.speed_up(fraction)} faster without it"
     return words

@@ -131,7 +131,7 @@ INT32 = "cpu-op/int32"
     case(
         "noticeable preprocessing",
         in_graph(work(PREPROCESSING, seconds=0.006)),
-        info(PREPROCESSING, 0.06, line=7),
+        info(PREPROCESSING, 0.06, line=7, cost_is_lower_bound=True),
     ),
     case(
         "costly preprocessing",

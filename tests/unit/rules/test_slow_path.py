@@ -131,6 +131,11 @@ ADAM = Launches(600, inside="Adam.step", loops=100, over="optimizer")
         warning(PYTHON_LOOP, 0.285, line=7, layer="decoder", says=["20 turns", "800 of the"]),
     ),
     case(
+        "a batched loop also saves time on the GPU",
+        all_launching(FORWARD_ONLY),
+        warning(PYTHON_LOOP, 0.285, line=7, cost_is_lower_bound=True),
+    ),
+    case(
         "one turn is left in each of its calls",
         all_launching(replace(FORWARD_ONLY, calls=4)),
         warning(PYTHON_LOOP, 0.24, line=7, says="20 turns in its 4 calls"),

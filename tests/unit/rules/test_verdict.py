@@ -13,6 +13,8 @@ from tests.unit.rules.builder import (
     training,
     work,
 )
+from utilcallbacks.analysis.memory import MemorySplit
+from utilcallbacks.outputs.text import finding_lines, verdict_lines
 from utilcallbacks.records.events import End
 from utilcallbacks.records.findings import Finding
 from utilcallbacks.records.ops import Trace
@@ -159,3 +161,30 @@ def test_lost_time_is_the_bottleneck_though_its_fix_has_no_measured_gain():
     found = verdict(run_of(traced(), training(fetches(6))), [finding])
     assert found.bottleneck == "input-bound"
     assert found.summary.endswith("Held back most by input-bound.")
+
+
+@pytest.mark.parametrize(
+    ("whole_s", "share"),
+    [(10.5, "about 50% of the run."), (12, "about 50% of the run's steady time (10.0 s).")],
+)
+def test_a_cost_names_its_time_where_the_ledgers_share_differs(whole_s, share, tmp_path):
+    record = record_of(training(fetches(5)), End(whole_s, "finished"))
+    assert report_of(tmp_path, record).verdict.summary.endswith(share)
+
+
+def test_a_late_fault_is_not_said_to_cost_a_share_of_the_run(tmp_path):
+    record = record_of([training(steps=500)] * 300, [training(fetches(8))] * 12)
+    text = " ".join(str(report_of(tmp_path, record)).split())
+    assert text.count("about 80% of the time since steps slowed.") == 2
+    assert "of the run" not in text
+
+
+@pytest.mark.parametrize(("is_bound", "share"), [(True, "30% or more"), (False, "30%")])
+def test_a_cost_that_is_a_lower_bound_is_marked(is_bound, share):
+    finding = Finding(
+        code="slow-path", severity="warning", message="", cost=0.3, cost_is_lower_bound=is_bound
+    )
+    found = verdict(run_of(training()), [finding])
+    assert found.summary.endswith(f"at about {share} of the run.")
+    assert f"Costs about {share} of the run." in finding_lines(finding)
+    assert f"about {share}; about 1.4x" in verdict_lines(found, [finding], [], MemorySplit())

@@ -95,9 +95,9 @@ def _add_late_faults(context: Context, attempt: Attempt) -> None:
     latest = Context(run, run.latest.totals)
     _judge_stretch(latest, attempt)
     warned = {candidate.code for candidate in context.candidates if candidate.is_warning}
-    since = f" Steps took {duration(before_s)} before; the cost is of the time since."
+    since = f" Steps took {duration(before_s)} before."
     late = [
-        candidate.revised(message=candidate.finding.message + since)
+        candidate.revised(message=candidate.finding.message + since, began_late=True)
         for candidate in latest.candidates
         if rule_for(candidate.code).can_begin_late and candidate.code not in warned
         # Steps are what slowed, so a validation that fell in the stretch is not why.

@@ -6,7 +6,7 @@ from ...analysis.idle_time import IdleTimeModel
 from ...analysis.ignoring import is_ignored, without_ignored
 from ...analysis.job import missing_ranks
 from ...analysis.run import Run
-from ...records.findings import Finding, RanOn, Verdict
+from ...records.findings import Finding, RanOn, Verdict, cost_share
 from ...records.job import RankSummary
 from ...records.thresholds import LIMITS
 from ...records.units import coverage, duration, percent, plural, ranks
@@ -21,6 +21,7 @@ _NO_STEPS = (
 )
 _NO_LOADER = "the wait for input, as no DataLoader fed the steps"
 _MAX_UNSEEN = 3
+_SHARES_DIFFER = 0.03
 _ENDINGS = {"failed": "Stopped by {error}.", "interrupted": "Interrupted.", "finished": ""}
 
 
@@ -37,7 +38,7 @@ def verdict(run: Run, findings: Sequence[Finding], job: Sequence[RankSummary] = 
     top = max(costly, key=lambda finding: finding.cost or 0, default=None)
     sentences = [_where(run, ran_on, job), how_busy(run, job)]
     if top:
-        sentences.append(_held_back_by(top, job))
+        sentences.append(_held_back_by(top, run, job))
     elif warnings:
         sentences.append(f"{plural(len(warnings), 'warning')}.")
     elif run.on_gpu and not IdleTimeModel(run, run.pooled).judged and not _missed_steps(run):
@@ -136,11 +137,20 @@ def _how_judged(run: Run) -> str:
     return ""
 
 
-def _held_back_by(top: Finding, job: Sequence[RankSummary]) -> str:
+def _held_back_by(top: Finding, run: Run, job: Sequence[RankSummary]) -> str:
     cause = f"/{top.cause}" if top.cause else ""
     on = f" on {ranks(top.ranks)}" if top.ranks and len(top.ranks) < len(job) else ""
-    cost = "" if top.cost is None else f", at about {top.cost:.0%} of the run"
+    cost = "" if top.cost is None else f", at {cost_share(top)}{_which_time(top, run)}"
     return f"Held back most by {top.code}{cause}{on}{cost}."
+
+
+def _which_time(top: Finding, run: Run) -> str:
+    """A cost is a share of the steady time, and the ledger below it one of the whole run."""
+    steady_s = IdleTimeModel(run).wall_s
+    left_out = 1 - run.share_of_elapsed(steady_s)
+    if top.began_late or run.pooled or (top.cost or 0) * left_out < _SHARES_DIFFER:
+        return ""
+    return f"'s steady time ({duration(steady_s)})"
 
 
 def _missed_steps(run: Run) -> bool:

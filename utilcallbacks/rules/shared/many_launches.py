@@ -71,6 +71,8 @@ def launch_candidates(context: Context, code: str) -> Iterator[Candidate]:
             advice=advice,
             layer=place.layer,
             cost=cost,
+            # Batched kernels also take less of the GPU's own time, which counts as busy.
+            cost_is_lower_bound=cause in ("per-sample-loop", "python-loop"),
             **at(place.site),
         )
         yield Candidate(finding, samples=samples, explains_step=True)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ...analysis.op_groups import OCCASIONAL_RATE, OpGroup, rate_of
 from ...records.findings import Finding, at
+from ...records.ops import BY_DESIGN
 from ...records.units import size
 from ..core.context import Candidate, Context
 
@@ -61,6 +62,8 @@ def work_candidates(
             layer=work.layer,
             op=work.op,
             cost=group.cost,
+            # These are timed apart from the step, and without the copies of their results.
+            cost_is_lower_bound=work.cause in BY_DESIGN and group.cost is not None,
             **at(work.site),
         )
         yield Candidate(finding, works=group.works, name=_NAMES.get(work.cause), explains_step=True)
