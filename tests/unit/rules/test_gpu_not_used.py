@@ -11,6 +11,7 @@ A100 = ListedGpu("NVIDIA A100", (8, 0))
 SOUND = Machine("Linux", cards=(A100,), driver="580.65.06", driver_cuda=(13, 0))
 BARE = Machine("Linux", nvml_error=12, nvidia_on_bus=0)
 BOXED = replace(BARE, container=True)
+SANDBOXED = replace(BOXED, nvidia_on_bus=None)
 DENIED = replace(BOXED, nvidia_on_bus=1, nvidia_module=True)
 VOID = replace(DENIED, variables={"NVIDIA_VISIBLE_DEVICES": "void"})
 DRIVERLESS = replace(BARE, nvidia_on_bus=1)
@@ -62,7 +63,7 @@ def text(finding):
         (SOUND, TF_PLAIN, "missing-library", ["libcudnn.so.9", "A100"], ["no GPU"]),
         (SOUND, SEEING, "not-selected", ["accelerator"], ["move", ".to("]),
         (DENIED, TORCH, "no-container-access", ["--gpus all"], ["driver", "install"]),
-        (BOXED, TORCH, "no-container-access", ["If its host has one"], ["driver", "install"]),
+        (SANDBOXED, TORCH, "no-container-access", ["If its host has one"], ["driver", "install"]),
         (OLD_GPU, TF, "unsupported-card", ["K80", "3.7", "6.0"], ["driver", "CPU-only"]),
         (HIDDEN, TORCH, "hidden-by-env", ["CUDA_VISIBLE_DEVICES='1'", "set it to 0"], ["install"]),
         (SOUND, JAX_OFF, "hidden-by-env", ["JAX_PLATFORMS=cpu"], ["install"]),
@@ -89,7 +90,8 @@ def test_a_cause_has_its_evidence_and_its_own_fix(machine, build, cause, says, n
     ("machine", "build"),
     [
         *[(BARE, build) for build in (TORCH_CPU, TORCH, TF, TF_PLAIN, JAX_CPU, JAX_OFF, ROCM)],
-        *[(BOXED, build) for build in (TORCH_CPU, TF_PLAIN, JAX_CPU)],
+        *[(BOXED, build) for build in (TORCH_CPU, TORCH, TF, TF_PLAIN, JAX_CPU)],
+        *[(SANDBOXED, build) for build in (TORCH_CPU, TF_PLAIN, JAX_CPU)],
         (replace(BARE, nvml_error=9), TORCH),  # a cloud image on a CPU instance
         (replace(BARE, nvml_error=None), TORCH),
         (replace(BARE, variables={"CUDA_VISIBLE_DEVICES": ""}), TORCH),

@@ -30,9 +30,10 @@ def vendor_of(machine: Machine, build: Build) -> str | None:
     if machine.notebook:
         return None  # its runtimes have CUDA builds with or without a GPU
     if machine.container:
-        # An image with a whole CUDA stack was made for a GPU, and the bus that it sees may be a
-        # sandbox's. TensorFlow's default wheel, without the libraries, is no such sign.
-        return "NVIDIA" if build.target == "cuda" and not build.missing_libraries else None
+        # Where a sandbox hides the bus, the only sign is an image with a whole CUDA stack.
+        # TensorFlow's default wheel, without the libraries, is none.
+        is_made_for_gpu = build.target == "cuda" and not build.missing_libraries
+        return "NVIDIA" if is_made_for_gpu and machine.nvidia_on_bus is None else None
     # Cloud images ship a driver, so one that is not loaded counts only where the bus cannot tell.
     idle_driver = error == DriverError.DRIVER_NOT_LOADED
     return "NVIDIA" if idle_driver and machine.nvidia_on_bus is None else None
