@@ -1,7 +1,8 @@
 """Is training on the GPU, and why is it slow?
 
-Add `utilcallbacks.lightning.GPUMonitor` or `utilcallbacks.keras.GPUMonitor` to a fit's callbacks,
-and read the answer in its log. Importing this package imports no framework.
+The monitors are in `utilcallbacks.lightning`, `utilcallbacks.keras`, `utilcallbacks.transformers`
+and `utilcallbacks.torch`. This module has what they report, and `load` to read a recorded run.
+Importing it imports no framework.
 """
 
 import importlib

@@ -26,20 +26,24 @@ __all__ = ["GPUMonitor"]
 
 
 class GPUMonitor(BlockMonitor):
-    """Logs whether training runs on the GPU, how busy the GPU is, and what holds it back.
+    """Logs whether your own PyTorch loop runs on the GPU, and what slows it down.
+
+    Put the loop in a `with` block, and wrap its data loaders. Each block is one run, and prints its
+    verdict as it ends. You can move the model to the GPU inside the block, until the loop begins.
+
+    If no loader is wrapped, the monitor finds the loop by its DataLoaders and its optimizer's
+    steps. A pass under `torch.no_grad()`, or over another loader in eval mode, counts as
+    validation.
 
     The log gets a first line that says where the weights are, a line for each epoch, and a verdict.
-    A tensor or op on the CPU, a slow loader or a needless sync gets one warning, with your line of
-    code, its cost and a fix. The lines go through the `logging` logger "utilcallbacks", or to
+    A tensor or op on the CPU, a slow data loader or a needless sync gets one warning, with your
+    line of code, its cost and a fix. The lines go to the `logging` logger "utilcallbacks", or to
     stderr if that has no handler. The monitor changes no result, and never waits for the GPU.
 
-    Put the loop in a `with` block, and wrap its loaders. Each block is one fit. A model that is
-    not on a GPU yet may be moved within the block, until the loop begins. If no loader is wrapped,
-    the monitor finds the loop by its DataLoaders and its optimizer's steps.
-    A pass under `torch.no_grad()`, or over another loader in eval mode, counts as validation.
-    `report` has the result, for use in code.
-
     Example:
+        ```python
+        from utilcallbacks.torch import GPUMonitor
+
         with GPUMonitor(model, optimizer) as monitor:
             for _ in range(epochs):
                 for batch in monitor.epoch(train_loader):
@@ -47,50 +51,48 @@ class GPUMonitor(BlockMonitor):
                 for batch in monitor.validation(validation_loader):
                     ...
         assert monitor.report.verdict.ran_on == "gpu"
-
-    On a simulated GPU, that logs lines like these, here cut short:
-
-        utilcallbacks: training on sim:0 (Simulated GPU, 8.0 GiB), with all 26.1 k weights there
-        utilcallbacks: epoch 0 | GPU 100% | peak 514.4 KiB of 8.0 GiB | ... | 20 ms/step, input 3%
-        utilcallbacks: verdict: ran on the GPU (100% of weights and 100% of ops there). ...
+        ```
 
     Args:
-        model: a module, or a list or dict of them.
-        optimizer: an optimizer, or a list or dict of them. Without one, its state is not checked.
-        log: a function that is given the metrics, as a dict of floats, after each epoch and with
-            each interim line: `wandb.log`, `accelerator.log`, `fabric.log_dict` or `print`. In a
-            job, only the rank that writes the log calls it. By default there is none.
-        output_dir: a folder under which each fit adds a JSONL record, for `utilcallbacks.load`
-            and `utilcallbacks report`. By default no file is written.
-        ignore: a finding code, or several, to drop. To drop one for a single line, end that line
-            with `# utilcallbacks: ignore[code]`. By default nothing is dropped.
-        fail_on: a finding code, or several, that stop the fit with `utilcallbacks.FindingError`.
-            "warning" stands for every warning. By default nothing does.
-        metrics: what `log` and `report.epochs` get. "all" adds power, percentiles and more to the
-            keys below, and with "none" `log` is not called. Defaults to "core".
-        trace_ops: whether to look at where each op runs, in a few steps. Defaults to True.
-        sample_interval: seconds between readings of the GPU. Defaults to 0.2.
-        report_interval: seconds between interim figures in a long epoch. Defaults to 300. The
-            first come after 20 s at most.
-        stall_timeout: seconds without a finished step before the `stalled` warning. The default,
-            None, is ten times the longest step so far, and at least 30.
-        verbose: False logs only warnings and the monitor's own failures. Defaults to True.
-        name: a label for the run in each line of the log and in the record, such as "fold 2".
-            By default it has none.
+        model: A module, or a list or dict of them. A dict's keys name them in findings.
+        optimizer: An optimizer, or a list or dict of them. Without one, its state is not checked.
+        log: A function that is called with the metrics, as a dict of floats, after each epoch and
+            with each progress line. It can be `wandb.log`, `accelerator.log`, `fabric.log_dict` or
+            `print`. In a distributed job, only the rank that writes the log calls it.
+        output_dir: A folder in which each run writes a JSONL record, for `utilcallbacks.load` and
+            `utilcallbacks report`. By default no file is written.
+        ignore: A finding code, or several, to leave out. To leave one out for a single line, end
+            that line with `# utilcallbacks: ignore[code]`.
+        fail_on: A finding code, or several, that stop the run with `utilcallbacks.FindingError`.
+            "warning" stands for every warning.
+        metrics: What `log` and `report.epochs` get. "core" is the keys below, and "all" adds power,
+            percentiles and more. With "none", `log` is not called.
+        trace_ops: Whether to trace a few steps, to see where each op runs.
+        sample_interval: Seconds between readings of the GPU.
+        report_interval: Seconds between progress lines in a long epoch. The first one comes after
+            20 s at most.
+        stall_timeout: Seconds without a finished step before the `stalled` warning. None means ten
+            times the longest step so far, and at least 30.
+        verbose: If False, only warnings and the monitor's own failures are logged.
+        name: A label for the run in each line of the log and in the record, such as "fold 2".
 
     Metrics:
-        `gpu/util_pct`, `gpu/idle_pct`: the share of time in which the GPU was busy, and under 5%.
-        `gpu/util_estimate_pct`: an estimate of the first, only where the driver gives none.
-        `gpu/mem_peak_mib`, `gpu/mem_reserved_mib`, `gpu/mem_device_mib`: the most that tensors
-            held, that the allocator took, and that nvidia-smi showed.
-        `gpu/weights_on_gpu_pct`, `gpu/ops_on_gpu_pct`: the share of weights and of ops on the GPU.
-        `gpu/step_ms`, `gpu/input_wait_pct`: a step's time, and the share spent getting batches.
-        `host/ram_mib`: the RAM of the process and its workers.
+        - `gpu/util_pct`: The share of the time in which the GPU was busy.
+        - `gpu/util_estimate_pct`: An estimate of utilization, only where the driver gives none.
+        - `gpu/idle_pct`: The share of the time in which utilization was under 5%.
+        - `gpu/mem_peak_mib`: The most GPU memory that tensors held.
+        - `gpu/mem_reserved_mib`: The most that the framework's allocator reserved.
+        - `gpu/mem_device_mib`: The most that was in use on the whole GPU, as in `nvidia-smi`.
+        - `gpu/weights_on_gpu_pct`, `gpu/ops_on_gpu_pct`: The share of weights, and of ops, there.
+        - `gpu/step_ms`: The time that a step takes.
+        - `gpu/input_wait_pct`: The share of the time that is spent waiting for batches.
+        - `host/ram_mib`: The RAM of the process and its workers.
 
     Raises:
-        TypeError, ValueError: from the constructor, for a wrong option.
-        utilcallbacks.FindingError: from the loop, for a finding that `fail_on` names. Nothing else
-            is raised into training: a part of the monitor that fails is turned off, and says so.
+        TypeError: An option is unknown, or has the wrong type.
+        ValueError: An option has an invalid value, such as an unknown finding code.
+        FindingError: From the loop, for a finding that `fail_on` names. Nothing else is raised
+            into training: a part of the monitor that fails is turned off, and the log says so.
     """
 
     _imports = ("integrations.torch.loop", "integrations.torch.discovery")

@@ -1,4 +1,4 @@
-"""The callback for Hugging Face's Trainer."""
+"""The monitor for Hugging Face's Trainer."""
 
 import os
 from collections.abc import Iterable
@@ -27,64 +27,66 @@ __all__ = ["GPUMonitor"]
 
 
 class GPUMonitor(MonitorBase["TrainerLoop"], TrainerCallback):
-    """Logs whether training runs on the GPU, how busy the GPU is, and what holds it back.
+    """A Trainer callback that logs whether training runs on the GPU, and what slows it down.
+
+    Add it to a Trainer's callbacks, in any position. It watches `train`, and also `evaluate` and
+    `predict` from their second batch on. With gradient accumulation, a step is one micro-batch.
+    Fixes are given as settings of `TrainingArguments`. In a distributed job, one rank logs for all.
 
     The log gets a first line that says where the weights are, a line for each epoch, and a verdict.
-    A tensor or op on the CPU, a slow loader or a needless sync gets one warning, with your line of
-    code, its cost and a fix in the words of `TrainingArguments`. The lines go through the `logging`
-    logger "utilcallbacks", or to stderr if that has no handler. The monitor changes no result, and
-    never waits for the GPU.
+    A tensor or op on the CPU, a slow data loader or a needless sync gets one warning, with your
+    line of code, its cost and a fix. The lines go to the `logging` logger "utilcallbacks", or to
+    stderr if that has no handler. The monitor changes no result, and never waits for the GPU.
 
-    Add it to a Trainer's callbacks, in any position. It watches `train`, and `evaluate` and
-    `predict` from their second batch on. With gradient accumulation, a step is one micro-batch.
-    The metrics join each row that has the training loss, and cover the time since the last. So
-    they are in `state.log_history`, and in each `report_to` integration, where most put `train/`
-    before the key. In a job of several processes, one rank logs for all. `report` has the result.
+    The metrics are added to each log entry that has the training loss, and cover the time since the
+    previous one. So they are in `state.log_history`, and reach each `report_to` integration. Most
+    of those put `train/` before the key.
 
     Example:
+        ```python
+        from utilcallbacks.transformers import GPUMonitor
+
         monitor = GPUMonitor()
         Trainer(model, args, train_dataset=dataset, callbacks=[monitor]).train()
         assert monitor.report.verdict.ran_on == "gpu"
-
-    On a simulated GPU, that logs lines like these, here cut short:
-
-        utilcallbacks: training on sim:0 (Simulated GPU, 8.0 GiB), with all 26.1 k weights there
-        utilcallbacks: epoch 0 | GPU 100% | peak 514.4 KiB of 8.0 GiB | ... | 20 ms/step, input 3%
-        utilcallbacks: verdict: ran on the GPU (100% of weights and 100% of ops there). ...
+        ```
 
     Args:
-        output_dir: a folder under which each run adds a JSONL record, for `utilcallbacks.load`
-            and `utilcallbacks report`. By default no file is written.
-        ignore: a finding code, or several, to drop. To drop one for a single line, end that line
-            with `# utilcallbacks: ignore[code]`. By default nothing is dropped.
-        fail_on: a finding code, or several, that stop the run with `utilcallbacks.FindingError`.
-            "warning" stands for every warning. By default nothing does.
-        metrics: what is added to the Trainer's logs at each `logging_steps`: "core", the default,
-            is the keys below; "all" adds power, percentiles and more; "none" adds nothing.
-        trace_ops: whether to look at where each op runs, in a few steps. Defaults to True.
-        sample_interval: seconds between readings of the GPU. Defaults to 0.2.
-        report_interval: seconds between interim figures in a long epoch. Defaults to 300. The
-            first come after 20 s at most.
-        stall_timeout: seconds without a finished step before the `stalled` warning. The default,
-            None, is ten times the longest step so far, and at least 30.
-        verbose: False logs only warnings and the monitor's own failures. Defaults to True.
-        name: a label for the run in each line of the log and in the record, such as "fold 2".
-            By default it has none.
+        output_dir: A folder in which each run writes a JSONL record, for `utilcallbacks.load` and
+            `utilcallbacks report`. By default no file is written.
+        ignore: A finding code, or several, to leave out. To leave one out for a single line, end
+            that line with `# utilcallbacks: ignore[code]`.
+        fail_on: A finding code, or several, that stop the run with `utilcallbacks.FindingError`.
+            "warning" stands for every warning.
+        metrics: What is added to the Trainer's logs every `logging_steps`. "core" is the keys
+            below, "all" adds power, percentiles and more, and "none" is nothing.
+        trace_ops: Whether to trace a few steps, to see where each op runs.
+        sample_interval: Seconds between readings of the GPU.
+        report_interval: Seconds between progress lines in a long epoch. The first one comes after
+            20 s at most.
+        stall_timeout: Seconds without a finished step before the `stalled` warning. None means ten
+            times the longest step so far, and at least 30.
+        verbose: If False, only warnings and the monitor's own failures are logged.
+        name: A label for the run in each line of the log and in the record, such as "fold 2".
 
     Metrics:
-        `gpu/util_pct`, `gpu/idle_pct`: the share of time in which the GPU was busy, and under 5%.
-        `gpu/util_estimate_pct`: an estimate of the first, only where the driver gives none.
-        `gpu/mem_peak_mib`, `gpu/mem_reserved_mib`, `gpu/mem_device_mib`: the most that tensors
-            held, that the allocator took, and that nvidia-smi showed.
-        `gpu/weights_on_gpu_pct`, `gpu/ops_on_gpu_pct`: the share of weights and of ops on the GPU.
-        `gpu/step_ms`, `gpu/input_wait_pct`: a step's time, and the share spent getting batches.
-        `gpu/tokens_per_s`: the elements of `input_ids` trained on in a second, padding included.
-        `host/ram_mib`: the RAM of the process and its workers.
+        - `gpu/util_pct`: The share of the time in which the GPU was busy.
+        - `gpu/util_estimate_pct`: An estimate of utilization, only where the driver gives none.
+        - `gpu/idle_pct`: The share of the time in which utilization was under 5%.
+        - `gpu/mem_peak_mib`: The most GPU memory that tensors held.
+        - `gpu/mem_reserved_mib`: The most that the framework's allocator reserved.
+        - `gpu/mem_device_mib`: The most that was in use on the whole GPU, as in `nvidia-smi`.
+        - `gpu/weights_on_gpu_pct`, `gpu/ops_on_gpu_pct`: The share of weights, and of ops, there.
+        - `gpu/step_ms`: The time that a step takes.
+        - `gpu/input_wait_pct`: The share of the time that is spent waiting for batches.
+        - `gpu/tokens_per_s`: The elements of `input_ids` trained on in a second, padding included.
+        - `host/ram_mib`: The RAM of the process and its workers.
 
     Raises:
-        TypeError, ValueError: from the constructor, for a wrong option.
-        utilcallbacks.FindingError: from `train`, for a finding that `fail_on` names. Nothing else
-            is raised into training: a part of the monitor that fails is turned off, and says so.
+        TypeError: An option is unknown, or has the wrong type.
+        ValueError: An option has an invalid value, such as an unknown finding code.
+        FindingError: From `train`, for a finding that `fail_on` names. Nothing else is raised
+            into training: a part of the monitor that fails is turned off, and the log says so.
     """
 
     @suggests_options

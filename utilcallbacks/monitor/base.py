@@ -69,16 +69,17 @@ class MonitorBase(Generic[_Loop]):
 
     @property
     def report(self) -> RunReport | None:
-        """The latest run's report, also during that run or after it failed. None before the first.
+        """The report of the latest run, or None before the first.
 
-        Reading it changes nothing, and any thread may.
+        It is also there during the run, and after a failure. Reading it changes nothing, and is
+        safe on any thread.
         """
         run = self._run
         return run.report() if run else self._report
 
     @property
     def reports(self) -> dict[str, RunReport]:
-        """The latest report of each kind of call, such as "fit", "test" or "predict"."""
+        """The latest report of each kind of run, by a key such as "fit", "test" or "predict"."""
         latest = self.report
         return self._reports | ({latest.task: latest} if latest else {})
 

@@ -2,19 +2,21 @@
 
 
 class RecordError(ValueError):
-    """A path does not hold a record that this version can read.
+    """A `ValueError` that `load` raises for a path with no record that it can read.
 
-    `utilcallbacks.load` raises it. Its message is one line that names the file, the line if there
-    is one, and the cause:
+    The file may be empty, compressed, from another program, damaged before its last line, too
+    large, or in a newer format. The message is one line that names the file, the line if there is
+    one, and the cause. If the path does not exist, the error is also a `FileNotFoundError`.
 
+    A last line that was cut short is not an error, so the record of a killed run loads.
+
+    Example:
+        ```python
         try:
             report = utilcallbacks.load("runs/")
         except utilcallbacks.RecordError as error:
             print(error)  # runs/a.jsonl, line 4: damaged (it is cut short).
-
-    The file may be empty, compressed, another program's, damaged before its last line, past a
-    limit of size, or of a newer format. For a path that does not exist, the error is also a
-    `FileNotFoundError`. A last line that was cut short is no error: a killed run's record loads.
+        ```
     """
 
 

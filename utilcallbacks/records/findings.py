@@ -13,7 +13,28 @@ RanOn = Literal["gpu", "mixed", "cpu", "unknown"]
 
 
 class Finding(msgspec.Struct, frozen=True, kw_only=True):
-    """One cause, with its evidence and its fix. A field that does not apply is None."""
+    """A problem that was found in a run, with its evidence and its fix.
+
+    An attribute that does not apply is None.
+
+    Attributes:
+        code: The kind of problem, such as "input-bound". `ignore` and `fail_on` take these codes.
+        cause: The reason within that code, such as "no-workers", if the evidence shows one.
+        severity (str): "warning" or "info".
+        message: What was seen.
+        advice: What to change.
+        file: The file of your code that it points to.
+        line: The line number in that file.
+        source: The text of that line.
+        layer: The name of the layer.
+        op: The name of the op, or of the callback.
+        cost: The share of the training time after warm-up that the fix would give back, as a
+            number from 0 to 1. It is None if that was not measured.
+        ranks: In a distributed job, the ranks that it is about.
+        cost_is_lower_bound: Whether the fix also saves time that could not be measured.
+        began_late: Whether the problem began during the run. `cost` is then a share of the time
+            since the steps became slower.
+    """
 
     code: str
     cause: str | None = None
@@ -22,13 +43,13 @@ class Finding(msgspec.Struct, frozen=True, kw_only=True):
     advice: str | None = None
     file: str | None = None
     line: int | None = None
-    source: str | None = None  # the text of that line
+    source: str | None = None
     layer: str | None = None
     op: str | None = None
-    cost: float | None = None  # the share of steady-state wall time that the fix would give back
+    cost: float | None = None
     ranks: list[int] | None = None
-    cost_is_lower_bound: bool = False  # the fix also saves time that could not be measured
-    began_late: bool = False  # `cost` is a share of the time since steps became slower
+    cost_is_lower_bound: bool = False
+    began_late: bool = False
 
 
 def cost_share(finding: Finding) -> str:
@@ -44,7 +65,13 @@ def at(site: Site | None) -> dict[str, Any]:
 
 
 class Verdict(msgspec.Struct, frozen=True):
-    """Where the run trained, and what held it back most."""
+    """Where a run trained, and what slowed it down most.
+
+    Attributes:
+        ran_on (str): "gpu", "cpu", "mixed" if some of the work ran on the CPU, or "unknown".
+        bottleneck: The code of the warning that costs the most time, or None.
+        summary: The verdict in a few sentences, as in the log.
+    """
 
     ran_on: RanOn
     bottleneck: str | None
@@ -60,14 +87,36 @@ class IdleShare(msgspec.Struct, frozen=True):
 
 
 class EpochReport(msgspec.Struct, frozen=True):
-    """One epoch's metrics. A missing reading is None."""
+    """The metrics of one epoch.
+
+    Attributes:
+        epoch: The epoch's number, counted from 0.
+        metrics: The values by key, such as "gpu/util_pct". A missing reading is None.
+    """
 
     epoch: int
     metrics: dict[str, float | None]
 
 
 class RankReport(msgspec.Struct, frozen=True, kw_only=True):
-    """One process of a job, over the whole fit. A `missing` rank left no record or summary."""
+    """The figures of one process of a distributed job, over the whole run.
+
+    A figure that was not measured is None.
+
+    Attributes:
+        rank: The rank of the process.
+        missing: Whether nothing is known of this rank, as when it left no record.
+        host: The name of its machine.
+        devices: The devices that it trained on.
+        util_pct: The share of the time in which its GPU was busy.
+        step_ms: The time that a step takes.
+        input_wait_pct: The share of the time that it waited for batches.
+        mem_peak_mib: The most GPU memory that its tensors held.
+        wait_pct: The share of the time for which collectives held it up.
+        outcome: How its run ended, as in `RunReport`.
+        peak_is_lower_bound: Whether the true peak may be above `mem_peak_mib`.
+        util_is_estimate: Whether `util_pct` is an estimate, because the driver gives no reading.
+    """
 
     rank: int
     missing: bool = False
@@ -77,14 +126,26 @@ class RankReport(msgspec.Struct, frozen=True, kw_only=True):
     step_ms: float | None = None
     input_wait_pct: float | None = None
     mem_peak_mib: float | None = None
-    wait_pct: float | None = None  # of its time, for which collectives held it up
-    outcome: str | None = None  # as a report's
-    peak_is_lower_bound: bool = False  # `mem_peak_mib` is "at least"
-    util_is_estimate: bool = False  # `util_pct` is from the stream, as the driver gives none
+    wait_pct: float | None = None
+    outcome: str | None = None
+    peak_is_lower_bound: bool = False
+    util_is_estimate: bool = False
 
 
 class FindingError(RuntimeError):
-    """Raised into training for the findings that `fail_on` names."""
+    """A `RuntimeError` that stops training for a finding that `fail_on` names.
+
+    Example:
+        ```python
+        try:
+            Trainer(callbacks=[GPUMonitor(fail_on="cpu-op")]).fit(model)
+        except utilcallbacks.FindingError as error:
+            print(error.findings[0].advice)
+        ```
+
+    Attributes:
+        findings (list[Finding]): The findings that stopped the run.
+    """
 
     def __init__(self, findings: Sequence[Finding]) -> None:
         super().__init__(list(findings))

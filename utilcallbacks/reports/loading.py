@@ -29,26 +29,28 @@ _BAD_VALUE_ERRORS = (ArithmeticError, LookupError, TypeError, ValueError)
 
 
 def load(path: str | os.PathLike[str]) -> RunReport:
-    """Read a recorded run, and diagnose it.
+    """Reads a recorded run, and diagnoses it.
 
-    A monitor with an `output_dir` leaves a record of each run there. A record holds evidence and
-    no conclusions, so loading runs this version's rules on it. That needs no framework or GPU.
+    A monitor with an `output_dir` writes a record of each run there. A record holds measurements
+    and no conclusions, so its findings are those of the version that loads it. Loading needs no
+    framework and no GPU. A run that is still going, or was killed, is diagnosed as far as it got.
 
+    Example:
+        ```python
         report = utilcallbacks.load("runs/")
         print(report)  # the findings and the verdict, as in the log
-
-    A run that is still going, or was killed, is diagnosed as far as it got.
+        ```
 
     Args:
-        path: a `*.jsonl` record, or a folder. A folder stands for its newest run, with the
-            records of a distributed job's ranks merged. If it holds no record, its subfolders are
-            searched, three levels deep at most.
+        path: A `*.jsonl` record, or a folder. For a folder, it loads the newest training run, or if
+            there is none the newest other run, and merges the records of its ranks. If the folder
+            has no record, its subfolders are searched, at most three levels deep.
 
     Returns:
         The same report as the run's `monitor.report`.
 
     Raises:
-        RecordError: the path holds no record that can be read. The message says why.
+        RecordError: The path holds no record that can be read. The message says why.
     """
     first_file, *other_files = newest_job(Path(os.path.expanduser(path)))
     run, findings = _diagnose_file(first_file)

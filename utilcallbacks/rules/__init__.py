@@ -1,7 +1,7 @@
 """The rules, which turn a run's evidence into findings.
 
 Each module in this folder is one finding code: `host_sync.py` is `host-sync`. It holds a `RULE`,
-and its docstring is its section of the docs. Everything else is in a subfolder:
+and its docstring is its page of the docs. Everything else is in a subfolder:
 
 - `core/` says what a rule is, finds the rules, and answers questions about a finding.
 - `shared/` has the wording and the checks that several rules use.

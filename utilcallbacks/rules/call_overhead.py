@@ -1,24 +1,55 @@
-"""A loop calls `fit`, `predict` or `evaluate` for a batch at a time, and most of it is set-up.
+"""A loop calls `fit`, `predict` or `evaluate` for one batch at a time.
 
-Each call builds its input pipeline and its callbacks anew, which can take far longer than one
-step. Agents that learn after each move often do this. In Keras, use `train_on_batch`,
-`predict_on_batch` and `test_on_batch`. In Lightning, call the module itself, or give one `fit` an
-`IterableDataset` that yields the moves.
+Reinforcement learning agents that learn after each move often do this.
 
-It is looked for once one line has made five calls in a row, each of at most four batches, with
-nothing to compile and within two seconds of the last. The loop's stack is then sampled for five
-more calls and 0.6 s at least, so calls without a monitor count too. The cost is the share of the
-loop's time, less the monitor's own, in those calls and outside their steps. Folds and sweeps of
-real fits do not count.
+## Why it matters
+
+Each call builds its input pipeline and its callbacks again, which can take far longer than the step
+itself.
+
+## How to fix it
+
+In Keras, use `train_on_batch`, `predict_on_batch` and `test_on_batch`.
+
+Before:
 
 ```python
-# Before
-target = reward + 0.9 * model.predict(state)
+target = reward + 0.9 * model.predict(next_state)
 model.fit(state, target)
-# After
-target = reward + 0.9 * model.predict_on_batch(state)
+```
+
+After:
+
+```python
+target = reward + 0.9 * model.predict_on_batch(next_state)
 model.train_on_batch(state, target)
 ```
+
+In Lightning, call the module itself for its output. To train, call `fit` once, on an
+`IterableDataset` that yields each batch when it is ready.
+
+Before:
+
+```python
+(values,) = trainer.predict(model, DataLoader(states, batch_size=len(states)))
+```
+
+After, with the model moved to the GPU and put in eval mode before the loop:
+
+```python
+with torch.inference_mode():
+    values = model(states.to(model.device))
+```
+
+## When it is reported
+
+The monitor looks for it once one line has made five calls in a row, each of at most four batches,
+with nothing to compile, and within two seconds of the last. So the folds and sweeps of real
+training runs do not count. It then samples the loop's stack for five more calls and at least 0.6 s,
+which also shows the calls that have no monitor.
+
+The cost is the share of the loop's time that is spent in those calls but outside their steps,
+leaving out the monitor's own time. It is a warning from 10%, and info from 5%.
 """
 
 from collections.abc import Iterator

@@ -1,14 +1,37 @@
-"""Even the slowest rank spends a quarter of its time in collectives.
+"""Every rank of a distributed job spends much of its time in collectives.
 
-More GPUs then add little speed. Under 10 ms a step it is info. Exchange less, or less often, and
+The time goes to exchanging gradients, or to waiting for whichever rank is slowest in each step.
+
+## Why it matters
+
+Adding more GPUs then adds little speed.
+
+## How to fix it
+
+Exchange gradients less often, with a larger batch or gradient accumulation, or exchange them in
+bf16. If batches differ in length, group them by length. Between machines, set `NCCL_DEBUG=INFO` to
 check that NCCL uses the fast network.
 
+Before, in Lightning:
+
 ```python
-# Before
 trainer = Trainer(devices=8)
-# After
+```
+
+After, which also makes the effective batch four times as large:
+
+```python
 trainer = Trainer(devices=8, accumulate_grad_batches=4)
 ```
+
+In a hand-written DDP loop, accumulate under `model.no_sync()`, or every backward pass still
+exchanges its gradients.
+
+## When it is reported
+
+Even the rank that waits least has to spend a quarter of its time in collectives. It is a warning if
+that comes to 10 ms a step or more, and info otherwise. If the ranks always wait for the same one,
+the finding is [`straggler`](straggler.md).
 """
 
 from collections.abc import Iterator

@@ -1,41 +1,86 @@
-"""An op of the framework computes on the CPU.
+"""A PyTorch, TensorFlow or JAX op runs on the CPU in the middle of a GPU step.
 
-The GPU may have to wait while the op runs, and while its data is copied down and back. Those copies
-are part of the finding. It is a warning even where it costs nothing yet, as it grows with the data.
+The finding names the op and your line, and includes the copies to the CPU and back.
 
-- `cpu-inputs`: a torch op on tensors that were copied down, were created with no `device`, or are
-  a batch not yet moved. In that order: drop `.cpu()`; pass `device=x.device`; move the batch
-  first, or do it in the loader.
-- `pinned`: the op is under `tf.device`, `keras.device` or JAX's `compute_on("device_host")`.
-  Remove the scope.
-- `no-gpu-kernel`: the build has no GPU kernel for the op or its dtype. On Apple's and Intel's GPUs
-  torch then [falls back to the CPU](ops.md#fallbacks-on-mps-and-xpu), and each such op is named.
-  Cast, or use an equivalent op. Moving it would not work.
-- `host-callback`: `py_function` or `numpy_function`; JAX's `pure_callback`, `io_callback`,
-  `debug.callback` or `debug.print`. JAX's are reported without a GPU too, as info. Rewrite it with
-  the framework's ops, move it to the input pipeline, or remove the debugging call.
-- `hybrid-kernel`: `linalg.eig` or `eigvals` on a GPU tensor, which does most of its work on the
-  CPU. Use `eigh` or power iteration, or compute it less often.
-- `preprocessing`: text, lookup or feature layers in a TensorFlow model, or string ops on its
-  inputs. All of them are one finding. Move them into `dataset.map`, and `cache` the result.
-- `text`: string or lookup ops on what a TensorFlow model computes, as in a metric. Take them out of
-  the step.
-- `int32`: TensorFlow computes on large `int32` tensors in host memory, although it places the ops
-  on the GPU. Cast to `float32` or `int64`.
-- `offload` (info): [offloading](large-models.md#offloading) by FSDP, DeepSpeed, Accelerate or
-  `save_on_cpu`. There is no fix: it was asked for.
+## Why it matters
 
-`preprocessing`, `text` and `int32` are on the CPU by design, so they are warnings only when their
-measured time is costly. While cheap they are silent, but for your own arithmetic on large `int32`
-tensors, which is info. Where they cannot be timed, as under `steps_per_execution`, they are named
-with no cost once the GPU idles inside the step for 40% of the run with no other cause: as a warning
-if that is longer than the step's launches could take, and otherwise as info.
+The GPU may have to wait for the op and for both copies. An op that is cheap today gets slower as
+the data grows.
+
+## How to fix it
+
+Keep the op's inputs on the GPU. If the op has no GPU kernel, use an equivalent one, or move the
+work into the input pipeline.
+
+Before:
 
 ```python
-# Before
-u, s, v = torch.linalg.svd(h.cpu())
-# After
-u, s, v = torch.linalg.svd(h)
+u, s, vh = torch.linalg.svd(h.cpu())
+```
+
+After:
+
+```python
+u, s, vh = torch.linalg.svd(h)
+```
+
+Before, in Keras on TensorFlow:
+
+```python
+y = tf.numpy_function(np.tanh, [x], tf.float32)
+```
+
+After:
+
+```python
+y = keras.ops.tanh(x)
+```
+
+## When it is reported
+
+An op that your code runs in every step is a warning, even if it costs nothing yet. Tiny ops, rare
+ones and those inside a library are [rated by their cost](index.md#how-cpu-work-is-rated).
+
+TensorFlow runs `preprocessing`, `text` and `int32` ops on the CPU by design, so they are warnings
+only if they cost 10% of the training time. While they are cheap they are not reported, except for
+your own arithmetic on large `int32` tensors, which is info.
+
+Some ops in a graph cannot be timed, as with `steps_per_execution`. They are reported without a cost
+once the GPU is idle inside the step for 40% of the run with no other explanation. That is a warning
+if there is one such op and launching the step's kernels cannot account for the time. Otherwise it
+is info.
+
+## Causes
+
+- `cpu-inputs`: a PyTorch op is given CPU tensors. If they were copied from the GPU, drop `.cpu()`.
+  If they were created without a device, pass `device=x.device`. If they are a batch that has not
+  moved yet, move it first, or do the work in the data loader.
+- `pinned`: the op is inside a CPU scope, made by `tf.device`, `keras.device` or JAX's
+  `compute_on("device_host")`. Remove the scope.
+- `no-gpu-kernel`: the framework has no GPU kernel for the op or for its dtype, so moving the inputs
+  does not help. Cast them, or use an equivalent op. On Apple and Intel GPUs, PyTorch
+  [falls back to the CPU](../guide/cpu-ops.md#fallbacks-on-mps-and-xpu), and each such op is named.
+- `host-callback`: the graph calls back into Python, through `py_function` or `numpy_function`, or
+  JAX's `pure_callback`, `io_callback`, `debug.callback` or `debug.print`. Rewrite it with the
+  framework's ops, move it to the input pipeline, or remove the debugging call. JAX's callbacks are
+  also reported when there is no GPU, as info.
+- `hybrid-kernel`: `linalg.eig` and `eigvals` accept GPU tensors, but do most of their work on the
+  CPU. Use `eigh` for a symmetric matrix, use power iteration, or compute it less often.
+- `preprocessing`: a TensorFlow model has text, lookup or feature layers, or string ops on its
+  inputs. They are reported together. Move them into `dataset.map`, and `cache` the result.
+- `text`: string or lookup ops run on what a TensorFlow model computes, as in a metric. Take them
+  out of the step.
+- `int32`: TensorFlow computes on large `int32` tensors in CPU memory, although it lists the ops as
+  placed on the GPU. Cast to `float32` or `int64`.
+- `offload` (info): FSDP, DeepSpeed, Accelerate or `save_on_cpu`
+  [offloads tensors](../guide/hugging-face.md#offloading), as you asked. There is nothing to fix.
+
+## How to silence it
+
+To keep one op on the CPU, put a comment on its line:
+
+```python
+u, s, vh = torch.linalg.svd(h.cpu())  # utilcallbacks: ignore[cpu-op]
 ```
 """
 

@@ -1,28 +1,84 @@
 """Part of the model stays on the CPU while the rest trains on the GPU.
 
-Every step then computes that part on the CPU and copies data both ways, and nothing raises. The
-finding names the outermost layer with nothing on the GPU, its bytes, and the line that uses it.
-More than three layers of one kind are one finding.
+The finding names the outermost layer that has nothing on the GPU, its size, and the line that uses
+it.
 
-- `weight`: a parameter's or variable's device is the CPU. Create the layer on the GPU, and remove
-  what moves it or its inputs to the CPU.
-- `buffer`: a buffer's device is the CPU. Let it move with the model.
-- `optimizer-state`: state is on the CPU for weights on the GPU; step counters do not count. Create
-  or load the optimizer after the model has moved.
-- `metric-state`: a metric's state is on the CPU. Make it an attribute of the model (several go in
-  a `MetricCollection`), and pass it GPU tensors.
-- `unregistered`: a traced step computes with a module or tensor that `.to()` missed: in a list, a
-  dict, a plain attribute or a helper object, or a module outside the model. Use `nn.ModuleList`,
-  `nn.ModuleDict`, `register_buffer` or `nn.Parameter`; for a module outside, `.to(device)` once.
-- `device-map`: `device_map="auto"` [left layers](large-models.md#device_map) on the CPU or on
-  disk. They are one finding, which names them with their bytes. Raise `max_memory`, or load the
-  model in fewer bits.
+## Why it matters
+
+Every step computes that part on the CPU, and copies data to it and back. Nothing raises an error.
+
+## How to fix it
+
+Let the layer move to the GPU with the rest of the model, and remove the copies around it.
+
+Before, where `.to(device)` misses the layers in a plain list:
 
 ```python
-# Before
-self.heads = [nn.Linear(256, 10) for _ in range(4)]
-# After
-self.heads = nn.ModuleList(nn.Linear(256, 10) for _ in range(4))
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads = [nn.Linear(256, 10) for _ in range(4)]
+
+    def forward(self, x):
+        return [head(x.cpu()).to(x.device) for head in self.heads]
+```
+
+After:
+
+```python
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads = nn.ModuleList(nn.Linear(256, 10) for _ in range(4))
+
+    def forward(self, x):
+        return [head(x) for head in self.heads]
+```
+
+Before, in Keras:
+
+```python
+with keras.device("cpu:0"):
+    embedded = keras.layers.Embedding(50_000, 256)(tokens)
+```
+
+After:
+
+```python
+embedded = keras.layers.Embedding(50_000, 256)(tokens)
+```
+
+## When it is reported
+
+A weight, a buffer or state on the CPU is a warning whatever it costs. An `unregistered` tensor is
+found only when a traced step uses it, and is
+[rated like other CPU work](index.md#how-cpu-work-is-rated).
+
+The finding covers the ops and copies that the layer causes, so those are not reported again. More
+than three layers with the same cause are reported together.
+
+## Causes
+
+- `weight`: a parameter or variable is on the CPU. Create the layer on the GPU, and remove whatever
+  moves it or its inputs to the CPU.
+- `buffer`: a buffer is on the CPU. Let it move with the model.
+- `optimizer-state`: the optimizer keeps state on the CPU for weights that are on the GPU. Step
+  counters do not count. Create or load the optimizer after the model has moved.
+- `metric-state`: a metric keeps its state on the CPU. Make it an attribute of the model, or put
+  several in a `MetricCollection`, and pass it GPU tensors.
+- `unregistered`: the step uses a module or tensor that `.to()` missed, because it is in a list, a
+  dict, a plain attribute or a helper object. Use `nn.ModuleList`, `nn.ModuleDict`,
+  `register_buffer` or `nn.Parameter`. For a module outside the model, call `.to(device)` once.
+- `device-map`: `device_map="auto"` [left layers](../guide/hugging-face.md#device_map) on the CPU or
+  on disk. One finding lists them with their sizes. Raise `max_memory`, or load the model in a lower
+  precision.
+
+## How to silence it
+
+To keep one layer on the CPU, put a comment on the line that uses it:
+
+```python
+rows = self.large_table(ids.cpu()).to(ids.device)  # utilcallbacks: ignore[cpu-tensor]
 ```
 """
 

@@ -1,22 +1,65 @@
-"""Each epoch's first batch takes far longer than the others.
+"""The first batch of each epoch takes far longer to arrive than the others.
 
-The GPU idles at the start of every epoch, which adds up when epochs are short. If your own code
-takes the time, its line is named and the cause is null.
+The usual reason is that the data loader starts its worker processes again for every epoch.
 
-- `worker-restart`: worker processes start anew in each epoch. Set `persistent_workers=True`; in
-  Keras, use threads or longer epochs.
-- `shuffle-buffer`: a shuffle buffer has to fill. Shuffle before the costly stage, or cache before
-  the shuffle.
-- `few-batches`: an epoch has at most 20 batches. Use longer epochs, and fewer.
-- `iterator-teardown`: Keras waits for the last epoch's `tf.data` iterator to close. Use `repeat()`
-  with `steps_per_epoch`, so that one iterator serves all epochs.
-- `validation-start`: each validation waits to begin. Keep its workers, or validate less often.
+## Why it matters
+
+The GPU is idle at the start of every epoch, which adds up when epochs are short.
+
+## How to fix it
+
+Keep the input pipeline running from one epoch to the next.
+
+Before:
 
 ```python
-# Before
 loader = DataLoader(dataset, num_workers=8)
-# After
+```
+
+After:
+
+```python
 loader = DataLoader(dataset, num_workers=8, persistent_workers=True)
+```
+
+Before, in Keras with a shuffle buffer that has to be filled with decoded images:
+
+```python
+batches = paths.map(decode).shuffle(10_000).batch(64)
+```
+
+After:
+
+```python
+batches = paths.shuffle(10_000).map(decode).batch(64)
+```
+
+## When it is reported
+
+It is a warning if it costs 10% of the training time, and info from 5%. The short pause that a
+framework needs to start any epoch counts only if it takes 30% of the time, in epochs of at most 20
+batches.
+
+## Causes
+
+- `worker-restart`: worker processes are started again for each epoch. Set
+  `persistent_workers=True`. In Keras, use threads or longer epochs.
+- `shuffle-buffer`: a shuffle buffer has to fill first. Shuffle before the expensive stage, or cache
+  before the shuffle.
+- `few-batches`: an epoch has at most 20 batches. Run fewer, longer epochs.
+- `iterator-teardown`: Keras waits for the previous epoch's `tf.data` iterator to close. Use
+  `repeat()` with `steps_per_epoch`, so that one iterator serves all epochs.
+- `validation-start`: each validation is slow to begin. Keep its workers alive, or validate less
+  often.
+- No cause: if your own code takes the time, the finding names its line. Do that work once, or in
+  the background.
+
+## How to silence it
+
+If the finding names a line of yours, put a comment there:
+
+```python
+self.pairs = mine_hard_pairs(self.items)  # utilcallbacks: ignore[epoch-start-stall]
 ```
 """
 

@@ -1,17 +1,68 @@
-"""The weights of the engine that trains are on the CPU.
+"""The model trains on the CPU, and not on a GPU.
 
-Training then works, only many times slower, and frameworks fall back to the CPU without an error.
-The causes are `cpu-only-build`, `unsupported-card`, `driver-too-old`, `driver-broken`,
-`missing-library`, `hidden-by-env`, `no-container-access`, `cpu-runtime`, `tf-native-windows`,
-`rosetta`, `not-selected` and `no-gpu` (info). [The GPU is not used](gpu-not-used.md) has the
-evidence, the fix and the limits of each.
+All of the model's weights are on the CPU. The finding says why, and gives the fix for that reason.
+
+## Why it matters
+
+Frameworks fall back to the CPU without an error. Training still works, but many times more slowly.
+
+## How to fix it
+
+The fix depends on the [cause](#causes). `utilcallbacks doctor` looks for the same causes without
+starting a training run.
+
+Before, in a Lightning script that does not select the GPU:
 
 ```python
-# Before
 trainer = Trainer(accelerator="cpu")
-# After
+```
+
+After:
+
+```python
 trainer = Trainer(accelerator="gpu")
 ```
+
+Before, in Keras on a TensorFlow that lacks its CUDA libraries:
+
+```sh
+pip install tensorflow
+```
+
+After:
+
+```sh
+pip install "tensorflow[and-cuda]"
+```
+
+## When it is reported
+
+It is reported once, usually before the first step, and is a warning for every cause but `no-gpu`.
+The warning hides the findings about ops and speed, since the fix would change them all. Only the
+framework that trains the model is checked.
+
+## Causes
+
+[The guide](../guide/gpu-use.md#causes) has the evidence for each cause, and its limits.
+
+- `not-selected`: the framework can use the GPU, but the program did not put the model there. Select
+  the GPU in the trainer, call `.to(device)`, or leave the CPU device scope.
+- `cpu-only-build`: the installed framework has no GPU support. Install its build for your GPU.
+- `missing-library`: TensorFlow or JAX cannot load a CUDA library. Install its CUDA extra.
+- `unsupported-card`: the build has no kernels for this GPU. Install one that supports it.
+- `driver-too-old`: the build needs a newer driver, or a newer macOS. Update that, or install an
+  older build.
+- `driver-broken`: the driver is missing, is not loaded, has lost the GPU or denies access. The
+  finding says whether to install it, reboot or get access.
+- `hidden-by-env`: a variable such as `CUDA_VISIBLE_DEVICES` hides every GPU. Unset or correct it.
+- `no-container-access`: the container was given no GPU. Start it with `docker run --gpus all`.
+- `cpu-runtime`: the Colab or Kaggle runtime has no GPU. Choose one in the runtime's settings.
+- `tf-native-windows`: TensorFlow 2.11 and later cannot use a GPU on native Windows. Use WSL2, or
+  another Keras backend.
+- `rosetta`: an Intel build of Python is running on Apple silicon. Install an arm64 Python.
+- `no-gpu` (info): no GPU was found on this machine.
+- No cause: the framework cannot reach the GPU for another reason, or the driver did not answer. The
+  finding quotes the framework's own error, if there is one.
 """
 
 from collections.abc import Iterator, Sequence

@@ -1,15 +1,35 @@
-"""Other processes work on the card, or hold a tenth of its memory (info).
+"""Other processes are using the same GPU.
 
-Their work slows yours, and counts in the utilization that is shown. Use a free card, or wait. It
-is not seen on Windows, which lists the whole desktop, where the driver hides other processes, or
-on a GPU that is not NVIDIA's.
+The finding says how many there are, and how busy they keep the GPU or how much memory they hold.
+
+## Why it matters
+
+Their work slows yours down. It also counts in the utilization that is shown, so your run can look
+busier than it is.
+
+## How to fix it
+
+Use a free GPU, or wait for the other job. `nvidia-smi` lists the processes on each GPU.
+
+Before:
 
 ```sh
-# Before
 python train.py
-# After
+```
+
+After:
+
+```sh
 CUDA_VISIBLE_DEVICES=1 python train.py
 ```
+
+## When it is reported
+
+It is a warning if other processes keep the GPU busy for 10% of the run, and info from 5%. It is
+also info if they only hold a tenth of its memory or more.
+
+It is detected only on NVIDIA GPUs, and not where the driver hides other processes. It is not
+reported on Windows, whose driver lists every program on the desktop.
 """
 
 from collections.abc import Iterator

@@ -1,15 +1,51 @@
-"""A card holds this run's pool or weights and does no work.
+"""The run holds memory on a GPU that does no work.
 
-It looks taken, and adds no speed. A mere context, or a free card in `CUDA_VISIBLE_DEVICES`, is
-info. Train on them all, or hide them.
+TensorFlow and JAX, for example, take memory on every GPU that they can see, and train on only one
+unless they are told otherwise.
+
+## Why it matters
+
+The GPU looks taken to everyone else, and adds no speed to this run.
+
+## How to fix it
+
+Train on all the GPUs, or hide the others with `CUDA_VISIBLE_DEVICES`.
+
+Before, in Keras on TensorFlow:
 
 ```python
-# Before
-model = build_and_compile()
-# After
-with tf.distribute.MirroredStrategy().scope():
-    model = build_and_compile()
+model = build_model()
+model.compile(optimizer="adam", loss="mse")
 ```
+
+After:
+
+```python
+with tf.distribute.MirroredStrategy().scope():
+    model = build_model()
+    model.compile(optimizer="adam", loss="mse")
+```
+
+Before, if one GPU is enough:
+
+```sh
+python train.py
+```
+
+After:
+
+```sh
+CUDA_VISIBLE_DEVICES=0 python train.py
+```
+
+## When it is reported
+
+It is a warning if the process holds a quarter of an idle GPU's memory, or an amount that the driver
+does not tell. It is also a warning if a GPU has weights on it and is under 1% busy, while another
+is at least 25% busy.
+
+It is info if the process holds less, or if `CUDA_VISIBLE_DEVICES` gives a single process a GPU that
+nothing uses. A CUDA context that PyTorch opened by mistake is [`stray-context`](stray-context.md).
 """
 
 from collections.abc import Iterator

@@ -1,14 +1,44 @@
-"""Python, NumPy or another library runs in the step while the GPU's queue is empty.
+"""The GPU waits for Python, NumPy or another CPU library.
 
-The GPU has nothing to do until that code returns. The evidence is samples of the stack, and the
-finding names your hottest line. Compute it with tensors on the device, move it into the loader, or
-run it less often.
+The monitor samples the Python stack while the GPU is idle, and names the line of yours that takes
+the most time.
+
+## Why it matters
+
+The GPU has nothing to do until that code returns.
+
+## How to fix it
+
+Compute the result with tensors on the GPU. If the code has to run on the CPU, move it into the data
+loader, or run it less often.
+
+Before:
 
 ```python
-# Before
-accuracy = accuracy_score(y.cpu(), logits.argmax(1).cpu())
-# After
+accuracy = sklearn.metrics.accuracy_score(y.cpu(), logits.argmax(1).cpu())
+```
+
+After:
+
+```python
 accuracy = (logits.argmax(1) == y).float().mean()
+```
+
+## When it is reported
+
+It is a warning if it costs 10% of the training time, and info from 5%. Small pieces of code are
+added up into one finding. Code that runs while the GPU still has work queued costs nothing, and is
+not reported. Nor is code that runs only once.
+
+It covers the training and validation steps, and in a hand-written loop also the code between
+epochs. A slow callback, logger or checkpoint is [`loop-overhead`](loop-overhead.md).
+
+## How to silence it
+
+To keep one call, put a comment on its line, or on a line of yours that leads to it:
+
+```python
+reward = simulator.score(actions)  # utilcallbacks: ignore[host-code]
 ```
 """
 

@@ -1,24 +1,77 @@
-"""A line makes the host wait for the GPU, so it cannot queue work ahead.
+"""A line such as `loss.item()` makes the CPU wait for the GPU.
 
-That costs only as much as the GPU idles afterwards. Without one sync of a row the host waits at
-the next, so syncs that must all go are one finding, which names each.
+Python normally runs ahead of the GPU and keeps its queue of work full. A synchronization, or sync,
+stops Python until that queue is empty.
 
-- `scalar-read`: `.item()`, `float(t)`, `if t:`, printing a tensor, or a `linalg` op that checks
-  its status. Keep it as a tensor and read it once in many steps; use the op's `_ex` form.
-  Also `GradScaler` with an unfused optimizer (pass `fused=True`), and Lightning's reads for
-  `prog_bar=True` or for a logger, and the Trainer's `logging_nan_inf_filter`.
-- `data-dependent-shape`: a boolean index, `nonzero`, `unique`, or `one_hot` with no `num_classes`.
-  Use a form with a fixed shape, such as `where`.
-- `explicit`: `synchronize()`. Remove it, unless you are timing.
-- null: a blocking upload of one value, such as `torch.tensor(1.0, device=...)`. Make it once, or
-  pass a Python number. Also a batch's blocking copy: pin it, and pass `non_blocking=True`.
-  That is not reported on MPS, which pins no memory.
+## Why it matters
+
+After a sync, the GPU has nothing to do until Python launches more work. So the time that it takes
+to load the next batch and start the next step is no longer hidden. The sync costs only as much as
+the GPU idles afterwards.
+
+## How to fix it
+
+Keep values on the GPU as tensors, and read them once in many steps.
+
+Before:
 
 ```python
-# Before
-total += loss.item()
-# After
-total += loss.detach()
+total = 0
+for batch in loader:
+    total += train_step(batch).item()
+print(total / len(loader))
+```
+
+After:
+
+```python
+total = 0
+for batch in loader:
+    total += train_step(batch).detach()
+print(total.item() / len(loader))
+```
+
+Before, in Lightning, whose progress bar reads the value in every step:
+
+```python
+self.log("loss", loss, prog_bar=True)
+```
+
+After:
+
+```python
+self.log("loss", loss, prog_bar=True, on_step=False, on_epoch=True)
+```
+
+## When it is reported
+
+A sync in your own code is a warning if it costs 10% of the training time, and info below that. One
+inside a library is reported only if it is costly. One that the framework makes by design, as for
+its progress bar or to copy a batch, has to cost twice as much: 20% for a warning and 10% for info.
+
+If you remove one of several syncs, Python often just waits at the next. Syncs that have to go
+together are therefore one finding, which names each.
+
+## Causes
+
+- `scalar-read`: a value is read by `.item()`, `float(t)`, `if t:` or printing a tensor. Keep it as
+  a tensor. A `linalg` op may read its status, which its `_ex` form does not. `GradScaler` reads one
+  unless the optimizer has `fused=True`. Lightning reads values for `prog_bar=True` and for loggers,
+  and Hugging Face's Trainer does so for `logging_nan_inf_filter`.
+- `data-dependent-shape`: the shape of the result depends on the data, as with a boolean index,
+  `nonzero`, `unique`, or `one_hot` without `num_classes`. Use a form with a fixed shape, such as
+  `torch.where`.
+- `explicit`: the code calls `synchronize()`. Remove the call, unless you are timing something.
+- No cause: a copy to the GPU blocks. For a single value, as in `torch.tensor(1.0, device=device)`,
+  create it once or pass a Python number. For a batch, set `pin_memory=True` and move it with
+  `non_blocking=True`. A batch's copy is not reported on MPS, which cannot pin memory.
+
+## How to silence it
+
+To keep one sync, put a comment on its line:
+
+```python
+total += loss.item()  # utilcallbacks: ignore[host-sync]
 ```
 """
 

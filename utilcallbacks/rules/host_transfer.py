@@ -1,22 +1,80 @@
-"""Data is copied in each step, with no op of the framework on the CPU in between.
+"""Data is copied between the GPU and the CPU in every step.
 
-A copy to the host waits for all the work that is queued, and the GPU then idles until the host
-queues more.
+This code is for copies alone. If a framework op runs on the CPU in between, the finding is
+[`cpu-op`](cpu-op.md).
 
-- `round-trip`: a download, then an upload of it or of new host data: NumPy, SciPy, scikit-learn, a
-  list. Do the work with tensor ops. If results are written into a CPU tensor, create that on the
-  device.
-- `download`: a download of more than one number. If it feeds costly host code, it merges into that
-  `host-code`. Collect on the device, and copy once an epoch. It is info where it
-  was measured to cost under 10%, and in validation unless it was measured to cost more.
-- `repeated-upload`: the same attribute, global or literal goes up in each step, or the same bytes
-  in two steps in a row. It is named. Make it a buffer; in Keras a weight with `trainable=False`.
+## Why it matters
+
+A copy to the CPU waits for all the work that is queued on the GPU. The GPU is then idle until
+Python queues more.
+
+## How to fix it
+
+Keep the data on the GPU, and copy only the result, once an epoch.
+
+Before:
 
 ```python
-# Before
-self.outputs.append(logits.detach().cpu())
-# After: copy them all at the end of the epoch
-self.outputs.append(logits.detach())
+predictions = []
+for x in batches:
+    predictions.append(model(x).argmax(1).cpu())
+predictions = torch.cat(predictions)
+```
+
+After:
+
+```python
+predictions = []
+for x in batches:
+    predictions.append(model(x).argmax(1))
+predictions = torch.cat(predictions).cpu()
+```
+
+Before, in a Keras layer on torch that uploads a NumPy constant in every step:
+
+```python
+class Center(keras.layers.Layer):
+    def call(self, x):
+        return x - keras.ops.convert_to_tensor(MEAN)
+```
+
+After:
+
+```python
+class Center(keras.layers.Layer):
+    def build(self, input_shape):
+        self.mean = self.add_weight(shape=MEAN.shape, initializer="zeros", trainable=False)
+        self.mean.assign(MEAN)
+
+    def call(self, x):
+        return x - self.mean
+```
+
+## When it is reported
+
+A round trip or a repeated upload in every step is a warning whatever it costs. Tiny copies, rare
+ones and those inside a library are [rated by their cost](index.md#how-cpu-work-is-rated).
+
+A download alone is only info if it was measured to cost less than 10% of the training time. In
+validation it is info unless it was measured to cost more. If it feeds slow Python code, it becomes
+part of that [`host-code`](host-code.md) finding.
+
+## Causes
+
+- `round-trip`: data goes to the CPU, and it or a result comes back, as around a call to NumPy,
+  SciPy or scikit-learn, or through a Python list. Do the work with tensor ops. If results are
+  written into a CPU tensor, create that tensor on the GPU.
+- `download`: more than one number is copied to the CPU. Collect on the GPU, and copy once an epoch.
+- `repeated-upload`: the same attribute, global or literal is copied to the GPU in every step, or
+  the same bytes are in two steps in a row. The finding names it. Use `register_buffer`, or in Keras
+  a weight with `trainable=False`.
+
+## How to silence it
+
+To keep one copy, put a comment on its line:
+
+```python
+pairs = linear_sum_assignment(cost.cpu())  # utilcallbacks: ignore[host-transfer, host-code]
 ```
 """
 

@@ -1,32 +1,79 @@
-"""The GPU waits for batches.
+"""The GPU waits for the data loader.
 
-Training then runs at the speed of the input pipeline, however fast the GPU is. The evidence is the
-timed wait, your loader's settings, the lines that make a batch, the CPU time that they take, and
-the cores that this process may use. The advice begins with the fix that gains most, and the cost is
-that fix's gain. If one line takes most of a loader's time and workers cannot hide it, that line
-comes first.
+The monitor times the wait for each batch. To find the cause, it looks at the loader's settings, the
+lines that make a batch, the CPU time that they take, and the cores that the process may use.
 
-- `no-workers`: no workers, and cores to spare. Use the number of workers that the finding gives.
-- `too-few-workers`: fewer workers than cores, workers that wait instead of computing, or a
-  sequential `tf.data` map. Use more workers, or `num_parallel_calls`.
-- `too-few-cores`: the cores are all in use. Ask for more cores, or make a sample cheaper.
-- `thread-oversubscription`: the workers' busy threads outnumber the cores. Set
-  `OMP_NUM_THREADS=1`, and call `cv2.setNumThreads(0)`.
-- `slow-storage`: the workers wait for files. Use a local disk, or large shards.
-- `no-prefetch`: a `tf.data` pipeline works only when asked. Add `.prefetch(tf.data.AUTOTUNE)`.
-  Or an update takes more batches at once than the workers keep ready. Raise `prefetch_factor`.
-- `python-in-pipeline`: a `tf.data` stage or a dataset's threads run Python. Use TensorFlow ops, or
-  separate processes.
-- `per-sample-map`: a `tf.data` map does a little work for each sample. Batch first, and map the
-  batch.
-- `batch-transfer`: the time goes to moving the batch to the GPU. Set `pin_memory=True` (not on
-  MPS, which refuses it), and send less.
+## Why it matters
+
+Training runs at the speed of the input pipeline, however fast the GPU is.
+
+## How to fix it
+
+Follow the finding's first suggestion. It is the one that gains the most, and the reported cost is
+what it would gain. If one line takes most of the loader's time and workers cannot hide it, that
+line comes first.
+
+Before:
 
 ```python
-# Before
 loader = DataLoader(dataset, batch_size=64)
-# After
+```
+
+After, with the number of workers that the finding gives:
+
+```python
 loader = DataLoader(dataset, batch_size=64, num_workers=6, persistent_workers=True)
+```
+
+Before, in Keras with `tf.data`:
+
+```python
+batches = dataset.map(decode).batch(64)
+```
+
+After:
+
+```python
+batches = dataset.map(decode, num_parallel_calls=tf.data.AUTOTUNE).batch(64)
+batches = batches.prefetch(tf.data.AUTOTUNE)
+```
+
+With Hugging Face's Trainer, set `dataloader_num_workers` and `dataloader_persistent_workers` in
+`TrainingArguments`.
+
+## When it is reported
+
+It is a warning if the GPU waits for input for 10% of the training time, and info from 5%. A loader
+costs nothing while the GPU still has work queued. Where the GPU's wait cannot be measured, a loader
+that takes half of the training time is reported as info, without a cost.
+
+[The guide](../guide/slow-input.md) explains how much each fix gives.
+
+## Causes
+
+- `no-workers`: the loader has no workers, and there are cores to spare. Add workers.
+- `too-few-workers`: there are fewer workers than cores, the workers wait instead of computing, or a
+  `tf.data` map runs sequentially. Use more workers, or pass `num_parallel_calls`.
+- `too-few-cores`: all the cores are in use. Ask for more cores, or make each sample cheaper.
+- `thread-oversubscription`: the workers have more busy threads than there are cores. Set
+  `OMP_NUM_THREADS=1`, and call `cv2.setNumThreads(0)` if you use OpenCV.
+- `slow-storage`: the workers wait for files. Use a local disk, or pack small files into shards.
+- `no-prefetch`: batches are not prepared ahead. End a `tf.data` pipeline with
+  `.prefetch(tf.data.AUTOTUNE)`. If one update takes more batches than a DataLoader's workers keep
+  ready, raise `prefetch_factor`.
+- `python-in-pipeline`: a `tf.data` stage or a dataset's threads run Python, which holds the GIL.
+  Use TensorFlow ops, or separate processes.
+- `per-sample-map`: a `tf.data` map does very little work for each sample. Call `batch` before
+  `map`.
+- `batch-transfer`: the time goes to copying the batch to the GPU. Send less, such as images as
+  `uint8`, and set `pin_memory=True` (except on MPS, which does not support it).
+
+## How to silence it
+
+To accept one slow loader, put a comment on the line that the finding names:
+
+```python
+image = Image.open(path).convert("RGB")  # utilcallbacks: ignore[input-bound]
 ```
 """
 

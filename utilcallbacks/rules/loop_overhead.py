@@ -1,23 +1,68 @@
-"""The time goes to the loop around the steps.
+"""The GPU waits for checkpoints, loggers, callbacks or other work around the steps.
 
-No step is queued while the loop does other things, so the GPU runs dry. The callback, logger or
-line is named.
+The finding names the callback, the logger or the line.
 
-- `checkpoint`: the GPU waits for saving. Save less often, only the weights, or to a local disk.
-- `logging`: it waits for a logger. Log less often, and smaller things.
-- `callback`: it waits for a callback, or a Keras batch-end hook has turned async dispatch off. Run
-  it less often or in the background; set `async_safe = True`; raise a progress bar's refresh rate.
-- `validation`: validation takes as long as the training steps or longer, even with the GPU busy.
-  Validate less often, or on less data.
-- `garbage-collection`: `gc.collect()`, or repeated automatic full collections. Drop the call; call
-  `gc.freeze()` after set-up.
-- `empty-cache`: `empty_cache()` is called again and again. Drop the call.
+## Why it matters
+
+No step is launched while the training loop does something else, so the GPU runs out of work.
+
+## How to fix it
+
+Do that work less often, or in the background.
+
+Before, in Lightning:
 
 ```python
-# Before
-ModelCheckpoint(every_n_train_steps=10)
-# After
-ModelCheckpoint(train_time_interval=timedelta(minutes=30))
+checkpoint = ModelCheckpoint(every_n_train_steps=10)
+```
+
+After:
+
+```python
+checkpoint = ModelCheckpoint(train_time_interval=timedelta(minutes=30))
+```
+
+Before, in Keras:
+
+```python
+checkpoint = keras.callbacks.ModelCheckpoint("model.keras", save_freq=10)
+```
+
+After:
+
+```python
+checkpoint = keras.callbacks.ModelCheckpoint("model.keras", save_freq="epoch")
+```
+
+With Hugging Face's Trainer, raise `save_steps`, `logging_steps` or `eval_steps` in
+`TrainingArguments`.
+
+## When it is reported
+
+It is a warning if it costs 10% of the training time, and info from 5%. All checkpoints are added up
+into one finding, and each other callback or logger has its own.
+
+## Causes
+
+- `checkpoint`: the GPU waits while a checkpoint is saved. Save less often, save only the weights,
+  or write to a local disk.
+- `logging`: the GPU waits for a logger. Log less often, and log smaller things.
+- `callback`: the GPU waits for a callback. Run it less often or in the background, or refresh a
+  progress bar less often. In Keras, a hook at the end of each batch turns asynchronous dispatch
+  off. Set `async_safe = True` on the callback if it may run on another thread.
+- `validation`: validation takes at least as long as the training steps, even if the GPU is busy
+  with it. Validate less often, or on less data.
+- `garbage-collection`: the code calls `gc.collect()`, or Python has made at least four full
+  collections by itself. Drop the call, or call `gc.freeze()` once the model and data are set up.
+- `empty-cache`: the code calls `empty_cache()` again and again, and the next step has to allocate
+  that memory again. Drop the call.
+
+## How to silence it
+
+If the finding names a line of yours, put a comment there:
+
+```python
+torch.save(model.state_dict(), path)  # utilcallbacks: ignore[loop-overhead]
 ```
 """
 

@@ -1,14 +1,34 @@
-"""TensorFlow or JAX took half of the card or more, and uses at most half of that (info).
+"""The GPU's memory looks full only because TensorFlow or JAX reserved it at the start.
 
-`nvidia-smi` then shows a full card, which says nothing of how busy it is. Nothing needs fixing. To
-share the card, set `TF_FORCE_GPU_ALLOW_GROWTH=true` or `XLA_PYTHON_CLIENT_PREALLOCATE=false`.
+The finding gives the amount that was reserved, and the amount that tensors really use.
+
+## Why it matters
+
+`nvidia-smi` shows a full GPU, which is easily mistaken for a busy one, or for a model that barely
+fits. It says nothing about either. Other programs cannot use the reserved memory.
+
+## How to fix it
+
+Nothing needs fixing, unless you want to share the GPU. In that case, have the framework allocate
+memory on demand.
+
+Before:
 
 ```sh
-# Before
 python train.py
-# After
-TF_FORCE_GPU_ALLOW_GROWTH=true python train.py
 ```
+
+After:
+
+```sh
+TF_FORCE_GPU_ALLOW_GROWTH=true python train.py  # on TensorFlow
+XLA_PYTHON_CLIENT_PREALLOCATE=false python train.py  # on JAX
+```
+
+## When it is reported
+
+It is always info. The framework has to reserve at least half of the GPU's memory, and use at most
+half of what it reserved.
 """
 
 from collections.abc import Iterator

@@ -1,25 +1,72 @@
-"""The GPU's memory is close to running out, or is short in a way that slows training.
+"""GPU memory is nearly full, or is short in a way that slows training.
 
 A run has at most one such finding, with the most specific cause.
 
-- `spill`: on Windows or WSL, the run holds more than the card has. Use a smaller batch, or turn
-  off NVIDIA's fallback to system memory.
-- `second-framework`: another framework in the process holds a quarter of the card. Keep it off the
-  GPU, or let it allocate on demand.
-- `fragmentation`: torch retries while a fifth of its pool is free in small pieces, or fails with a
-  tenth of it free on a request that would have fitted. With CUDA on Linux, set
-  `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`. Elsewhere, keep shapes the same in each step.
-- `nearly-full`: ordinary steps take 90% of what the run can have (info), or 95% or with allocator
-  retries (a warning). The workspace of a first step, or of one that compiles or tunes, does not
-  count. On a Mac the limit is the most that macOS recommends. Use a smaller batch, mixed precision
-  or activation checkpointing.
+## Why it matters
+
+One larger batch can end the run. Before that, steps slow down as the allocator frees its cache and
+tries again, or as memory spills into the machine's RAM.
+
+## How to fix it
+
+Use mixed precision, a smaller batch with gradient accumulation, or activation checkpointing.
+
+Before, in Lightning:
 
 ```python
-# Before
 trainer = Trainer(precision="32-true")
-# After
+```
+
+After, with `"16-mixed"` instead on NVIDIA GPUs older than Ampere:
+
+```python
 trainer = Trainer(precision="bf16-mixed")
 ```
+
+Before, in Keras:
+
+```python
+model = build_model()
+```
+
+After:
+
+```python
+keras.mixed_precision.set_global_policy("mixed_bfloat16")
+model = build_model()
+```
+
+Before, if the cause is `fragmentation`:
+
+```sh
+python train.py
+```
+
+After:
+
+```sh
+PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True python train.py
+```
+
+## When it is reported
+
+`nearly-full` is info when ordinary steps use 90% of the memory that the run can have. It is a
+warning from 95%, or if the allocator also has to retry. The temporary memory of a first step, or of
+one that compiles or tunes kernels, does not count. On a Mac, the limit is the most that macOS
+recommends for the GPU. The other causes are always warnings.
+
+## Causes
+
+- `spill`: on Windows or WSL, the run holds more memory than the GPU has, and the rest is kept in
+  RAM. Use a smaller batch. To get an error instead, turn off the Sysmem Fallback Policy in the
+  NVIDIA Control Panel.
+- `second-framework`: another framework in the same process holds a quarter of the GPU's memory or
+  more. Keep it off the GPU, or have it allocate on demand.
+- `fragmentation`: PyTorch has free memory, but only in pieces that are too small. Either it retries
+  allocations while a fifth of its reserved memory is free, or it fails with a tenth free on a
+  request that would have fitted. With CUDA on Linux, turn on `expandable_segments`. Elsewhere, keep
+  tensor shapes the same from step to step.
+- `nearly-full`: the tensors themselves take almost all the memory. Use less, as shown above.
 """
 
 from collections.abc import Iterator

@@ -1,9 +1,37 @@
-"""A part of the monitor raised and was turned off, and training goes on (info).
+"""A part of the monitor raised an error and was turned off, while training goes on.
 
-The line names the part and the error, and is printed even with `verbose=False`. What that part
-would have found is missing from the report. Each rule is a part of its own, so the other findings
-stand. If the rule about ops fails, the verdict is `mixed` whenever tensors or recurring ops were
-seen on the CPU, however small.
+The finding names the part and the error.
+
+## Why it matters
+
+Whatever that part would have found is missing from the report, so a clean report proves less. Each
+check is a part of its own, and the other findings still hold.
+
+If the check for ops on the CPU fails, the verdict is `mixed` whenever tensors or recurring ops were
+seen on the CPU, however small they are.
+
+## How to fix it
+
+If the part is one of your loggers, fix the error that is quoted. Otherwise the fault is most likely
+in utilcallbacks, or in its support for your framework's version. Run again with a
+[record](../reference/records.md), and send that with a bug report.
+
+Before:
+
+```python
+monitor = GPUMonitor()
+```
+
+After:
+
+```python
+monitor = GPUMonitor(output_dir="runs")
+```
+
+## When it is reported
+
+It is reported once for each part that fails. It is always info, but is printed even with
+`verbose=False`.
 """
 
 from collections.abc import Iterator

@@ -1,15 +1,52 @@
 """The GPU ran out of memory, and that ended the run.
 
 The framework's error still reaches you. The finding adds your line, what held the memory at that
-moment, and any cap on the allocator. The fix is that of the finding it points to, a higher cap if
-the card has room, a card that others do not fill, or a smaller batch.
+moment, and any cap on the allocator.
+
+## Why it matters
+
+The error says only that memory is full. The fix depends on what filled it: weights, optimizer
+state, activations, a leak, fragmentation or another process.
+
+## How to fix it
+
+If the finding points to [`memory-growth`](memory-growth.md) or
+[`memory-pressure`](memory-pressure.md), fix that. If raising a cap or stopping other processes
+would make enough room, it says so. Otherwise use a smaller batch, and accumulate gradients to keep
+the same effective batch size.
+
+Before, in Lightning:
 
 ```python
-# Before
+trainer = Trainer()
 trainer.fit(model, DataLoader(dataset, batch_size=256))
-# After, with Trainer(accumulate_grad_batches=4)
+```
+
+After:
+
+```python
+trainer = Trainer(accumulate_grad_batches=4)
 trainer.fit(model, DataLoader(dataset, batch_size=64))
 ```
+
+Before, in Keras:
+
+```python
+model.compile(optimizer=keras.optimizers.Adam(), loss="mse")
+model.fit(x, y, batch_size=256)
+```
+
+After:
+
+```python
+model.compile(optimizer=keras.optimizers.Adam(gradient_accumulation_steps=4), loss="mse")
+model.fit(x, y, batch_size=64)
+```
+
+## When it is reported
+
+It is reported when an out-of-memory error ends the run, also if the weights alone did not fit. It
+is always a warning, and is listed before all others.
 """
 
 from collections.abc import Iterator

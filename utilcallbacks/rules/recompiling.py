@@ -1,22 +1,57 @@
-"""The step has been compiled more than four times.
+"""The training step is compiled again and again.
 
-Each compile holds training up, often for seconds. The usual fix is to pad or bucket inputs to a
-few shapes.
+This usually happens because the shape of the input changes from batch to batch.
 
-- `retrace`: new traces of the step's `tf.function`; the shape that changed is named. Another fix
-  is to leave that dimension open.
-- `xla`: JAX's compile events; on TensorFlow, XLA with a batch of a new shape.
-- `torch-compile`: `torch.compile` has compiled again. Another fix is `dynamic=True`, and
-  `TORCH_LOGS=recompiles` says why.
-- `cudnn-autotune`: `cudnn.benchmark` with new input shapes. Its trial runs keep the GPU busy, so
-  the utilization looks healthy. The first fix is to turn it off.
+## Why it matters
+
+Each compilation holds training up, often for seconds.
+
+## How to fix it
+
+Pad or bucket the inputs, so that they have only a few shapes.
+
+Before:
 
 ```python
-# Before
 batch = tokenizer(texts, padding=True)
-# After
+```
+
+After:
+
+```python
 batch = tokenizer(texts, padding=True, pad_to_multiple_of=128)
 ```
+
+Before, in Keras with `tf.data`:
+
+```python
+batches = sequences.padded_batch(32)
+```
+
+After, for sequences of at most 512 tokens:
+
+```python
+batches = sequences.padded_batch(32, padded_shapes=[512])
+```
+
+## When it is reported
+
+Up to four compilations are normal: training and validation each need one, and another for a short
+last batch. Up to twelve may be a few buckets of shapes. Those are reported only when the run ends,
+and only if they come from `torch.compile` or from more than a fifth of the steps. Beyond twelve,
+the finding can come during the run.
+
+It is a warning if it costs 10% of the training time, and info from 5%.
+
+## Causes
+
+- `retrace`: TensorFlow has traced the step's `tf.function` again. The finding names the shape that
+  changed. You can also leave that dimension as `None` in the input's signature.
+- `xla`: XLA has compiled the step again, on JAX or for a batch of a new shape on TensorFlow.
+- `torch-compile`: `torch.compile` has compiled again. `TORCH_LOGS=recompiles` shows why. If it is
+  for shapes, you can also pass `dynamic=True`.
+- `cudnn-autotune`: cuDNN tries out its kernels for every new input shape. That keeps the GPU busy,
+  so the utilization looks healthy. Set `torch.backends.cudnn.benchmark = False`.
 """
 
 import math

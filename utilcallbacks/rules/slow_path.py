@@ -1,35 +1,82 @@
 """A setting, or the way that the step is written, makes the same work take much longer.
 
-The results are right and the work may all be on the GPU, so nothing else points to it.
+Typical cases are a debugging mode that was left on, and a Python loop that launches many tiny
+kernels.
 
-- `eager`: `run_eagerly=True` or `run_functions_eagerly`; on JAX also `jit_compile=False` or
-  `jax_disable_jit`. Turn it off after debugging.
-- `anomaly-detection`: `detect_anomaly`, for the fit or as a costly block in the step. The same.
-- `launch-blocking`: `CUDA_LAUNCH_BLOCKING=1`. The same.
-- `no-cudnn-rnn`: an LSTM or GRU (on JAX, an LSTM) with recurrent dropout, another activation, no
-  bias, `unroll` or `reset_after=False`. It still runs on the GPU. Change the named argument, which
-  changes the model.
-- `per-sample-loop`: a line or a layer takes the batch apart, sample by sample. Use batched ops.
-- `python-loop`: a loop over time steps, heads, boxes or weights launches small kernels in each
-  turn. Use batched ops, `nn.LSTM` or `nn.GRU`, or for weights `torch._foreach_*` and
-  `clip_grad_norm_`. A loop that runs another layer in each turn is a model, and is not reported.
-- `unfused-optimizer`: the optimizer updates one weight, or one small group, at a time. Pass
-  `fused=True` or `foreach=True`, or merge the groups.
-- `many-launches`: a hook launches many of the step's ops, or one layer or library call most of
-  them. Run it less often, or compile it.
-- `float64`: the GPU is at least 80% busy, with a tenth or more of its arithmetic in float64, on a
-  card that is slow at it. Use float32.
-- `precision` (info): it is at least 80% busy with float32 matrix products, on a card with tensor
-  cores. Use mixed precision.
+## Why it matters
 
-The cost of a loop, a hook or an optimizer is from the stack samples in its own code. Its backward
-pass has its share of backward's samples, and a place in a graph its share of the step's idle time.
+The results are right and all the work may be on the GPU, so nothing else points to the problem.
+
+## How to fix it
+
+Turn debugging modes off, and replace loops with ops on the whole batch.
+
+Before:
 
 ```python
-# Before
-scores = torch.stack([self.head(sample) for sample in batch])
-# After
-scores = self.head(batch)
+scores = torch.stack([head(sample) for sample in batch])
+```
+
+After:
+
+```python
+scores = head(batch)
+```
+
+Before, in Keras:
+
+```python
+model.compile(optimizer="adam", loss="mse", run_eagerly=True)
+```
+
+After:
+
+```python
+model.compile(optimizer="adam", loss="mse")
+```
+
+## When it is reported
+
+- A debugging mode that is on for the whole run is always a warning, and so is `float64`.
+- A `detect_anomaly` block and `no-cudnn-rnn` are info if they were measured to cost less than 10%
+  of the training time, and warnings otherwise.
+- A loop, a hook or an optimizer is a warning if it costs 10%, and info from 5%. It has to repeat at
+  least four times and launch 15% of the step's ops. Code that runs once a step has to launch half.
+
+The cost of a loop, a hook or an optimizer comes from stack samples of its own code, plus its share
+of the backward pass. In a compiled graph, it is its share of the step's idle time. A loop's cost
+is a lower bound, because batched kernels also take less time on the GPU.
+
+## Causes
+
+- `eager`: Keras runs the step op by op, because of `run_eagerly=True` or `run_functions_eagerly`,
+  or on JAX `jit_compile=False` or `jax_disable_jit`. Turn it off after debugging.
+- `anomaly-detection`: `detect_anomaly` is on, for the run or in a block. Turn it off after
+  debugging.
+- `launch-blocking`: `CUDA_LAUNCH_BLOCKING=1` makes Python wait for every kernel. Unset it.
+- `no-cudnn-rnn`: a Keras LSTM or GRU (on JAX, an LSTM) still runs on the GPU, but cannot use
+  cuDNN's fused kernel. The reason is recurrent dropout, another activation, no bias, `unroll` or
+  `reset_after=False`. Change the argument that the finding names, and check the model's accuracy.
+- `per-sample-loop`: a line or a layer works through the batch one sample at a time. Use batched
+  ops.
+- `python-loop`: a loop over time steps, heads, boxes or weights launches small kernels in each
+  iteration. Use batched ops, `nn.LSTM` or `nn.GRU`, or for weights `torch._foreach_*` and
+  `clip_grad_norm_`. A loop that runs a different layer in each iteration is not reported.
+- `unfused-optimizer`: the optimizer updates one weight, or one small parameter group, at a time.
+  Pass `fused=True` or `foreach=True`, or merge the groups.
+- `many-launches`: a hook launches many of the step's ops, or one layer or library call launches
+  most of them. Run it less often, or compile it.
+- `float64`: the GPU is at least 80% busy, a tenth or more of its arithmetic is in float64, and it
+  is a model of GPU that is slow at that. Use float32.
+- `precision` (info): the GPU is at least 80% busy, does a teraflop a second or more of float32
+  matrix products, and has tensor cores. Try mixed precision.
+
+## How to silence it
+
+To keep one loop, put a comment on the line that the finding names:
+
+```python
+scores = [head(sample) for sample in batch]  # utilcallbacks: ignore[slow-path]
 ```
 """
 

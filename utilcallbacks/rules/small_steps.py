@@ -1,20 +1,56 @@
-"""The GPU idles for 40% of the run or more, as launching each step takes longer than running it.
+"""Each step has too little work to keep the GPU busy.
 
-The launches are spread through the model, so no line is to blame: a loop, a layer or a hook that
-makes most of them is [`slow-path`](#slow-path). On torch, the time is that which stack samples show
-in launching. A graph's idle time counts only if its launches can account for it, and the graph has
-no work on the host that was not timed, such as text ops or a pipeline that it reads itself.
+Launching the step's kernels takes longer than running them. The launches are spread through the
+model, so no single line is to blame. If one loop, layer or hook makes most of them, the finding is
+[`slow-path`](slow-path.md).
 
-Use a larger batch. The advice says how much larger, and the cost is what that gives back.
-`torch.compile` or `steps_per_execution` helps too, and for a very small model the CPU may be
-faster. It needs the GPU's utilization: the driver's, or an estimate and a traced step.
+## Why it matters
+
+The CPU sets the pace, and the GPU waits between kernels. A faster GPU would not help.
+
+## How to fix it
+
+Use a larger batch, and tune the learning rate for it. The finding says how much larger, within the
+memory that is free, and its cost is what that would gain. Launching more work at once also helps,
+with `torch.compile` or Keras's `steps_per_execution`. A model with fewer than a million weights may
+train faster on the CPU.
+
+Before:
 
 ```python
-# Before
+loader = DataLoader(dataset, batch_size=32)
+```
+
+After:
+
+```python
+loader = DataLoader(dataset, batch_size=256)
+```
+
+Before, in Keras:
+
+```python
+model.compile(optimizer="adam", loss="mse")
 model.fit(x, y, batch_size=32)
-# After
+```
+
+After:
+
+```python
+model.compile(optimizer="adam", loss="mse", steps_per_execution=16)
 model.fit(x, y, batch_size=256)
 ```
+
+## When it is reported
+
+It is a warning if launching leaves the GPU idle for 40% of the training time or more. Healthy
+models spend some of each step on launches, so less is not reported. It needs the GPU's utilization,
+either from the driver or from an [estimate](../reference/metrics.md#estimated-utilization) together
+with a traced step.
+
+On PyTorch, stack samples have to show that the time goes to launching. In a compiled graph, the
+idle time counts only if the number of kernels can account for it. The graph must also have no CPU
+work that could not be timed, such as text ops or an input pipeline that it reads itself.
 """
 
 from collections.abc import Iterator

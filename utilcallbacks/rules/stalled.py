@@ -1,17 +1,39 @@
-"""No step has finished within `stall_timeout`.
+"""Training hangs: no step has finished within `stall_timeout`.
 
-A hung run holds its GPUs and says nothing, so this is printed during the hang, with the phase and
-the line. Look at what that line waits for. A first step, a compile, a checkpoint and the summing
-up of a validation get 30 minutes. By default a callback or logger gets ten times as long as a
-step. A TensorFlow graph call counts as a compile while the process computes, the GPU is not fully
-busy and no Python op runs. A hang in a call that holds Python's lock is not seen.
+The warning is printed during the hang. It says which part of the loop is stuck, and on which line.
+
+## Why it matters
+
+A run that hangs keeps its GPUs and prints nothing, often until someone notices.
+
+## How to fix it
+
+Look at what the line is waiting for, such as a data loader's worker, a lock, the network or another
+rank. `py-spy dump --pid PID` shows the stack of every thread.
+
+Before, in a dataset that waits forever for a server:
 
 ```python
-# Before
 image = requests.get(url).content
-# After
+```
+
+After:
+
+```python
 image = requests.get(url, timeout=10).content
 ```
+
+## When it is reported
+
+It is always a warning. By default, the limit is ten times the longest step so far, and at least 30
+seconds. A callback or a logger gets ten times that. Set `stall_timeout` to choose the limit.
+
+A first step, a compilation, a checkpoint and the end of a validation can rightly be slow, and are
+given 30 minutes. A TensorFlow graph counts as compiling while the process uses the CPU, the GPU is
+not fully busy and no Python op runs.
+
+In a distributed job, one finding names the ranks that the others wait for. A process cannot report
+its own hang if that is in a call that holds the GIL.
 """
 
 from collections.abc import Iterator

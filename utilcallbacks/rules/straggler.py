@@ -1,18 +1,47 @@
-"""The other ranks wait in collectives for one, whether they read busy or idle.
+"""One rank of a distributed job is slower than the others, and they wait for it.
 
-The whole job runs at the speed of its slowest rank. All ranks take as long over a step, and one
-that waits may read 100% busy; what tells them apart is that the slow one waits least. The cause is
-the code of that rank's own fault, `uneven-inputs` or `gpu-work`, and the fix is that of the cause.
-`fail_on` matches that code too.
+The finding names the rank, and the reason if it can be told.
+
+## Why it matters
+
+The whole job runs at the speed of its slowest rank. That rank is hard to spot, because all ranks
+show the same step time, and a GPU that waits in a collective may show as 100% busy.
+
+## How to fix it
+
+Fix the cause that the finding quotes. A common one is extra work that only rank 0 does.
+
+Before:
 
 ```python
-# Before
-if self.global_rank == 0:
-    plot_predictions(batch)
-# After
-if self.global_rank == 0 and batch_idx == 0:
+if rank == 0:
     plot_predictions(batch)
 ```
+
+After:
+
+```python
+if rank == 0 and step % 1000 == 0:
+    plot_predictions(batch)
+```
+
+## When it is reported
+
+Each rank times its collectives, and the slow rank is the one that waits least. The cost is the gap
+between it and the next rank that waits. It is a warning from 10% of the training time, and info
+from 5%.
+
+Up to half of the ranks can be stragglers together. If more are slow, their own findings say why.
+[The guide](../guide/many-gpus.md#find-the-slow-rank) has more.
+
+## Causes
+
+- Another finding's code, such as [`input-bound`](input-bound.md) or [`throttled`](throttled.md):
+  the slow rank has that problem, and the fix is the same. `fail_on` with that code also matches
+  this finding.
+- `uneven-inputs`: the rank has more batches, or larger ones. Give every rank the same.
+- `gpu-work`: the rank's GPU takes longer over its work. It may be a slower GPU, have larger
+  samples, or run code that the others skip.
 """
 
 from collections.abc import Sequence

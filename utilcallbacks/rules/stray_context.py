@@ -1,16 +1,34 @@
-"""A torch process has a context on a card that it does not train on.
+"""A PyTorch process has opened a CUDA context on a GPU that it does not train on.
 
-The context takes memory from whoever does train there, and in a job every rank may leave one on
-the first card. It is info if that is small and the card is otherwise empty. Call
-`torch.cuda.set_device` first, and give `torch.load` a `map_location`.
+A bare `"cuda"` means the first GPU until `torch.cuda.set_device` is called, and `torch.load` puts
+tensors back on the GPU that they were saved from.
+
+## Why it matters
+
+The context takes memory from whoever does train on that GPU. In a distributed job, every rank may
+leave one on the first GPU.
+
+## How to fix it
+
+Call `torch.cuda.set_device` before any other CUDA call, and give `torch.load` a `map_location`.
+
+Before:
 
 ```python
-# Before
 state = torch.load(path)
-# After
+```
+
+After:
+
+```python
 torch.cuda.set_device(local_rank)
 state = torch.load(path, map_location=f"cuda:{local_rank}")
 ```
+
+## When it is reported
+
+It is a warning if another process uses that GPU, or if this one holds a quarter of its memory.
+Otherwise it is info.
 """
 
 from collections.abc import Iterator

@@ -1,15 +1,41 @@
-"""Heat or the power supply has lowered the GPU's clock, for 5% of the run or a minute.
+"""The GPU has lowered its clock speed because of heat or its power supply.
 
-The GPU then reads busy while it runs more slowly. The driver has to give a thermal, power-brake or
-hardware slowdown, and the clock has to be a tenth below the one that this card ran at under load.
-The cost is the share of that clock that was lost, and under 5% it is info.
+The finding gives the driver's reason, the temperature and the clock speed.
 
-A card that is slowed from the start has no such clock, so the cost is null. It counts if the
-hardware itself slows it, if it is at 80 C or more, or if it is below a third of its maximum clock.
-A power cap is normal, and so is a cool laptop that always gives a thermal reason.
+## Why it matters
 
-The fix is in the cooling or the power supply, and not in the code. It is seen only on NVIDIA's
-GPUs, through NVML.
+A throttled GPU still shows as busy while it runs more slowly, so utilization does not reveal it.
+
+## How to fix it
+
+The fix is in the hardware. Check the fans, dust, airflow and room temperature, or the power supply
+and its cables. `nvidia-smi -q -d PERFORMANCE,TEMPERATURE` shows whether the slowdown is still
+active. Until it is repaired, train on another GPU if there is one.
+
+Before:
+
+```sh
+CUDA_VISIBLE_DEVICES=0 python train.py
+```
+
+After:
+
+```sh
+CUDA_VISIBLE_DEVICES=1 python train.py
+```
+
+## When it is reported
+
+The driver has to report a thermal, power-brake or hardware slowdown for 5% of the run, or for a
+minute. The clock also has to be more than a tenth below this GPU's usual clock under load. The cost
+is the share of the run that the lower clock loses. It is a warning, or info if that is under 5%.
+
+A GPU that is throttled from the start has no usual clock to compare with, so the warning has no
+cost. It is given if the hardware itself slows the GPU, if the GPU is at 80 °C or more, or if its
+clock is below a third of the maximum.
+
+Running at a power cap is normal, and is not reported. Nor is a cool laptop whose driver always
+gives a thermal reason. Throttling is detected only on NVIDIA GPUs.
 """
 
 from collections.abc import Iterator

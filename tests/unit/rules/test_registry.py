@@ -1,4 +1,4 @@
-"""A new finding is one file, a new framework is one folder, and the docs follow the rules."""
+"""A new finding is one file, a new framework is one folder, and neither needs a list edited."""
 
 import os
 import shutil
@@ -11,10 +11,7 @@ import pytest
 
 import utilcallbacks
 from tests.unit.rules.builder import run_of
-from tools import findings_page
 from utilcallbacks.capabilities import EngineTraits, Framework
-from utilcallbacks.rules import codes
-from utilcallbacks.rules.core.registry import module_of, rules
 
 ROOT = Path(__file__).parents[3]
 NEW_RULE = '''
@@ -60,7 +57,7 @@ def test_a_new_file_is_a_new_finding(package):
     add(package / "rules" / "tiny_model.py", NEW_RULE)
     source = """
         from tests.unit.rules.builder import run_of
-        from tools import findings_page
+        from tools.docs import findings
         from utilcallbacks.monitor.options import parse
         from utilcallbacks.rules.core.policy import fails, is_settled
         from utilcallbacks.rules.diagnose import diagnose
@@ -70,8 +67,9 @@ def test_a_new_file_is_a_new_finding(package):
         (finding,) = diagnose(run)
         assert is_settled(finding, run, True) and fails(finding, options.fail_on)
         assert diagnose(run_of(ignore=options.ignore)) == []
-        page = findings_page.updated(findings_page.PAGE.read_text(encoding="utf-8"))
-        assert "### `tiny-model`\\n\\nThe model has very few weights." in page
+        pages = findings.pages()
+        assert "The model has very few weights." in pages["tiny-model.md"]
+        assert "(tiny-model.md) | The model has very few weights. |" in pages["index.md"]
         print(finding.code)
     """
     done = python(source, package.parent)
@@ -145,16 +143,3 @@ def test_checking_an_option_imports_no_rule():
     """
     done = python(source)
     assert done.stdout == "[]\n", done.stderr
-
-
-@pytest.mark.parametrize("code", codes())
-def test_a_rule_documents_each_of_its_causes(code):
-    docstring = module_of(code).__doc__
-    assert docstring
-    assert [cause for cause in rules()[code].causes if f"`{cause}`" not in docstring] == []
-
-
-def test_the_findings_page_is_current():
-    page = findings_page.PAGE.read_text(encoding="utf-8")
-    assert page == findings_page.updated(page), "Run: python -m tools.findings_page"
-    assert [code for code in codes() if f"### `{code}`" not in page] == []

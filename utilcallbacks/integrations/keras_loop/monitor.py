@@ -22,13 +22,19 @@ _Batch = TypeVar("_Batch")
 
 
 class LoopMonitor(BlockMonitor):
-    """Monitors your own loop over a Keras model, as the `GPUMonitor` callback does a fit.
+    """Logs whether your own loop over a Keras model runs on the GPU, and what slows it down.
 
-    The step may be anything: a `GradientTape`, eager or in a `tf.function`, `train_on_batch`, or a
-    jitted `stateless_call`. Put the loop in a `with` block, and wrap the data that it iterates.
-    Each block is one fit, and `report` has its result.
+    Put the loop in a `with` block, and wrap the data that it iterates over. Each block is one run,
+    and prints its verdict as it ends. The step can use a `GradientTape`, eagerly or in a
+    `tf.function`, `train_on_batch`, or a jitted `stateless_call`.
+
+    The log, the metrics, the errors and the options that are not listed here are the same as for
+    `GPUMonitor`.
 
     Example:
+        ```python
+        from utilcallbacks.keras import LoopMonitor
+
         with LoopMonitor(model, optimizer) as monitor:
             for _ in range(epochs):
                 for x, y in monitor.epoch(train_data):
@@ -36,15 +42,14 @@ class LoopMonitor(BlockMonitor):
                 for x, y in monitor.validation(validation_data):
                     test_step(x, y)
         assert monitor.report.verdict.ran_on == "gpu"
+        ```
 
     Args:
-        model: a Keras model, or a list of them.
-        optimizer: a Keras optimizer, or a list of them, whose state is then checked too. One that a
-            model was compiled with is found without this.
-        log: a function that is given the metrics, as a dict of floats, after each epoch and with
-            each interim line, such as `wandb.log`. By default there is none.
-
-    The other options, the metrics and what it raises are those of `GPUMonitor`.
+        model: A Keras model, or a list of them.
+        optimizer: A Keras optimizer, or a list of them, whose state is then checked too. You need
+            not pass one that the model was compiled with.
+        log: A function such as `wandb.log`, which is called with the metrics, as a dict of floats,
+            after each epoch and with each progress line.
     """
 
     _imports = ("integrations.keras_loop.loop",)

@@ -76,11 +76,19 @@ class BlockMonitor(MonitorBase["PassLoop"]):
         return super().__getstate__() | idle | {"_log": None}
 
     def epoch(self, loader: Iterable[_Batch]) -> Batches[_Batch]:
-        """Returns the loader's batches, unchanged. Each pass is an epoch, and each batch a step."""
+        """Wraps the training data, and yields its batches unchanged.
+
+        Each pass over the result is an epoch, and a step lasts until the next batch is asked for.
+        Any iterable works. The result has the loader's `len()` and attributes, so it can be passed
+        to `tqdm` or `enumerate`.
+        """
         return Batches(self, loader, validation=False)
 
     def validation(self, loader: Iterable[_Batch]) -> Batches[_Batch]:
-        """Returns the loader's batches, unchanged, as validation: between epochs, or within one."""
+        """Wraps the validation data, and yields its batches unchanged.
+
+        A pass over the result is timed as validation. It can come between epochs, or within one.
+        """
         return Batches(self, loader, validation=True)
 
     def _watching_loop(self) -> "PassLoop | None":

@@ -40,26 +40,29 @@ _RAN_ON_LABELS = {
 
 
 class MissingExtraError(ImportError):
-    """Jinja2 or Plotly is not installed."""
+    """An `ImportError` that `page` raises if Jinja2 or Plotly is not installed."""
 
 
 def page(report: RunReport) -> str:
-    """Return a report as a whole HTML document.
+    """Returns a report as a complete HTML document.
 
+    The page shows the verdict, the findings, charts of utilization, memory and step time, where the
+    time went, placement by layer, and tables of ranks and epochs. Plotly's script is inside it, so
+    it needs no network. It stays under 10 MB however long the run was.
+    `utilcallbacks report PATH --html FILE` writes the same page.
+
+    Example:
+        ```python
         from utilcallbacks.reports.html import page
 
         Path("report.html").write_text(page(monitor.report), encoding="utf-8")
-
-    The page shows the verdict, the findings, charts of utilization, memory and step time, the time
-    split, placement by layer, and tables of ranks and epochs. Plotly's script is inside it, so it
-    needs no network, and it stays under 10 MB however long the run was.
-    `utilcallbacks report PATH --html FILE` writes the same page.
+        ```
 
     Args:
-        report: from `monitor.report` or `utilcallbacks.load`.
+        report: A report from `monitor.report` or `utilcallbacks.load`.
 
     Raises:
-        ImportError: Plotly or Jinja2 is missing. Run `pip install 'utilcallbacks[report]'`.
+        MissingExtraError: Plotly or Jinja2 is missing. The package's `report` extra has both.
     """
     try:
         import jinja2

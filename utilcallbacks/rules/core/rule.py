@@ -16,12 +16,12 @@ Subject = tuple[Hashable, ...]
 
 
 class Topic(enum.Enum):
-    """The section of the findings page that a rule is in."""
+    """The section of the index of findings that a rule is in."""
 
-    PLACEMENT = "Where it runs"
+    PLACEMENT = "Work on the CPU, copies and syncs"
     IDLE_TIME = "Why the GPU waits"
     MEMORY = "Memory"
-    HARDWARE = "The card, and hangs"
+    HARDWARE = "Hardware and hangs"
     MANY_GPUS = "Many GPUs"
     MONITOR = "The monitor itself"
 

@@ -1,0 +1,1 @@
+"""Generates docs/findings/ and docs/api/ from the package's docstrings."""
