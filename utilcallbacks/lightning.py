@@ -69,6 +69,7 @@ class GPUMonitor(MonitorBase["LightningLoop"], Callback):
         - `gpu/util_estimate_pct`: An estimate of utilization, only where the driver gives none.
         - `gpu/idle_pct`: The share of the time in which utilization was under 5%.
         - `gpu/mem_peak_mib`: The most GPU memory that tensors held.
+        - `gpu/mem_peak_is_lower_bound`: 1 if the true peak may be higher. Most runs lack this key.
         - `gpu/mem_reserved_mib`: The most that the framework's allocator reserved.
         - `gpu/mem_device_mib`: The most that was in use on the whole GPU, as in `nvidia-smi`.
         - `gpu/weights_on_gpu_pct`, `gpu/ops_on_gpu_pct`: The share of weights, and of ops, there.

@@ -6,7 +6,7 @@ import keras
 import pytest
 
 from tests.integration import trackers
-from tests.integration.kit import CORE_METRICS
+from tests.integration.kit import CORE_METRICS, PEAK_MARK
 from tests.integration.kit_keras import arrays, fit, model
 from tests.integration.kit_time import in_virtual_time
 from tests.integration.kit_time_callbacks import Plots
@@ -38,6 +38,7 @@ def test_a_csv_file_gains_the_metrics_and_no_other_column(tmp_path, logger, ever
 
     monitored = rows("monitored.csv", GPUMonitor())
     for row in monitored:
+        row.pop(PEAK_MARK, None)
         assert all(row.pop(key) for key in CORE_METRICS)
     assert monitored == rows("alone.csv")
 

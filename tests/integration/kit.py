@@ -24,6 +24,8 @@ CORE_METRICS = {
     "gpu/input_wait_pct",
     "host/ram_mib",
 }
+# Any run has this key too, if an earlier test has left the peak counter above its own peak.
+PEAK_MARK = "gpu/mem_peak_is_lower_bound"
 # A busy machine can make any fit slow in these ways.
 TIMED_CODES = {
     "host-code",

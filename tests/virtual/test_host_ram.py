@@ -25,11 +25,16 @@ def test_each_epoch_has_its_highest_reading(torch):
     assert [epoch.metrics["host/ram_mib"] for epoch in report.epochs] == [500, 800, 500]
 
 
-@pytest.mark.parametrize("epochs", [1, 2, 6])
+@pytest.mark.parametrize("epochs", [2, 6])
 def test_a_leak_in_each_step(torch, epochs):
     report = torch.fit(holding(torch, lambda: 5 * torch.step), 40, epochs=epochs)
     assert warnings(report) == [GROWTH]
     assert "this process grows by 5.0 MiB a step" in find(report, GROWTH).message
+
+
+def test_one_epoch_cannot_tell_a_leak_from_a_cache(torch):
+    report = torch.fit(holding(torch, lambda: 5 * torch.step), 40)
+    assert (warnings(report), find(report, GROWTH).severity) == ([], "info")
 
 
 def test_a_leak_once_an_epoch(torch):

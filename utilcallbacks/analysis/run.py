@@ -27,6 +27,8 @@ from .totals import Latest, Totals, add_uses, highest
 _MAX_KEPT = 200  # pieces of work, stalls or failures; more would only repeat them
 _MAX_POINTS = 64
 _RECENT_WINDOWS = 5
+# A GPU with work queued for this share of the time cannot be 0% busy.
+_MIN_QUEUED_SHARE = 0.2
 
 
 class SeenWork(NamedTuple):
@@ -82,6 +84,8 @@ class Run:
         self.util_is_estimate = False  # the driver gives none, so it is from the stream
         self.had_estimate = False  # now or earlier
         self.util_held_up = False  # a source of it has been given up, for calls that hold the GIL
+        self.util_is_stuck = False  # the driver has only ever read 0%, though the GPU has worked
+        self.had_peak_bound = False  # some epoch's peak was only a lower bound
         self.allocator: Allocator | None = None
         self.steady_retries = 0  # of the allocator, after warm-up
         self.peak = Peak()
@@ -104,6 +108,7 @@ class Run:
         self.degraded: list[Degraded] = []
         self.end: End | None = None
         self.elapsed_s = 0.0
+        self._has_read_busy = False
         self._epoch_peak = Peak()
         self._sightings: dict[object, _Sightings] = {}
         self._traced: dict[Mode, int] = {"train": 0, "validation": 0}
@@ -253,7 +258,17 @@ class Run:
         for totals in (self.warm_up, self.steady, self.latest.totals):
             totals.measured_s = 0
             totals.busy_s = 0
+            totals.gpu_use = replace(totals.gpu_use, measured_s=0, busy_s=0)
         self.uses = {name: replace(use, measured_s=0, busy_s=0) for name, use in self.uses.items()}
+
+    def _check_for_stuck_driver(self, window: Window) -> None:
+        """Leave the utilization out for as long as it is 0%, once the GPU is seen to work."""
+        self._has_read_busy |= window.busy_s > 0 or any(use.busy_s for use in window.cards)
+        if self._has_read_busy:
+            self.util_is_stuck = False
+        elif self.util_is_stuck or (self.steady.measured_s and _has_queued_work(self.steady)):
+            self.util_is_stuck = True
+            self._forget_utilization()
 
     def _add_window(self, window: Window) -> None:
         has_lost_estimate = self.util_is_estimate and not window.util_is_estimate
@@ -272,6 +287,7 @@ class Run:
         self.util_held_up |= window.util_held_up
         for use in window.cards:
             self.uses[use.label] = add_uses(self.uses.get(use.label, GpuUse(use.label)), use)
+        self._check_for_stuck_driver(window)
         if now := window.allocator:
             if self.allocator and not window.warm_up:
                 self.steady_retries += max((now.retries or 0) - (self.allocator.retries or 0), 0)
@@ -289,12 +305,13 @@ class Run:
         for point in window.after_steps:
             self.in_epochs[-1].add(point)
         for moment in window.moments:
-            self.chart.add(moment)
+            self.chart.add(replace(moment, util_pct=None) if self.util_is_stuck else moment)
 
     def _add_epoch(self, epoch: Epoch) -> None:
         is_lower_bound = epoch.peak_is_lower_bound or self._epoch_peak.is_lower_bound
         self.epochs.add(replace(epoch, peak_is_lower_bound=is_lower_bound))
         self._epoch_peak = Peak()
+        self.had_peak_bound |= is_lower_bound
         self.leads |= epoch.of_job
         self.ram.end_epoch()
         if points := self.in_epochs[-1].items():
@@ -375,6 +392,18 @@ def reserved_bytes(window: Window) -> int | None:
     held = sum(use.own_bytes or (use.used_bytes or 0) - use.strangers_bytes for use in window.cards)
     limit = allocator.limit_bytes
     return limit if allocator.preallocates and limit and held >= limit else None
+
+
+def _has_queued_work(stretch: Totals) -> bool:
+    """Whether samples often found work in the stream or, with none to ask, the host blocked."""
+    stacks = stretch.stacks.values()
+    if stretch.queue_seen:
+        queued_s = sum(stack.seconds - stack.idle_s for stack in stacks)
+    else:
+        syncs = ("sync", "explicit-sync")
+        queued_s = sum(s.seconds for s in stacks if s.activity in syncs or s.phase == "transfer")
+    sampled_s = sum(stack.seconds for stack in stacks)
+    return sampled_s >= LIMITS.min_sampled_s and queued_s >= _MIN_QUEUED_SHARE * sampled_s
 
 
 def _outside_pool(window: Window) -> int | None:

@@ -10,6 +10,7 @@ from ..outputs.metrics import Metrics
 # Memory is the fullest GPU's, which is the one that runs out. What is not listed is averaged.
 _COMBINED: dict[str, Callable[[Sequence[float]], float]] = {
     **dict.fromkeys(("gpu/mem_peak_mib", "gpu/mem_reserved_mib", "gpu/mem_device_mib"), max),
+    "gpu/mem_peak_is_lower_bound": max,
     **dict.fromkeys(("gpu/step_ms", "gpu/input_wait_pct", "gpu/temperature_c"), max),
     **dict.fromkeys(("gpu/weights_on_gpu_pct", "gpu/ops_on_gpu_pct"), min),
     **dict.fromkeys(("gpu/power_w", "gpu/energy_j", "gpu/samples_per_s"), sum),

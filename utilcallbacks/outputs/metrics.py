@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from ..analysis.peak import Peak
@@ -93,7 +93,11 @@ class Stretch:
 
 
 def core_metrics(run: Run, stretch: Stretch, gpus: Mapping[str, GpuMetrics]) -> Metrics:
-    """The metrics that every epoch has, and the estimate of utilization once there has been one."""
+    """The metrics that every epoch has.
+
+    The estimate of utilization, and the peak's mark, have a key once there has been one.
+    """
+    gpus = _trusted(run, gpus)
     seconds_at = _pooled(gpus.values())
     timed = stretch.timed
     trace = run.traces.get("train")
@@ -104,6 +108,8 @@ def core_metrics(run: Run, stretch: Stretch, gpus: Mapping[str, GpuMetrics]) -> 
     waiting = timed.host_s("input") + (0 if arrays else timed.host_s("epoch-start"))
     estimates = [gpu.busy_pct for gpu in gpus.values() if gpu.is_estimate]
     has_estimate = bool(estimates) or run.had_estimate
+    is_bound = stretch.peak_is_lower_bound
+    has_bound = is_bound or run.had_peak_bound
     input_known = timed.input_seen and timed.steps and timed.seconds > 0
     return _rounded(
         {
@@ -111,6 +117,7 @@ def core_metrics(run: Run, stretch: Stretch, gpus: Mapping[str, GpuMetrics]) -> 
             **({"gpu/util_estimate_pct": _mean(estimates)} if has_estimate else {}),
             "gpu/idle_pct": 100 * idle / sum(seconds_at.values()) if seconds_at else None,
             "gpu/mem_peak_mib": _mib(stretch.peak.bytes),
+            **({"gpu/mem_peak_is_lower_bound": is_bound} if has_bound else {}),
             "gpu/mem_reserved_mib": _mib(stretch.reserved_bytes),
             "gpu/mem_device_mib": _mib(_sum(gpu.used_bytes for gpu in gpus.values())),
             "gpu/weights_on_gpu_pct": run.placement.on_gpu_pct if run.placement else None,
@@ -130,6 +137,7 @@ def extra_metrics(
     cpu_pct: float | None,
 ) -> Metrics:
     """What `metrics="all"` adds. `cpu_pct` is this process's use of the CPU."""
+    gpus = _trusted(run, gpus)
     seconds_at = _pooled(gpus.values())
     timed = stretch.timed
     each = gpus.values()
@@ -171,6 +179,13 @@ def per_gpu_metrics(number: str, gpu: GpuMetrics) -> Metrics:
         f"gpu/{number}/power_w": gpu.mean("power_w"),
         f"gpu/{number}/temperature_c": gpu.temperature_c,
     }
+
+
+def _trusted(run: Run, gpus: Mapping[str, GpuMetrics]) -> Mapping[str, GpuMetrics]:
+    """The readings, less the utilization of a driver that is stuck."""
+    if not run.util_is_stuck:
+        return gpus
+    return {label: replace(gpu, seconds_at={}, unreported=None) for label, gpu in gpus.items()}
 
 
 def _pooled(gpus: Iterable[GpuMetrics]) -> Mapping[float, float]:

@@ -1,20 +1,51 @@
-"""Memory in use rises steadily, on the GPU or in the host's RAM.
+"""Memory use rises steadily, on the GPU or in the machine's RAM.
 
-The run will fail once the GPU is full, which may be hours later. It counts from 2 MiB, through an
-epoch or across epochs; or from 1% of the card through a validation. The steps left until the card
-is full are given. Detach what you keep, and keep totals. L-BFGS's history is exempt if it fits.
+The finding gives the growth for each step, and the number of steps until memory is full. It cannot
+name the tensor that holds the memory, because the allocator gives only totals.
 
-- `host-ram`: this process, or its loader's workers, grow by 128 MiB or more. Mapped files do not
-  count. Growth that slows is a cache. That takes three epochs to tell, or three runs in a loop, so
-  earlier growth counts only if RAM will not last the epoch, or once a shorter fit has finished.
-  Workers that restart each epoch are left out.
+## Why it matters
+
+The run fails once memory is full, which may be hours later.
+
+## How to fix it
+
+Look for something that keeps each step's tensors, such as a list of outputs or a running sum of
+losses. Detach what you keep, and keep totals instead of whole tensors.
+
+Before:
 
 ```python
-# Before
-self.outputs.append(logits)
-# After
-self.correct += (logits.argmax(1) == y).sum()
+outputs = []
+for x, y in batches:
+    outputs.append((model(x), y))
+correct = sum((logits.argmax(1) == y).sum() for logits, y in outputs)
 ```
+
+After:
+
+```python
+correct = 0
+for x, y in batches:
+    correct += (model(x).argmax(1) == y).sum()
+```
+
+## When it is reported
+
+Growth on the GPU is a warning once it has been steady for at least 2 MiB, within an epoch or across
+epochs. In validation, testing and prediction, where outputs are often kept on purpose, it has to
+reach 1% of the GPU's memory. Growth that would take more than two million steps to fill the memory
+is not reported, nor is the history of L-BFGS if it fits.
+
+Growth in RAM counts from 128 MiB. If it slows down, it is taken to be a cache, and it takes three
+epochs, or three runs in a loop, to tell the two apart. Before that, it is a warning only if RAM
+will not last the epoch, or when a run of two epochs finishes. After a run of one epoch it is info.
+
+## Causes
+
+- No cause: the growth is on the GPU.
+- `host-ram`: the growth is in the RAM of this process, or of its data loader's workers.
+  Memory-mapped files do not count, nor do workers that restart with each epoch. Limit any cache,
+  and in a dataset hold long lists as NumPy arrays.
 """
 
 import bisect
@@ -25,7 +56,7 @@ from typing import NamedTuple
 from ..analysis.memory import memory_limit
 from ..analysis.platforms import platform_of
 from ..analysis.run import Run
-from ..records.findings import Finding
+from ..records.findings import Finding, Severity
 from ..records.placement import RamPoint
 from ..records.thresholds import LIMITS
 from ..records.units import size
@@ -136,14 +167,14 @@ def check_host(context: Context) -> Iterator[Finding]:
     if context.found(CODE):
         return
     for in_workers in (False, True):
-        for points in _ram_series(run, in_workers):
-            if finding := _ram_finding(run, points, in_workers):
+        for points, severity in _ram_series(run, in_workers):
+            if finding := _ram_finding(run, points, in_workers, severity):
                 yield finding
                 return
 
 
-def _ram_series(run: Run, in_workers: bool) -> Iterator[Points]:
-    """The readings in which a rise is no cache, each whole and then from its middle on."""
+def _ram_series(run: Run, in_workers: bool) -> Iterator[tuple[Points, Severity]]:
+    """The readings in which a rise is a finding, each whole and then from its middle on."""
 
     def levels(points: Sequence[RamPoint]) -> Points:
         return [(p.step, p.workers_bytes if in_workers else p.own_bytes) for p in points]
@@ -153,23 +184,27 @@ def _ram_series(run: Run, in_workers: bool) -> Iterator[Points]:
     later = levels(ram.later.items())
     # A run that only predicts or evaluates keeps its outputs by design.
     finished = run.start.task == "fit" and run.end is not None and run.end.outcome == "finished"
-    candidates = [] if in_workers else [(levels(ram.run_ends), MIN_RAM_EPOCHS)]
+    candidates: list[tuple[Points, int, Severity]] = []
+    if not in_workers:
+        candidates.append((levels(ram.run_ends), MIN_RAM_EPOCHS, "warning"))
     if not later or later[-1][0] == later[0][0]:  # no second epoch has begun
-        if finished or _ram_will_not_last(run, first):
-            candidates.append((first, LIMITS.growth_points))
+        if finished:  # RAM has lasted, and one epoch cannot tell a leak from a cache that fills
+            candidates.append((first, LIMITS.growth_points, "info"))
+        elif _ram_will_not_last(run, first):
+            candidates.append((first, LIMITS.growth_points, "warning"))
     elif not in_workers or any(pipeline.persistent for pipeline in run.pipelines.values()):
-        candidates.append((levels(ram.epoch_ends.items()), MIN_RAM_EPOCHS))
+        candidates.append((levels(ram.epoch_ends.items()), MIN_RAM_EPOCHS, "warning"))
         # What is freed after each epoch rises again, but no higher than it did in the first.
         highest = max(level for _, level in (*first, later[0]))
         is_higher = later[-1][1] - highest >= MIN_RAM_GROWTH_BYTES
         # Each worker has a cache of its own, which shuffling goes on filling in the second epoch.
         is_over = finished and not in_workers and ram.epochs < MIN_RAM_EPOCHS
         if is_higher and (is_over or _ram_will_not_last(run, later)):
-            candidates.append((later, LIMITS.growth_points))
-    for points, needed in candidates:
+            candidates.append((later, LIMITS.growth_points, "warning"))
+    for points, needed, severity in candidates:
         # A half of only the fewest points would show too little of a slowing.
         halves = [points[len(points) // 2 :]] if len(points) > 2 * needed else []
-        yield from (part for part in (points, *halves) if len(part) >= needed)
+        yield from ((part, severity) for part in (points, *halves) if len(part) >= needed)
 
 
 def _ram_will_not_last(run: Run, points: Points) -> bool:
@@ -184,7 +219,7 @@ def _ram_will_not_last(run: Run, points: Points) -> bool:
     return (last - first) / (last_step - first_step) * steps_to_go > available
 
 
-def _ram_finding(run: Run, points: Points, in_workers: bool) -> Finding | None:
+def _ram_finding(run: Run, points: Points, in_workers: bool, severity: Severity) -> Finding | None:
     (first_step, first), (last_step, last) = points[0], points[-1]
     if last - first < MIN_RAM_GROWTH_BYTES or not _keeps_its_pace(points):
         return None
@@ -208,7 +243,7 @@ def _ram_finding(run: Run, points: Points, in_workers: bool) -> Finding | None:
             "The dataset keeps what it loads, or each worker copies its Python objects as it reads "
             "them. Limit any cache, and hold long lists as NumPy arrays."
         )
-    return Finding(code=CODE, cause="host-ram", severity="warning", message=message, advice=advice)
+    return Finding(code=CODE, cause="host-ram", severity=severity, message=message, advice=advice)
 
 
 def _keeps_its_pace(points: Points) -> bool:

@@ -1,25 +1,56 @@
-"""A reading cannot be had here (info). It is null, never 0.
+"""A measurement is not available on this system.
 
-Other tools may show 0 in its place, so the finding says what to trust. Where torch's stream gives
-an estimate in place of a missing utilization, it says that too.
+The monitor reports it as missing, and never as 0. The finding says which figures you can still
+trust. On PyTorch, a missing utilization can often be
+[estimated](../reference/metrics.md#estimated-utilization) instead.
 
-- `wddm`, `wsl`: memory by process is missing, and Task Manager's default graph can show 0%. Trust
-  the figures in the log.
-- `container`: which process on the card is this one is not known. Trust the card's own figures.
-- `mig`: a MIG slice, or a partition of an AMD card, has no utilization reading. Trust step time
-  and input wait; memory is the slice's.
-- `unified-memory`: the GPU shares the host's memory. On NVIDIA's the whole card's figure is
-  missing. On a Mac or an AMD APU that figure and utilization include the display and other
-  programs. Trust memory in use and reserved.
-- `no-nvml`: utilization or the card's memory is missing, with no NVML, a GPU whose driver is not
-  read, or a failing call. Trust placement, memory in use and step times.
-- `held-up`: calls that hold the GIL, such as `json.loads`, put off the polls of AMD's or Apple's
-  driver, or of the estimate, so utilization would read too low. Trust step time and input wait.
+## Why it matters
+
+Other tools may show 0 in place of a missing measurement, which looks like an idle GPU.
+
+## How to fix it
+
+Most causes come with the platform, and need no fix. A few are fixed in the environment.
+
+Before, where the monitor has to guess which GPU a number refers to:
+
+```sh
+CUDA_VISIBLE_DEVICES=1 python train.py
+```
+
+After:
+
+```sh
+CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES=1 python train.py
+```
+
+## When it is reported
+
+It is always info, and is reported only for a run on a GPU.
+
+## Causes
+
+- `wddm`, `wsl`: Windows and WSL do not give GPU memory by process, and Task Manager's default graph
+  can show 0%. Trust the figures in the log.
+- `container`: the driver does not list this process under its own PID, so it cannot be told from
+  others on the GPU. Trust the figures for the whole GPU.
+- `mig`: a MIG slice, or a partition of an AMD GPU, has no utilization reading. Trust the step time
+  and the input wait. The memory figures are those of the slice.
+- `unified-memory`: the GPU shares the machine's RAM. With NVIDIA, there is no figure for the whole
+  GPU's memory. On a Mac or an AMD APU, that figure and the utilization include the display and
+  other programs. Trust the memory in use and reserved.
+- `no-nvml`: utilization or the whole GPU's memory is missing, because NVIDIA's NVML library did not
+  start, this GPU's driver is not supported, or a call to it fails. Utilization is also left out if
+  the driver reads 0% while the GPU has work queued. Trust the placement, the memory in use and the
+  step time.
+- `held-up`: long calls that hold the GIL, such as `json.loads`, delay the polling of AMD's or
+  Apple's driver, or of the estimate. Utilization would read too low, so it is left out. Trust the
+  step time and the input wait.
 - `old-pynvml`: an outdated package, such as `nvidia-ml-py3`, has replaced the `pynvml` module of
   `nvidia-ml-py`. Uninstall it, which deletes that module, and then reinstall `nvidia-ml-py`.
-- `free-threaded`: this Python cannot read another thread's stack safely, so slow lines are not
-  found. Set `PYTHON_GIL=1` for a run to see them.
-- null: which card this is was guessed from `CUDA_VISIBLE_DEVICES`. Set
+- `free-threaded`: free-threaded Python cannot safely read another thread's stack, so slow lines are
+  not found. Set `PYTHON_GIL=1` for a run to see them.
+- No cause: the monitor had to guess from `CUDA_VISIBLE_DEVICES` which GPU the run uses. Set
   `CUDA_DEVICE_ORDER=PCI_BUS_ID`.
 """
 
@@ -75,7 +106,6 @@ _OTHER_WORDING = {
     "unified-memory": "this GPU shares the host's memory, and its utilization and whole-card "
     "memory include the display and other programs; memory in use and reserved are this run's",
 }
-_ESTIMATE = ". A GPU figure marked as an estimate is from torch's stream"
 
 
 def check(context: Context) -> Iterator[Finding]:
@@ -84,14 +114,11 @@ def check(context: Context) -> Iterator[Finding]:
     if not run.on_gpu or all(gpu.unanswered for gpu in run.gpus):
         return
     is_nvidia = any(gpu.device.nvidia for gpu in run.gpus)
-    estimate = _ESTIMATE if _can_estimate(run) else ""
     for cause in _platform_limits(run):
-        note = estimate if cause == "mig" else ""
         if is_nvidia:
-            message, advice = _WORDING[cause]
-            yield _finding(cause, message + note, advice)
+            yield _finding(cause, *_WORDING[cause])
         elif cause in _OTHER_WORDING:
-            yield _finding(cause, _OTHER_WORDING[cause] + note)
+            yield _finding(cause, _OTHER_WORDING[cause])
     if run.machine and run.machine.free_threaded:
         yield _finding(
             "free-threaded",
@@ -103,7 +130,7 @@ def check(context: Context) -> Iterator[Finding]:
         yield _finding(
             "no-nvml",
             f"{_why_unknown(run)}, so utilization and the card's memory are not read; placement, "
-            f"memory in use and step times are{estimate}",
+            "memory in use and step times are",
         )
     unreadable = {
         reading
@@ -113,8 +140,13 @@ def check(context: Context) -> Iterator[Finding]:
     }
     if unreadable:
         what = " or ".join(sorted(unreadable, reverse=True))
-        message = f"the driver does not give the card's {what}, so that is null"
-        yield _finding("no-nvml", message + (estimate if "utilization" in unreadable else ""))
+        yield _finding("no-nvml", f"the driver does not give the card's {what}, so that is null")
+    elif run.util_is_stuck:
+        yield _finding(
+            "no-nvml",
+            "the driver reads 0% while the GPU has work queued, so its utilization is left out; "
+            "trust the step time and input wait",
+        )
     if run.util_held_up:
         yield _finding(
             "held-up",
@@ -124,11 +156,6 @@ def check(context: Context) -> Iterator[Finding]:
     if any(gpu.guessed for gpu in known):
         message = "which card this run uses is a guess, from CUDA_VISIBLE_DEVICES"
         yield _finding(None, message, "Set CUDA_DEVICE_ORDER=PCI_BUS_ID to make it right.")
-
-
-def _can_estimate(run: Run) -> bool:
-    """Whether the run has one stream that can be asked. This is logged before it has been."""
-    return run.engine.is_eager and len(run.gpus) == 1 and platform_of(run).name != "mps"
 
 
 def _why_unknown(run: Run) -> str:

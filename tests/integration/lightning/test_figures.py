@@ -6,7 +6,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 
-from tests.integration.kit import CORE_METRICS, find, warnings
+from tests.integration.kit import CORE_METRICS, PEAK_MARK, find, warnings
 from tests.integration.kit_lightning import Net, fit, loader
 from tests.integration.kit_time import in_virtual_time
 from tools.device import DEVICE, gpu
@@ -114,7 +114,7 @@ def test_the_log_of_a_healthy_run(caplog):
         assert f"epoch {epoch.epoch} | GPU {epoch.metrics['gpu/util_pct']:.0f}%" in line
     assert verdict.startswith("verdict: ran on the GPU (100% of weights")
     assert (report.verdict.ran_on, report.verdict.bottleneck, warnings(report)) == ("gpu", None, [])
-    assert set(report.epochs[1].metrics) == CORE_METRICS
+    assert set(report.epochs[1].metrics) - {PEAK_MARK} == CORE_METRICS
     assert report.epochs[1].metrics["gpu/step_ms"] == pytest.approx(60)
 
 

@@ -8,7 +8,7 @@ import lightning.pytorch as pl
 import pytest
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
-from tests.integration.kit import CORE_METRICS
+from tests.integration.kit import CORE_METRICS, PEAK_MARK
 from tests.integration.kit_lightning import Net, fit, loader, paced
 from utilcallbacks.lightning import GPUMonitor
 
@@ -101,7 +101,7 @@ def test_every_callback_sees_the_metrics_after_each_validation():
 
     seen = []
     report = fit(Net(0.05, paced), 40, 2, callbacks=[Reader()], val_check_interval=20)
-    assert [set(metrics) for metrics in seen] == [CORE_METRICS] * 2
+    assert [set(metrics) - {PEAK_MARK} for metrics in seen] == [CORE_METRICS] * 2
     assert seen[0]["gpu/step_ms"] == pytest.approx(50, abs=1)
     assert report.epochs[0].metrics["gpu/step_ms"] == pytest.approx(50, abs=1)
 

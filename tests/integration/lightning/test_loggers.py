@@ -16,7 +16,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.integration.forks import run_forked
-from tests.integration.kit import CORE_METRICS, TIMED_CODES, whole
+from tests.integration.kit import CORE_METRICS, PEAK_MARK, TIMED_CODES, whole
 from tests.integration.kit_lightning import QUIET, Net, fit, loader
 from tools.device import gpu
 from utilcallbacks.lightning import GPUMonitor
@@ -48,7 +48,7 @@ def test_loggers_callbacks_and_the_report_agree(tmp_path, monkeypatch):
     with open(f"{table.log_dir}/metrics.csv") as file:
         rows = list(csv.DictReader(file))
     ours = [row for row in rows if row["gpu/util_pct"]]
-    assert [{key: float(row[key]) for key in CORE_METRICS} for row in ours] == expected
+    assert [{key: float(row[key]) for key in expected[0]} for row in ours] == expected
     assert [(r["epoch"], r["step"]) for r in ours] == [
         (r["epoch"], r["step"]) for r in rows if r["loss"]
     ]
@@ -60,7 +60,7 @@ def test_metrics_none_keeps_them_in_the_report_alone():
     reader = Reader()
     report = fit(Net(0), monitor=GPUMonitor(metrics="none"), callbacks=[reader])
     assert reader.seen == [{}]
-    assert set(report.epochs[0].metrics) == CORE_METRICS
+    assert set(report.epochs[0].metrics) - {PEAK_MARK} == CORE_METRICS
 
 
 def test_early_stopping_can_watch_a_metric():

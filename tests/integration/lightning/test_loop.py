@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 import utilcallbacks
-from tests.integration.kit import CORE_METRICS, find, untimed_warnings, whole
+from tests.integration.kit import CORE_METRICS, PEAK_MARK, find, untimed_warnings, whole
 from tests.integration.lightning.loop_kit import Job, counts, loader, nothing_compiled  # noqa: F401
 from tools.device import DEVICE, gpu
 from utilcallbacks.torch import GPUMonitor
@@ -38,7 +38,7 @@ def test_each_epoch_is_logged_as_it_ends(tmp_path, caplog):
     assert counts(report) == (3, 18, 0) and untimed_warnings(report) == []
     assert (report.verdict.ran_on, report.outcome) == ("gpu", "finished")
     metrics = report.epochs[-1].metrics
-    assert set(metrics) == CORE_METRICS
+    assert set(metrics) - {PEAK_MARK} == CORE_METRICS
     assert metrics["gpu/weights_on_gpu_pct"] == metrics["gpu/ops_on_gpu_pct"] == 100
     assert utilcallbacks.load(tmp_path) == report
 

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from tests.integration.kit import CORE_METRICS, whole
+from tests.integration.kit import CORE_METRICS, PEAK_MARK, whole
 from tests.integration.lightning.loop_kit import Job, counts, loader
 from utilcallbacks.monitor import launcher
 from utilcallbacks.monitor.options import Options
@@ -30,7 +30,7 @@ def test_it_gets_each_epochs_metrics_as_floats(metrics):
     report = whole(train(log=rows.append, metrics=metrics).report)
     assert len(rows) == 2 and rows == [measured(epoch) for epoch in report.epochs]
     assert {type(value) for row in rows for value in row.values()} == {float}
-    assert (set(rows[-1]) <= CORE_METRICS) == (metrics == "core")
+    assert (set(rows[-1]) - {PEAK_MARK} <= CORE_METRICS) == (metrics == "core")
 
 
 def test_it_is_not_called_without_metrics():

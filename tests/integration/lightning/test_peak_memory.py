@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.integration.kit import ours_on, untimed, untimed_warnings, whole
+from tests.integration.kit import PEAK_MARK, ours_on, untimed, untimed_warnings, whole
 from tests.integration.kit_lightning import Net, fit, loader
 from tests.integration.lightning.memory_kit import (
     MIB,
@@ -38,6 +38,7 @@ def test_identical_epochs_have_the_same_exact_peak(caplog):
     report = fit(spiking(400, 400, 400), epochs=3)
     assert peaks(report) == [near(400)] * 3
     assert not report.peak_is_lower_bound
+    assert not any(PEAK_MARK in epoch.metrics for epoch in report.epochs)
     assert "peak at least" not in " ".join(caplog.text.split())
 
 
@@ -46,6 +47,7 @@ def test_a_higher_peak_before_the_fit_leaves_what_was_measured_as_a_lower_bound(
     report = fit(Net(0, lambda net, loss: block(400)), epochs=2)
     assert peaks(report) == [near(400)] * 2
     assert report.peak_is_lower_bound
+    assert [epoch.metrics[PEAK_MARK] for epoch in report.epochs] == [1, 1]
     assert "peak at least 4" in " ".join(caplog.text.split())
     assert "activations at least 4" in str(report)
     assert counters.max_memory_allocated() >= 900 * MIB

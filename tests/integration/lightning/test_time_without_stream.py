@@ -16,6 +16,7 @@ from tests.integration.kit_time import about, blamed, in_virtual_time, said, sam
 from tests.integration.lightning.loop_kit import Job
 from tests.virtual.libraries import dispatch
 from tools.device import DEVICE, gpu
+from utilcallbacks.hardware.nvidia.handle import NvidiaHandle
 from utilcallbacks.rules.diagnose.verdict import UNWATCHED
 from utilcallbacks.torch import GPUMonitor
 
@@ -351,3 +352,13 @@ def test_a_checkpoint_costs_what_outlasts_the_queued_step(has_driver, tmp_path):
 
     report = fit(Saved(0.05), 10, epochs=6, enable_checkpointing=True, default_root_dir=tmp_path)
     assert blamed(report, "loop-overhead/checkpoint").cost == sampled(0.5)
+
+
+@pytest.mark.parametrize("scene", ["blocked in the copy", "blocked in a read"])
+def test_a_driver_that_is_stuck_at_0_is_not_believed(driver, monkeypatch, scene):
+    monkeypatch.setattr(NvidiaHandle, "utilization_pct", lambda handle: 0)
+    monkeypatch.setattr(NvidiaHandle, "utilization_history", lambda handle, max_age_s: ())
+    report = HEALTHY[scene]()
+    silent(report)
+    assert report.epochs[0].metrics["gpu/util_pct"] is None
+    assert UNWATCHED in report.verdict.summary

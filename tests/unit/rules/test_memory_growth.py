@@ -5,6 +5,7 @@ from tests.unit.rules.builder import (
     ON_CPU,
     case,
     gpu,
+    info,
     on_platform,
     run_of,
     table,
@@ -132,7 +133,7 @@ def after_runs(*levels):
 @table(
     case("200 MiB an epoch", in_ram(*LEAKING), warning(ON_HOST, says="20.0 MiB a step")),
     case("on the CPU", in_ram(*LEAKING, placement=ON_CPU), warning(ON_HOST)),
-    case("in the only epoch", in_ram(rising(20)), warning(ON_HOST)),
+    case("the only epoch may fill a cache", in_ram(rising(20)), info(ON_HOST, says="a cache")),
     case("predictions", in_ram(rising(20), task="predict")),
     case("in a first epoch that goes on", in_ram(rising(20), ended=False)),
     case(

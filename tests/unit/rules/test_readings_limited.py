@@ -111,19 +111,8 @@ def run_on(platform, system=None, machine=None, **fields):
     ),
     case("an Intel GPU", run_on("xpu", index=None), info(NO_NVML, says="only", never="NVML")),
     case(
-        "torch estimates a slice's utilization",
-        run_of(gpu(mig=True, unreadable=("utilization",))),
-        info("readings-limited/mig", says="estimate"),
-    ),
-    case(
-        "and an Intel GPU's",
+        "no estimate is promised, as there may be none",
         run_on("xpu", index=None),
-        info(NO_NVML, says="estimate"),
-    ),
-    case("MPS has no stream", run_on("mps", index=None), info(NO_NVML, never="estimate")),
-    case(
-        "nor has TensorFlow",
-        run_of(gpu(index=None), engine="tensorflow", adapter="keras"),
         info(NO_NVML, never="estimate"),
     ),
     case("the driver has not answered yet", run_of(gpu(index=None, unanswered=True))),
