@@ -1,140 +1,79 @@
-"""A Keras step of about 3 ms on one backend, with and without the monitor."""
+"""A Keras step of a small model, on one backend."""
 
+import functools
 import importlib
 import os
-import sys
-import time
-from functools import partial
+from collections.abc import Iterator
 from importlib.util import find_spec
-from statistics import geometric_mean, median
 from typing import Any
 
-from .pairs import added, format_added, print_row, silence_logs
-from .turns import Turns, in_own_process, mean_step, paired
+import numpy as np
 
-STEPS = 8000
-TURN = 10
-ROUNDS = 5
+from .pairs import Row
+from .steps import StepDone, compare_steps
+from .turns import Schedule
+
+BACKENDS = {"tensorflow": "TensorFlow", "torch": "torch", "jax": "JAX"}
+EPOCH_STEPS = 8000
 BATCH = 64
-STEP_S = 0.003
-FIRST_STEPS = 2000  # in which the monitor looks closest
-BACKEND = os.environ["KERAS_BACKEND"] = sys.argv[1]
-MONITORED = sys.argv[2:] != ["noise"]  # otherwise all that the pairs differ by is noise
-SIMULATED = os.environ.get("TEST_DEVICE") != "cuda" and BACKEND != "jax"
+MATMUL_S = 0.001  # on TensorFlow's simulated GPU
 
 
-def build(size: float) -> Any:
-    """Return a model that has trained a few steps.
+def rows(
+    backend: str, device: str, seconds: float, rounds: int, attach: bool = True
+) -> Iterator[Row]:
+    """What the monitor adds to a step. Unless `attach`, all that the sides differ by is noise."""
+    title = f"Keras step on {BACKENDS[backend]}"
+    if not find_spec(backend):
+        yield title, "not measured: it is not installed"
+        return
+    os.environ |= {"KERAS_BACKEND": backend, "KERAS_TORCH_DEVICE": device}
+    from utilcallbacks.keras import GPUMonitor
 
-    `size` scales the step's work. On simulated torch the host alone takes long enough.
-    """
-    if SIMULATED and BACKEND == "torch":
-        importlib.import_module("tools.device")
-    elif SIMULATED:
-        from tools.simgpu import tf_device
+    if not attach:
+        title += ", with no monitor on either side"
+    on_backend = functools.partial(fit, backend, device)
+    yield from compare_steps(title, on_backend, GPUMonitor, Schedule(seconds), rounds, attach)
 
-        tf_device.set_matmul_seconds(size * STEP_S / 20)
+
+def fit(backend: str, device: str, callbacks: list[Any], step_done: StepDone) -> None:
+    """Train until `step_done` says to stop. KERAS_BACKEND has to name `backend`."""
     import keras
 
-    widths = (4,) if SIMULATED else (int(200 * size**0.5),) * 2 + (4,)
+    model = _model(backend, device)
+    step = model.train_function
+
+    def counted_step(*args: Any) -> Any:
+        result = step(*args)
+        logs = result[0] if backend == "jax" else result
+        if step_done(lambda: keras.ops.convert_to_numpy(logs["loss"])):
+            model.stop_training = True
+        return result
+
+    model.train_function = counted_step
+    model.fit(*_data(EPOCH_STEPS), BATCH, epochs=10**6, verbose=0, callbacks=callbacks)
+    model.train_function = step
+
+
+@functools.cache
+def _model(backend: str, device: str) -> Any:
+    """This process's model, which has trained for a few steps. JAX has no simulated GPU."""
+    import keras
+
+    simulated = device == "sim" and backend != "jax"
+    if backend == "torch":
+        importlib.import_module("tools.device")
+    elif simulated:
+        from tools.simgpu import tf_device
+
+        tf_device.install()
+        tf_device.set_matmul_seconds(MATMUL_S)
+    widths = (4,) if simulated else (200, 200, 4)
     model = keras.Sequential([keras.Input((16,)), *map(keras.layers.Dense, widths)])
-    model.compile("sgd", "mse", jit_compile=False if SIMULATED else "auto")
-    fit(model, 10)
+    model.compile("sgd", "mse", jit_compile=False if simulated else "auto")
+    model.fit(*_data(10), BATCH, verbose=0)
     return model
 
 
-def fit(model: Any, steps: int, *callbacks: Any) -> float:
-    """Train for this many steps, and return the seconds that it took."""
-    import numpy as np
-
-    data = [np.zeros((steps * BATCH, width), "float32") for width in (16, 4)]
-    started = time.perf_counter()
-    model.fit(*data, BATCH, verbose=0, callbacks=list(callbacks))
-    return time.perf_counter() - started
-
-
-def start_device() -> None:
-    if SIMULATED and BACKEND == "tensorflow":
-        importlib.import_module("tools.simgpu.tf_device").install()
-
-
-def calibrate_size() -> float:
-    """Find the `size` at which a step takes about `STEP_S`."""
-    start_device()
-    size = 1.0
-    for _ in range(0 if SIMULATED and BACKEND == "torch" else 6):
-        model = build(size)
-        step_s = (min(fit(model, 300) for _ in range(2)) - fit(model, 50)) / 250
-        size *= min(max(STEP_S / max(step_s, 1e-6), 0.5), 2)
-    return size
-
-
-def run_in_turns(size: float, monitored: tuple[bool, bool], turns: Turns) -> None:
-    """Two fits of one model, each with a monitor or without."""
-    import keras
-
-    from utilcallbacks.keras import GPUMonitor
-
-    start_device()
-    model = build(size)
-    fit(model, 10, GPUMonitor())  # imports happen once a process
-    step = model.train_function
-    count = 0
-
-    def step_in_turns(*args: Any) -> Any:
-        nonlocal count
-        result = step(*args)
-        count += 1
-        if not count % TURN:  # the device must not work on in the other's turn
-            keras.ops.convert_to_numpy((result[0] if BACKEND == "jax" else result)["loss"])
-            turns.hand_over()
-        return result
-
-    model.train_function = step_in_turns
-    for has_monitor in monitored:
-        with turns:
-            fit(model, STEPS, *[GPUMonitor()] * has_monitor)
-
-
-def crossed(size: float, monitored: bool) -> list[tuple[list[float], ...]]:
-    """For each round, the turns of four fits: the first pair's base and other, then the second's.
-
-    One process may be several percent quicker than its twin for life, so the two swap roles.
-    """
-    swapped = {"": partial(run_in_turns, size, (monitored, False))}
-    ones, twos = paired(partial(run_in_turns, size, (False, monitored)), swapped, ROUNDS, list)[""]
-    half = len(ones[0]) // 2
-    return [(a[:half], b[:half], b[half:], a[half:]) for a, b in zip(ones, twos, strict=True)]
-
-
-def steps(rounds: list[tuple[list[float], ...]], turns: int | None = None) -> list[list[float]]:
-    """The base's step time in each round, and the other's."""
-    return [
-        [geometric_mean(mean_step(TURN, fit[:turns]) for fit in fits[side::2]) for fits in rounds]
-        for side in (0, 1)
-    ]
-
-
-def main() -> None:
-    if not find_spec(BACKEND):
-        return print_row(f"Keras on {BACKEND}", "not measured: it is not installed")
-    silence_logs()
-    if SIMULATED:
-        os.environ["KERAS_TORCH_DEVICE"] = "sim"
-    importlib.import_module("utilcallbacks.keras")
-    size = in_own_process(calibrate_size)
-    rounds = crossed(size, MONITORED)
-    base, other = steps(rounds)
-    step_s = median(base)
-    title = f"Keras step of {1e3 * step_s:.1f} ms on {BACKEND}"
-    if not MONITORED:
-        return print_row(f"{title}, with no monitor on either side", format_added(base, other))
-    print_row(
-        title, f"{format_added(base, other)}, {1e6 * step_s * added(base, other)[0]:.0f} µs", "2%"
-    )
-    first = steps(rounds, FIRST_STEPS // TURN)
-    return print_row(f"The first {FIRST_STEPS:,} of those steps", format_added(*first))
-
-
-if __name__ == "__main__":
-    main()
+def _data(steps: int) -> list[np.ndarray]:
+    return [np.zeros((steps * BATCH, width), "float32") for width in (16, 4)]

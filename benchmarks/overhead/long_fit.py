@@ -1,141 +1,76 @@
-"""A 60 s Lightning fit of 10 ms steps, all in: start, traced steps, sampling and the verdict."""
+"""A long Lightning fit of 10 ms steps, all in: start, traced steps, sampling and the verdict."""
 
+import gc
 import statistics
-import sys
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
-import lightning.pytorch as pl
 import torch
-from typing_extensions import override
 
-from utilcallbacks.hardware.sampler import GpuSampler
 from utilcallbacks.lightning import GPUMonitor
-from utilcallbacks.monitor.watcher import Watcher
 
-from .lightning_step import Empty
-from .pairs import format_added, interleave, print_row, silence_logs
-from .turns import Turns, in_own_process, paired
+from .lightning_fits import compare_other_monitors, compute, fit_small
+from .pairs import Row, format_added
+from .steps import SETTLED_S, WARM_UP_STEPS, fit_in_turns, settled_row, stop_after
+from .turns import FORK, Schedule, run_pair
 
-STEP_S = 0.010
-STEPS = 600
-EPOCHS = 10
-TURN = 10
-ROUNDS = 3
-_MAX_TICK_S = 5e-6  # between two readings of the clock, when nothing comes between them
+GPU_STEP_S = 0.010
+HOST_WORK_S = 0.009  # the loop and the model take about a millisecond more
+START_GAP_S = 2  # between busy fits that run side by side, so that no two start or end together
 
-
-class Model(pl.LightningModule):
-    """Two small layers, and a call of `work` in each step, which sets the step's time."""
-
-    def __init__(self, work: Callable[[], None], hand_over: Callable[[], None] | None) -> None:
-        super().__init__()
-        self.layers = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Linear(16, 1))
-        self.work = work
-        self.hand_over = hand_over
-
-    @override
-    def training_step(self, batch: torch.Tensor, index: int) -> torch.Tensor:
-        loss = self.layers(batch).square().mean()
-        self.work()
-        if self.hand_over and not (index + 1) % TURN:
-            self.hand_over()
-        return loss
-
-    @override
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.SGD(self.parameters(), lr=0.01)
+fit_idle = partial(fit_small, partial(compute, HOST_WORK_S))
 
 
-def compute(seconds: float) -> None:
-    """Run Python for this long, not counting any time for which the thread is held up."""
-    last = time.perf_counter()
-    while seconds > 0:
-        now = time.perf_counter()
-        seconds -= now - last if now - last < _MAX_TICK_S else 0
-        last = now
+def idle(seconds: float, rounds: int) -> Iterator[Row]:
+    """A fit whose host sets the pace."""
+    sides = [partial(fit_in_turns, fit_idle, GPUMonitor, [attached]) for attached in (False, True)]
+    bases = []
+    others = []
+    for number in range(rounds):
+        order = -1 if number % 2 else 1  # who goes first
+        base, other = run_pair(sides[::order], Schedule(seconds))[::order]
+        bases.append(base)
+        others.append(other)
+    whole = ([timing.seconds for (timing,) in side] for side in (bases, others))
+    yield f"Fit of {seconds:g} s, GPU idle while the host computes", format_added(*whole, digits=2)
+    if seconds > SETTLED_S:
+        yield settled_row(bases, others)
+    share = statistics.median(timing.threads_cpu_s for (timing,) in others) / seconds
+    yield "CPU time of the monitor's threads in that fit", f"{share:.2%} of a core"
 
 
-def fit(model: Model, callbacks: list[Any], epochs: int, steps: int = STEPS) -> float:
-    """Train, and return the seconds until the device has finished."""
-    from tools.device import DEVICE
-    from tools.small_fit import loader, trainer
+def idle_under_others(seconds: float, rounds: int) -> Iterator[Row]:
+    """The steps of the idle fit under other monitors, which do the same in every step."""
+    yield from compare_other_monitors("Step of the idle fit", fit_idle, Schedule(seconds), rounds)
 
-    runner = trainer(callbacks, epochs)
-    batches = loader(steps)
+
+def busy(device: str, seconds: float, rounds: int) -> Iterator[Row]:
+    """A fit whose GPU sets the pace, so that whole fits can be compared.
+
+    Each process has a simulated GPU of its own and mostly waits for it, so those fits overlap.
+    """
+    fits = [False, True] * rounds
+    overlapping = len(fits) if device == "sim" else 1
+    with FORK.Pool(overlapping, maxtasksperchild=1) as pool:
+        results = []
+        for monitored in fits:
+            results.append(pool.apply_async(_time_busy_fit, (seconds, monitored)))
+            time.sleep(min(START_GAP_S, seconds))
+        times = [result.get() for result in results]
+    yield f"Fit of {seconds:g} s, GPU busy", format_added(times[::2], times[1::2], digits=2)
+
+
+def _time_busy_fit(seconds: float, monitored: bool) -> float:
+    """The seconds until the GPU has finished."""
+    from tools.device import DEVICE, gpu
+
+    fit = partial(fit_small, partial(gpu.launch, GPU_STEP_S))
+    synchronize = torch.get_device_module(DEVICE).synchronize
+    fit([GPUMonitor()], stop_after(WARM_UP_STEPS))  # imports happen once a process
+    gc.collect()  # the first one after a fork copies the heap
+    synchronize()
     started = time.perf_counter()
-    runner.fit(model, batches)
-    torch.get_device_module(DEVICE).synchronize()
+    fit([GPUMonitor()] if monitored else [], stop_after(round(seconds / GPU_STEP_S)))
+    synchronize()
     return time.perf_counter() - started
-
-
-def busy() -> None:
-    """Measure a fit whose GPU sets the pace, so that whole fits can be compared."""
-    from tools.device import gpu
-
-    def run(*callbacks: Any, epochs: int = EPOCHS) -> float:
-        return fit(Model(partial(gpu.launch, STEP_S), None), list(callbacks), epochs)
-
-    run(GPUMonitor(), epochs=1)  # imports happen once a process
-    times = interleave({"none": run, "ours": lambda: run(GPUMonitor())}, rounds=3, warm_up=False)
-    title = f"Fit of {statistics.median(times['none']):.0f} s, GPU busy"
-    print_row(title, format_added(times["none"], times["ours"], 2), "0.5%")
-
-
-def run_in_turns(
-    work: Callable[[], None], callback: Callable[[], Any] | None, turns: Turns
-) -> None:
-    """Run one fit, with a new `callback()` if one is given."""
-    fit(Model(work, None), [GPUMonitor()], epochs=1, steps=10)  # imports happen once a process
-    with turns:  # the two halves make 60 s
-        fit(Model(work, turns.hand_over), [callback()] if callback else [], EPOCHS // 2)
-
-
-def loop_seconds() -> float:
-    """What a step takes beside its `work`."""
-    model = partial(Model, partial(compute, STEP_S), None)
-    fit(model(), [], epochs=1, steps=10)
-    return fit(model(), [], epochs=1, steps=200) / 200 - STEP_S
-
-
-def threads_share(work: Callable[[], None]) -> float:
-    """The CPU time of the monitor's threads, which a run in turns leaves to another core."""
-    spent: list[float] = []
-
-    def timed(run: Callable[[Any], None], thread: Any) -> None:
-        run(thread)
-        spent.append(time.thread_time())
-
-    fit(Model(work, None), [GPUMonitor()], epochs=1, steps=10)  # imports happen once a process
-    for kind in (GpuSampler, Watcher):
-        kind._run = lambda thread, run=kind._run: timed(run, thread)
-    seconds = fit(Model(work, None), [GPUMonitor()], EPOCHS)
-    return sum(spent) / seconds
-
-
-def idle() -> None:
-    """Measure fits whose host sets the pace, while it waits and while it computes."""
-    rest_s = max(STEP_S - in_own_process(loop_seconds), 0)
-    waiting = partial(time.sleep, rest_s)
-    computing = partial(compute, rest_s)
-    for how, work, name, callback in (
-        ("waits", waiting, "GPUMonitor", GPUMonitor),
-        ("computes", computing, "GPUMonitor", GPUMonitor),
-        ("computes", computing, "an empty callback", Empty),
-    ):
-        runs = {name: partial(run_in_turns, work, callback)}
-        base, other = paired(partial(run_in_turns, work, None), runs, ROUNDS, sum)[name]
-        title = f"Fit of {2 * statistics.median(base):.0f} s, GPU idle while the host {how}"
-        target = "0.5%" if callback is GPUMonitor else ""
-        print_row(f"{title}, with {name}", format_added(base, other, 2), target)
-    share = in_own_process(partial(threads_share, computing))
-    print_row(
-        "Our threads' CPU time while the host computes, as a share of one core", f"{share:.2%}"
-    )
-
-
-if __name__ == "__main__":
-    silence_logs()
-    {"busy": busy, "idle": idle}[sys.argv[1]]()

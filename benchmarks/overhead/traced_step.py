@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections.abc import Iterator
 
 import torch
 from torch import nn
@@ -10,17 +11,18 @@ from tools.device import DEVICE
 from utilcallbacks.engines.torch.tracing import TorchTracer
 from utilcallbacks.runtime.sites import Sources
 
-from .pairs import print_row
-
-PAIRS = 7
+from .pairs import Row
 
 
-def transformer(layers: int) -> nn.Module:
-    return nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 16, batch_first=True), layers)
+def rows(rounds: int) -> Iterator[Row]:
+    """A model of few ops, and one of hundreds."""
+    yield _measure("one linear layer", nn.Linear(16, 16), rounds)
+    layer = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True)
+    yield _measure("a transformer of 6 layers", nn.TransformerEncoder(layer, 6), rounds)
 
 
-def measure(name: str, model: nn.Module) -> None:
-    """Print the median time that tracing adds to a training step of `model`."""
+def _measure(name: str, model: nn.Module, rounds: int) -> Row:
+    """The median time that tracing adds to a training step of `model`."""
     model = model.to(DEVICE)
     x = torch.ones(2, 4, 16, device=DEVICE)
     optimizer = torch.optim.AdamW(model.parameters())
@@ -32,7 +34,7 @@ def measure(name: str, model: nn.Module) -> None:
 
     step()
     added = []
-    for _ in range(PAIRS):
+    for _ in range(rounds):
         tracer = TorchTracer([model], [optimizer], Sources(), lambda: [x.device])
         started = time.perf_counter()
         step()
@@ -43,11 +45,4 @@ def measure(name: str, model: nn.Module) -> None:
         added.append(time.perf_counter() - between - (between - started))
         tracer.close()
     assert trace and not trace.unseen, trace
-    print_row(
-        f"Tracing a step of {name}, {trace.gpu_ops:,} ops", f"+{statistics.median(added):.2f} s"
-    )
-
-
-if __name__ == "__main__":
-    measure("one linear layer", nn.Linear(16, 16))
-    measure("a transformer of 6 layers", transformer(6))
+    return f"Tracing a step of {name}, {trace.gpu_ops:,} ops", f"+{statistics.median(added):.2f} s"
