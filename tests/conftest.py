@@ -81,8 +81,11 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
-    """Outside the beds, NVML is scripted: it must not follow the torch device of this process."""
-    if "tools.device" in sys.modules:
+    """Outside the beds, NVML is scripted: it must not follow the torch device of this process.
+
+    On a physical GPU the simulated NVML stays unloaded, or it could take the driver's place.
+    """
+    if "tools.device" in sys.modules and not sys.modules["tools.device"].PHYSICAL:
         from tools.simgpu import nvml
 
         nvml.set_following(bed_of(item.path) is not None)
