@@ -1,0 +1,1 @@
+"""`tox -e gpu`: the hardware scenarios and short benchmarks on a GPU, ending in one summary."""
