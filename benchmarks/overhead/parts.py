@@ -6,7 +6,11 @@ import logging
 import os
 import sys
 import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
+
+from .pairs import Row
 
 
 class Part(NamedTuple):
@@ -14,6 +18,14 @@ class Part(NamedTuple):
 
     function: str
     arguments: dict[str, Any]
+
+    def bind(self, options: dict[str, Any]) -> Callable[[], Iterator[Row]]:
+        """Import the function, and give it its arguments and those of `options` that it takes."""
+        module, _, name = self.function.partition(":")
+        function = getattr(importlib.import_module(f".{module}", __package__), name)
+        parameters = inspect.signature(function).parameters
+        taken = {key: value for key, value in options.items() if key in parameters}
+        return partial(function, **self.arguments | taken)
 
 
 def _part(function: str, **arguments: Any) -> Part:
@@ -46,15 +58,12 @@ PARTS = DEFAULT | ON_REQUEST
 
 
 def print_rows(part: Part, options: dict[str, Any]) -> None:
-    """Run a part, with those of `options` that it takes. It uses this process up."""
+    """Run a part. It uses this process up."""
     table = os.fdopen(os.dup(sys.stdout.fileno()), "w", encoding="utf-8")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # whatever a framework prints is no row
-    module, _, name = part.function.partition(":")
-    function = getattr(importlib.import_module(f".{module}", __package__), name)
+    rows = part.bind(options)
     _silence_logs()  # after the import, in which Lightning sets its level
-    parameters = inspect.signature(function).parameters
-    taken = {key: value for key, value in options.items() if key in parameters}
-    for measurement, result in function(**part.arguments | taken):
+    for measurement, result in rows():
         print(f"| {measurement} | {result} |", file=table, flush=True)
 
 
