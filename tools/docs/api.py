@@ -82,7 +82,7 @@ def _members(cls: griffe.Class) -> list[griffe.Object]:
         name: member
         for base in reversed([cls, *cls.mro()])
         for name, member in base.members.items()
-        if not member.is_alias and member.docstring
+        if isinstance(member, griffe.Object) and member.docstring
         if not name.startswith(("_", "on_")) and name not in attributes
     }
     return list(members.values())
