@@ -24,6 +24,7 @@ _COMPONENTS: dict[Component | None, str] = {
     "offloading": "offloading",
     "grad-scaler": "GradScaler",
     "progress-bar": "the progress bar",
+    "replicas": "DataParallel's forward pass",
 }
 
 

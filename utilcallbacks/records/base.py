@@ -20,7 +20,8 @@ Component = Literal[
     "logger",  # reading the values that it is given
     "logged-number",  # making a tensor of a Python number that is logged
     "nan-filter",  # checking each loss before it is added to the logged one
-    "download",  # copying a tensor to the host in order to save it
+    "download",  # copying a tensor to the host, as in order to save it
+    "replicas",  # waiting for the threads on which DataParallel runs the forward pass
     "graph",  # running a TensorFlow graph or op
     "loop",
 ]

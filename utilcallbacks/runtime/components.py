@@ -22,6 +22,8 @@ _COMPONENTS: dict[str, Component] = {
     r"/deepspeed/runtime/(swap_tensor/|zero/.*:\w*(offload|from_gpu))": "offloading",
     r"/accelerate/(hooks\.py:(pre|post)_forward$|utils/offload\.py)": "offloading",
     r"/torch/storage\.py:cpu$|/safetensors/torch\.py:_to(bytes|_ndarray)$": "download",
+    r"/keras/src/backend/torch/(ops/)?core\.py:convert_to_numpy$": "download",
+    r"/torch/nn/parallel/parallel_apply\.py:parallel_apply$": "replicas",
     r"/eager/execute\.py:": "graph",
     # Lightning runs the step as a closure, from within the optimizer and the scaler.
     r"/loops/optimization/|/plugins/precision/": "loop",

@@ -2,7 +2,9 @@
 
 import time
 
+import h5py
 import keras
+import pytest
 import torch
 from torch.utils.data import DataLoader
 
@@ -12,6 +14,7 @@ from tests.integration.kit_time_keras import *  # noqa: F403
 from tests.integration.kit_time_keras import GPU_S
 from tests.marks import needs
 from tests.virtual.libraries import dispatch
+from tools.device import gpu
 
 
 class Prepared(torch.utils.data.Dataset):
@@ -76,3 +79,25 @@ def test_steps_that_take_longer_to_launch_than_to_run():
     finding = blamed(report, "small-steps")
     assert "steps_per_execution" in finding.advice
     assert "workers" not in said(finding)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("utilization", [False, True])
+def test_without_a_stream_a_checkpoint_is_not_charged_with_queued_work(utilization):
+    callbacks = [
+        keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: gpu.launch(1)),
+        keras.callbacks.ModelCheckpoint("model.weights.h5", save_weights_only=True),
+    ]
+    with gpu.like_mps(utilization):
+        silent(fit(model(GPU_S), 8, callbacks=callbacks, epochs=5))
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("utilization", [False, True])
+def test_without_a_stream_a_slow_write_is_still_found(utilization, monkeypatch):
+    close = h5py.File.close
+    monkeypatch.setattr(h5py.File, "close", lambda file: time.sleep(1) or close(file))
+    checkpoint = keras.callbacks.ModelCheckpoint("model.weights.h5", save_weights_only=True)
+    with gpu.like_mps(utilization):
+        report = fit(model(GPU_S), 8, callbacks=[checkpoint], epochs=5)
+    blamed(report, "loop-overhead/checkpoint")

@@ -1,11 +1,13 @@
 """One process with two GPUs, where the Trainer wraps the model in `DataParallel`."""
 
+import time
+
 import pytest
 import torch
 from transformers import TrainingArguments
 
 from tests.integration.kit import untimed_warnings
-from tests.integration.transformers.trainer_kit import train
+from tests.integration.transformers.trainer_kit import Net, Tokens, train
 from tools import simcuda
 
 pytestmark = [
@@ -38,3 +40,9 @@ def test_every_gpu_that_gets_a_replica_is_watched():
 
 def test_the_forward_pass_is_said_to_be_unseen():
     assert "Not seen: ops of the forward pass" in train().verdict.summary
+
+
+def test_time_in_the_forward_pass_is_not_taken_for_launches():
+    report = train(Net(fault=lambda hidden: time.sleep(0.1) or hidden), Tokens(60))
+    assert report.idle[0].where == "DataParallel's forward pass"
+    assert "small-steps" not in [finding.code for finding in report.findings]

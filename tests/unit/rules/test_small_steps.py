@@ -44,6 +44,10 @@ TWO_GPUS = Gpus(tuple(replace(gpu().cards[0], device=Device(f"cuda:{n}")) for n 
         warning("small-steps", 0.8),
     ),
     case("on the CPU", run_of(IDLE, placement=ON_CPU)),
+    case(
+        "DataParallel's threads may run anything",
+        run_of(SPREAD, training(sample("framework", 8, inside="replicas"))),
+    ),
     case("only the stream says idle", run_of(replace(IDLE, measured_s=0, queue_seen=True))),
     case(
         "0.4 s of readings",

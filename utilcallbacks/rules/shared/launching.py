@@ -83,7 +83,9 @@ def launching_samples(context: Context) -> list[Sampled]:
     taken = {sample for candidate in context.candidates for sample in candidate.samples}
     works = (work for group in context.op_groups for work in group.works)
     taken.update(sample for work in works for sample in samples_of(timing, work))
-    samples = [sample for sample in timing.samples_in("step") if sample not in taken]
+    # DataParallel's threads are neither traced nor sampled, so they may be running anything.
+    seen = (sample for sample in timing.samples_in("step") if sample.stack.inside != "replicas")
+    samples = [sample for sample in seen if sample not in taken]
     launching = [s for s in samples if s.stack.activity in ("launch", "framework")]
     lines = {sample.stack.sites[:1] for sample in launching}
     # With no traced step, a line that launches an op cannot be told from one that does not.
