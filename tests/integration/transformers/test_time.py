@@ -1,5 +1,6 @@
 """What holds a Trainer back, in virtual time, and the advice in `TrainingArguments`' words."""
 
+import re
 import time
 from contextlib import nullcontext
 
@@ -54,6 +55,13 @@ def test_much_accumulation_needs_a_longer_queue_and_leaves_a_batch_its_time():
     finding = blamed(report, "input-bound/no-workers")
     assert "a batch takes 60 ms" in finding.message
     assert "in TrainingArguments, with dataloader_prefetch_factor=" in finding.advice
+
+
+@pytest.mark.parametrize("accumulation", [1, 8, 16])
+def test_the_logged_cost_does_not_depend_on_where_in_an_update_it_is_judged(accumulation, caplog):
+    train(Net(0.06), Tokens(192, 0.03), gradient_accumulation_steps=accumulation)
+    (warning,) = (line for line in caplog.messages if line.startswith("WARNING [input-bound]"))
+    assert int(re.search(r"about\s+(\d+)%", warning)[1]) == pytest.approx(33, abs=3)
 
 
 @pytest.mark.parametrize("accumulation", [1, 4])

@@ -14,6 +14,9 @@ from ...records.thresholds import LIMITS
 LONG_WAIT_S = 10.0
 # After this much steady time, noise no longer takes a cost back under `warn_cost`.
 SETTLED_AFTER_S = 30.0
+# Where an update's batches are fetched at once, costs swing in the course of each update. After
+# this many, that is three points at most.
+MIN_UPDATES = 8
 
 
 class Progress(NamedTuple):
@@ -47,5 +50,7 @@ def after_a_long_wait(finding: Finding, progress: Progress) -> bool:
 def when_cost_is_clear(finding: Finding, progress: Progress) -> bool:
     """Settled when it is a warning with a high cost after a short time, or after a long time."""
     is_high = (finding.cost or 0) >= LIMITS.certain_cost
-    needed_s = LIMITS.certain_after_s if is_high else SETTLED_AFTER_S
+    per_fetch = progress.run.pipeline("train").steps_per_fetch or 1
+    still_swings = per_fetch > 1 and progress.run.steady.steps < MIN_UPDATES * per_fetch
+    needed_s = LIMITS.certain_after_s if is_high and not still_swings else SETTLED_AFTER_S
     return finding.severity == "warning" and progress.steady_s >= needed_s
