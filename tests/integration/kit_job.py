@@ -26,7 +26,10 @@ def free_port():
 
 
 class Job:
-    """`job[scene]` is a list with what each rank saw, or None for one that saw nothing."""
+    """`job[scene]` is a list with what each rank saw, or None for one that saw nothing.
+
+    That fails if the scene raised on any rank. One that is meant to is read with `with_errors`.
+    """
 
     def __init__(self, folder, module, scenes, ranks=2):
         self.folder = folder
@@ -39,6 +42,11 @@ class Job:
         self.outputs = [process.stdout + process.stderr for process in done]
 
     def __getitem__(self, scene):
+        ranks = self.with_errors(scene)
+        assert not any(seen and seen.error for seen in ranks), "\n".join(self.outputs)
+        return ranks
+
+    def with_errors(self, scene):
         files = [self.folder / f"{scene}.{rank}.pickle" for rank in range(self.ranks)]
         assert any(file.exists() for file in files), "\n".join(self.outputs)
         return [pickle.loads(file.read_bytes()) if file.exists() else None for file in files]

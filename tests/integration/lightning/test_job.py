@@ -146,7 +146,6 @@ def test_ranks_decide_alike_within_an_epoch_and_validate_as_a_job(job):
 
 def test_callbacks_that_watch_a_metric_of_ours_decide_alike(job):
     first, second = job["callbacks_on_our_key"]
-    assert first.error is second.error is None
     assert first.shown == second.shown
     assert len(first.report.epochs) == 3
     assert first.best == second.best != ""
@@ -154,15 +153,14 @@ def test_callbacks_that_watch_a_metric_of_ours_decide_alike(job):
 
 @pytest.mark.parametrize("scene", ["fails_on_one_rank", "fails_at_the_end"])
 def test_fail_on_ends_every_rank_after_the_same_step(job, scene):
-    first, second = job[scene]
+    first, second = job.with_errors(scene)
     assert first.error == second.error == "FindingError"
     assert first.steps == second.steps < 2000
     assert find(first.report, "cpu-op").ranks == [1]
 
 
 def test_a_rank_without_a_monitor_holds_the_job_up_once(job):
-    first, second = job["only_rank_0"]
-    assert first.error is second.error is None
+    first, _ = job["only_rank_0"]
     assert len(lines(first, "| 1 of 2 ranks |")) == 7
     assert first.waited_in_vain == [4]  # at the end of the first epoch
     assert "Missing: rank 1." in whole(first.report).verdict.summary
@@ -204,8 +202,7 @@ def test_a_context_on_another_ranks_gpu(job):
 
 
 def test_uneven_inputs_hold_the_job_up_once(job):
-    first, second = job["uneven_inputs"]
-    assert first.error is second.error is None
+    first, _ = job["uneven_inputs"]
     assert len(whole(first.report).epochs) == 4
     assert len(first.waited_in_vain) == 1
     assert [row.outcome for row in first.report.ranks] == ["finished", "finished"]
@@ -219,7 +216,7 @@ def test_the_weights_are_the_same_without_the_monitor(job):
 
 
 def test_rank_0_tells_what_another_rank_died_of(job):
-    first, second = job["raises"]
+    first, second = job.with_errors("raises")
     assert (first.error, second.error) == ("RuntimeError", "OutOfMemoryError")
     assert find(whole(first.report), "out-of-memory").ranks == [1]
     assert len(lines(first, "WARNING [out-of-memory]")) == 1
@@ -232,7 +229,7 @@ def test_rank_0_tells_what_another_rank_died_of(job):
 def test_a_killed_rank_leaves_the_other_to_end_promptly(tmp_path, victim):
     scene = f"rank_{victim}_is_killed"
     job = Job(tmp_path, STAGE, [scene])
-    seen = job[scene][1 - victim]
+    seen = job.with_errors(scene)[1 - victim]
     assert (job.codes[victim], job.codes[1 - victim]) == (-signal.SIGKILL, 0)
     assert seen.error and not seen.threads
     assert whole(seen.report).outcome == "failed"
