@@ -1,7 +1,7 @@
 """Run examples on this machine's GPU, or else on the simulated one, or else on the CPU.
 
-python examples/launch.py                              # the tour
-python examples/launch.py examples/slow_run.py --fixed # one script, with its arguments
+python examples/launch.py                               # the demo: a CPU op found and fixed
+python examples/launch.py examples/slow_run.py --fixed  # one script, with its arguments
 """
 
 import logging
@@ -17,23 +17,36 @@ from typing import Any
 import pynvml
 
 HERE = Path(__file__).resolve().parent
-TOUR = ("digits_lightning.py", "digits_keras.py")
+DEMO = HERE / "cpu_op_lightning.py"
 # Lightning starts this file again for each other rank, with the example's arguments alone.
 SCRIPT_VARIABLE = "SIMULATED_EXAMPLE"
 KERNEL_SECONDS = 0.0003
 MATMUL_SECONDS = 0.003
 
 
-def main() -> int:
+def main() -> None:
     if script := os.environ.get(SCRIPT_VARIABLE):
         run_simulated(Path(script))
-        return 0
-    runs = [sys.argv[1:]] if sys.argv[1:] else [[str(HERE / name)] for name in TOUR]
-    return max(abs(launch(Path(script), arguments)) for script, *arguments in runs)
+    elif sys.argv[1:]:
+        launch(Path(sys.argv[1]), sys.argv[2:])
+    else:
+        demo()
 
 
-def launch(script: Path, arguments: list[str]) -> int:
-    """Run one example in a new process, and return its exit status."""
+def demo() -> None:
+    """Train with a CPU op, train again with the fix that the warning gives, and compare."""
+    before = training_seconds(launch(DEMO, []))
+    after = training_seconds(launch(DEMO, ["--fixed"]))
+    print(f"\n== Training took {before} s before the fix and {after} s after it.")
+
+
+def training_seconds(output: str) -> str:
+    (seconds,) = re.findall(r"^trained in ([\d.]+) s", output, re.MULTILINE)
+    return seconds
+
+
+def launch(script: Path, arguments: list[str]) -> str:
+    """Run one example in a new process. Show and return its output, and exit if it fails."""
     if not script.is_file():
         sys.exit(f"There is no script {script}.")
     environment = {"TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0", **os.environ}
@@ -48,7 +61,16 @@ def launch(script: Path, arguments: list[str]) -> int:
         program = Path(__file__)
     print(f"\n== {' '.join([script.name, *arguments])}, {where}", flush=True)
     command = [sys.executable, "-u", program, *arguments]
-    return subprocess.call(command, env=environment, stderr=subprocess.STDOUT)
+    lines = []
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as process:
+        for line in process.stdout:
+            print(line, end="", flush=True)
+            lines.append(line)
+    if process.returncode:
+        sys.exit(abs(process.returncode))
+    return "".join(lines)
 
 
 def has_gpu() -> bool:
@@ -139,4 +161,4 @@ def simulate_for_keras() -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

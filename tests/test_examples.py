@@ -1,4 +1,7 @@
-"""The examples, through their launcher. Where there is a GPU they run on it."""
+"""The examples, through their launcher. Where there is a GPU they run on it.
+
+The demo is tested with the README, in test_manual.py.
+"""
 
 import os
 import re
@@ -25,10 +28,11 @@ def launch(*arguments, **variables):
     return done.stdout
 
 
-def test_the_tour_trains_on_a_gpu():
-    log = launch()
-    assert log.count("verdict: ran on the GPU (100% of weights and 100% of ops there)") == 2
-    assert [float(pct) > 80 for pct in re.findall(r"accuracy: ([\d.]+)%", log)] == [True, True]
+@pytest.mark.parametrize("script", ["digits_lightning", "digits_keras"])
+def test_a_healthy_example_trains_on_a_gpu(script):
+    log = launch(f"examples/{script}.py")
+    assert "verdict: ran on the GPU (100% of weights and 100% of ops there)" in log
+    assert float(re.search(r"accuracy: ([\d.]+)%", log)[1]) > 80
 
 
 @pytest.mark.slow
@@ -42,7 +46,6 @@ def test_without_a_compiler_it_runs_on_the_cpu(tmp_path):
 @pytest.mark.parametrize(
     ("script", "code"),
     [
-        ("cpu_op_lightning", "cpu-op"),
         ("cpu_op_keras", "cpu-op"),
         ("cpu_op_transformers", "cpu-op"),
         ("slow_run", "host-code"),
