@@ -28,7 +28,25 @@ not_in_nav: |
 nav:
   - Home: index.md
   - Quick start: quickstart.md
-  - Findings: findings/index.md
+  - Guide:
+      - Check that training uses the GPU: guide/gpu-use.md
+      - Find CPU ops: guide/cpu-ops.md
+      - Find out why training is slow: guide/slow-training.md
+      - Speed up slow input: guide/slow-input.md
+      - Size a batch: guide/memory.md
+      - Hugging Face and large models: guide/hugging-face.md
+      - Monitor your own loop: guide/own-loop.md
+      - Train on many GPUs: guide/many-gpus.md
+      - Monitor with no code change: guide/no-code-change.md
+      - Logs, loggers and CI: guide/logging-and-ci.md
+      - Reports and comparisons: guide/reports.md
+  - Reference:
+      - Findings: findings/index.md
+      - The log: reference/log.md
+      - Metrics: reference/metrics.md
+      - Command line: reference/command-line.md
+      - Records: reference/records.md
+      - Side effects: reference/side-effects.md
   - API reference:
       - api/index.md
       - Lightning: api/lightning.md
