@@ -131,10 +131,13 @@ class FakeTorch:
         self.engine.compile = Compile(cause)
         time.sleep(seconds)
 
-    def fit(self, step, train=50, *, epochs=1, validation=None, after_epoch=None, **options):
+    def fit(
+        self, step, train=50, *, epochs=1, validation=None, after_epoch=None, light=True, **options
+    ):
         """Train, and return the report. `train` and `validation` are `Loader`s or step counts.
 
-        `step` runs in both modes, and `options` are the monitor's.
+        `step` runs in both modes, and `options` are the monitor's. Without `light`, every step is
+        measured in detail.
         """
         self.step = 0
         self.monitor = monitor = RunMonitor(
@@ -146,6 +149,8 @@ class FakeTorch:
             on_finish=lambda report: setattr(self, "report", report),
         )
         try:
+            if light:
+                monitor.allow_light_mode(_fetch)
             monitor.start()
             for self.epoch in range(epochs):
                 monitor.epoch_begin(self.epoch)
@@ -169,7 +174,14 @@ class FakeTorch:
         if mode == "validation":
             monitor.validation_begin()
         batches = loader.fetch_all(self.clock)
+        light = monitor.light_steps()
         for _ in range(loader.batches):
+            if light.is_on:
+                _fetch(batches)
+                step()
+                self.step += 1
+                light.count()
+                continue
             with monitor.fetching():
                 next(batches)
             monitor.step_begin(mode)
@@ -178,6 +190,10 @@ class FakeTorch:
             monitor.step_end()
         if mode == "validation":
             monitor.validation_end()
+
+
+def _fetch(batches):
+    next(batches)
 
 
 class _Sources(Sources):

@@ -107,3 +107,11 @@ def test_a_slow_checkpoint_is_no_stall(torch, at):
 def test_patience_with_a_slow_phase_has_an_end(torch, kind, seconds, stalls):
     report = fit_with_pause(torch, in_phase(torch, kind, seconds), sample_interval=60)
     assert has_stalled(report) == stalls
+
+
+def test_the_rest_of_a_step_after_a_long_callback_is_no_stall(torch):
+    def pause():
+        in_phase(torch, "callback", 60)()
+        time.sleep(5)
+
+    assert not has_stalled(fit_with_pause(torch, pause))

@@ -32,6 +32,7 @@ class TimeSplit(msgspec.Struct, frozen=True):
     traced_s: float  # what tracing added to the traced steps
     host: dict[str, float]  # where the training thread was
     gpu_wait: dict[str, float | None]  # where it was while the GPU had nothing to do
+    light_s: float = 0  # of `steady_s`, in light mode: its split is extrapolated from the rest
 
 
 def time_split(run: Run) -> TimeSplit:
@@ -65,6 +66,7 @@ def time_split(run: Run) -> TimeSplit:
         traced_s=round(sum(totals.traced_s for totals in both), 3),
         host={part: round(s / total, 4) for part, s in host.items()} if total else {},
         gpu_wait=gpu_wait if total else {},
+        light_s=round(steady.light_s, 3),
     )
 
 

@@ -17,7 +17,7 @@ _Number = TypeVar("_Number", int, float)
 
 def highest(*values: _Number | None) -> _Number | None:
     """The highest of the values that are known."""
-    return max((value for value in values if value is not None), default=None)
+    return max([value for value in values if value is not None], default=None)
 
 
 def _mean_age_s(*stacks: StackTime) -> float:
@@ -45,6 +45,7 @@ class Totals(StepCounts):
     """The sum of some windows."""
 
     seconds: float = 0
+    light_s: float = 0
     unsampled_s: float = 0
     measured_s: float = 0
     busy_s: float = 0
@@ -68,6 +69,7 @@ class Totals(StepCounts):
         self.validations += window.validations
         self.validation_s += window.validation_s
         self.traced_s += window.traced_s
+        self.light_s += window.light_s
         self.unsampled_s += window.unsampled_s
         self.measured_s += window.measured_s
         self.busy_s += window.busy_s

@@ -51,6 +51,11 @@ class LoaderCollector:
             if load := self._workers.read():
                 self._published.append(load)
 
+    def rest(self) -> None:
+        """Has no sample of the threads stand for the time until now."""
+        if self._threads:
+            self._threads.rest()
+
     def take(self) -> LoaderLoad | None:
         """Returns the sum of the readings since the last call, with this process's CPU time."""
         now = clock.now()

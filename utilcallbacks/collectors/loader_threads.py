@@ -21,6 +21,9 @@ class LoaderThreads:
         self._gap = Backoff(first=0.02, factor=1.02, longest=0.5)
         self._read_at: float | None = None
 
+    def rest(self) -> None:
+        self._read_at = None
+
     def read(self, now: float) -> LoaderLoad | None:
         """Returns where the pipeline's Python is at work, if a sample is due."""
         if self._read_at is None:

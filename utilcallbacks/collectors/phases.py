@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping
+from types import CodeType
 from typing import Any
 
 from ..engines.base import DeviceStream
@@ -9,9 +10,13 @@ from ..records.base import Mode, Site
 from ..records.thresholds import LIMITS
 from ..records.timing import PhaseKind, PhaseTime
 from ..runtime import clock
+from ..runtime.threads import frames_of
 from .gpu_waits import GpuWaits, GpuWaitTimer
 
 _MIN_WAIT_S = LIMITS.min_wait_s
+
+PhaseKey = tuple[PhaseKind, Mode, str]  # the last is its name
+_IN_EVERY_LOOP: tuple[PhaseKind, ...] = ("step", "input", "transfer", "loop")
 
 
 class Phase:
@@ -26,6 +31,10 @@ class Phase:
         self.site = site
         self.seconds = 0.0
         self.waits = GpuWaits(timed=kind != "step")
+
+    @property
+    def key(self) -> PhaseKey:
+        return self.kind, self.mode, self.name
 
     def take(self) -> PhaseTime:
         """Returns the time so far, and starts again from zero."""
@@ -50,6 +59,10 @@ class PhaseTimer:
 
     It switches several times a step, so it is not guarded, and does only arithmetic. Whatever
     touches the device is in `gpu_waits`, which is. Other threads may read its attributes.
+
+    Attributes:
+        each_step: the phases of a training step that are not timed in light mode.
+        undivided: has their time meanwhile.
     """
 
     def __init__(self, gpu_waits: GpuWaitTimer) -> None:
@@ -57,8 +70,11 @@ class PhaseTimer:
         self.mode: Mode = "train"
         self.boundaries = 0  # rises as each step begins, and as it ends
         self.interrupted_s = 0.0  # all the time that `add_interruption` has been given
+        self.each_step: set[PhaseKey] = {(kind, "train", "") for kind in _IN_EVERY_LOOP}
+        self.undivided = Phase("step", "train", "", None)
         self._gpu_waits = gpu_waits
-        self._phases: dict[tuple[PhaseKind, Mode, str], Phase] = {}
+        self._phases: dict[PhaseKey, Phase] = {}
+        self._by_code: dict[CodeType, Phase] = {}
         self.current = self.phase("loop")
         self.since = clock.now()
         self._stack = [self.current]
@@ -71,6 +87,19 @@ class PhaseTimer:
         if key not in self._phases:
             self._phases[key] = Phase(kind, mode, name, site)
         return self._phases[key]
+
+    def know_by_code(self, phase: Phase, code: CodeType) -> None:
+        """Makes `phase` one of `each_step`. The thread is in it while `code` is on its stack."""
+        self.each_step.add(phase.key)
+        self._by_code[code] = phase
+
+    def locate(self) -> Phase:
+        """The phase that the thread is in, which in light mode only its stack can tell."""
+        current = self.current
+        if current is not self.undivided:
+            return current
+        found = map(self._by_code.get, reversed(frames_of(self.thread, "f_code")))
+        return next(filter(None, found), self.phase("step"))
 
     @property
     def stream(self) -> DeviceStream:
@@ -111,9 +140,13 @@ class PhaseTimer:
         self.since += seconds
         self.interrupted_s += seconds
 
+    def catch_up(self) -> None:
+        """Adds the time of the visit that is under way."""
+        self._switch(self.current)
+
     def take(self) -> tuple[PhaseTime, ...]:
         """Returns the time in each phase since the last call."""
-        self._switch(self.current)
+        self.catch_up()
         self._gpu_waits.resolve()
         phases = list(self._phases.values())
         return tuple(phase.take() for phase in phases if phase.seconds or phase.waits.count)

@@ -8,6 +8,7 @@ _MAX_GAP_S = 0.33
 _GAP_SHARE = 0.01  # of the time sampled so far
 _THINNER_AFTER_S = 4.0
 _CALM_FACTOR = 5
+_EVEN_CALM_FACTOR = 3
 _CALM_AFTER_STEPS = 200  # or `_THINNER_AFTER_S`: a short run needs every sample
 _MAX_SHARE = 0.02  # of the run for one sample, or a few that fell on a trifle would warn of it
 # Two samples differ this often where a fault takes a sixth of its phase's time, or five sixths.
@@ -45,6 +46,10 @@ class SampleRate:
     def restart(self) -> None:
         """Samples often again, because the run has changed."""
         self._sampled_s = min(self._sampled_s, _RESTART_FROM_S)
+
+    def even_gap_s(self, shortest_s: float) -> float:
+        """The time until the next sample, where all are to weigh about the same."""
+        return shortest_s / min(max(self._differing / _FULL_RATE_FROM, 1 / _EVEN_CALM_FACTOR), 1)
 
     def gap_s(self, steps: int) -> float:
         """The time until the next sample, in a run that has had this many steps."""

@@ -23,7 +23,7 @@ LEAD_S = 0.007 + 2 * clock.WAIT_TICK_S
 _MAX_LEAD_S = 0.1
 _LEAD_GROWTH = 2
 _LEAD_DECAY = 0.98
-_MAX_PLACES = 40
+MAX_PLACES = 40
 # Stacks are looked up in batches, as code that has just run is several times quicker.
 _BATCH = 8
 _MAX_BATCH_S = 2.0
@@ -57,6 +57,7 @@ class SamplingOrders(NamedTuple):
     paused: bool = True  # during the warm-up and traced steps
     thorough: bool = False
     restarts: int = 0  # rises when the run has changed, so samples should be frequent again
+    even_gap_s: float | None = None  # between samples, in place of a gap that grows
     # No sample stands for time before this, with `PhaseTimer.interrupted_s` as it was then.
     counts_from: tuple[float, float] = (0, 0)
 
@@ -92,6 +93,7 @@ class StackSampler:
         self._placed_at = clock.now()
         self._counted_to = (self._placed_at, 0.0)
         self._skipping = True
+        self._was_even = False
         self._handed_over: _Look | None = None  # written by the GPU sampler's thread
 
     @property
@@ -115,6 +117,13 @@ class StackSampler:
         if not self._orders().paused:
             self.unsampled_s += seconds
 
+    def rest(self, until: float) -> None:
+        """No sample is to stand for the time up to `until`, as a profile stands for it."""
+        self._skipping = True
+        self._was_even = False
+        self._counted_to = max(self._counted_to, (until, self._timer.interrupted_s))
+        self.due_at = clock.now()
+
     def sample(self, stop: Flag) -> None:
         """Takes a sample a moment after `due_at`, at a time that does not depend on the GIL.
 
@@ -124,6 +133,11 @@ class StackSampler:
         if self._gpu_is_idle is None:
             self._gpu_is_idle = self._timer.stream.idle_query()
         gap_s = self._next_gap_s()
+        was_even, self._was_even = self._was_even, self._orders().even_gap_s is not None
+        if self._was_even and not was_even:  # or this one would outweigh those that follow
+            self._elapsed()
+            self.due_at = clock.now() + gap_s
+            return
         if self._orders().paused:
             self.due_at = clock.now() + gap_s
             return
@@ -157,7 +171,7 @@ class StackSampler:
     def _look(self) -> _Look:
         return _Look(
             at=clock.now(),
-            phase=self._timer.current,
+            phase=self._timer.locate(),
             boundaries=self._timer.boundaries,
             age_s=clock.now() - self._timer.since,
             paused=self._orders().paused,
@@ -174,7 +188,9 @@ class StackSampler:
             self._restarts = orders.restarts
             self._rate.restart()
         steps = self._timer.boundaries // 2
-        return self._rate.gap_s(steps) * self._jitter.uniform(0.5, 1.5)
+        even_s = orders.even_gap_s
+        gap_s = self._rate.even_gap_s(even_s) if even_s else self._rate.gap_s(steps)
+        return gap_s * self._jitter.uniform(0.5, 1.5)
 
     def _place_batch(self, thorough: bool) -> None:
         for sample, stack in self.unplaced:
@@ -238,6 +254,9 @@ class StackCollector:
         """Says whether the rules may put a cost on any line, so that every sample counts."""
         self._orders = self._orders._replace(thorough=thorough)
 
+    def set_even_gap(self, seconds: float | None) -> None:
+        self._orders = self._orders._replace(even_gap_s=seconds)
+
     def restart(self) -> None:
         """Has samples taken often again, because the run has changed."""
         self._orders = self._orders._replace(restarts=self._orders.restarts + 1)
@@ -259,7 +278,7 @@ class StackCollector:
             return
         self._last_added = sample.number
         self._stream_seen |= sample.gpu_is_idle is not None
-        if sample.boundaries != self._boundaries or len(self._places_in_step) > _MAX_PLACES:
+        if sample.boundaries != self._boundaries or len(self._places_in_step) > MAX_PLACES:
             self._boundaries = sample.boundaries
             self._places_in_step = set()
         total = sums.setdefault((sample.phase, place), _Sums())
@@ -274,7 +293,7 @@ def _largest(sums: dict[tuple[Phase, Place], _Sums]) -> tuple[StackTime, ...]:
     """The places with the most time. The others keep only their activity."""
     kept: dict[tuple[Phase, Place], _Sums] = {}
     for (phase, place), own in sorted(sums.items(), key=lambda item: -item[1].seconds):
-        shown = place if len(kept) < _MAX_PLACES else Place(place.activity, (), None)
+        shown = place if len(kept) < MAX_PLACES else Place(place.activity, (), None)
         total = kept.setdefault((phase, shown), _Sums())
         total.seconds += own.seconds
         total.idle_s += own.idle_s

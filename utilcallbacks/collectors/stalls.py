@@ -14,6 +14,8 @@ from .steps import StepCounter
 _CHECKS_IN_A_TIMEOUT = 5
 _MAX_UTILIZATION_S = 5.0
 _RECENT_S = 0.5
+# A callback may sample from the model or upload it, which no step's length foretells.
+_MAY_TAKE_LONGER = ("callback", "logging")
 _AT_WORK_PCT = 50  # well above what a display takes
 
 
@@ -38,6 +40,7 @@ class StallDetector:
         self._sampler = sampler
         self._native_compile = NativeCompile()
         self._excused_at = 0.0
+        self._in_callback_at = 0.0
         self._reported_at = 0.0
 
     @property
@@ -48,12 +51,16 @@ class StallDetector:
     def check(self) -> Stall | None:
         """Returns a stall, once for each time that the run stops."""
         now = clock.now()
-        phase = self._timer.current
+        phase = self._timer.locate()
         progress_at = self._steps.progress_at
         self._native_compile.read_cpu()
         if progress_at == self._reported_at:
             return None
         stopped_s = now - progress_at
+        if phase.kind in _MAY_TAKE_LONGER and self._timeout is None:
+            self._in_callback_at = now
+        elif self._in_callback_at > progress_at:  # the rest of the step has its own time
+            self._excused_at = max(self._excused_at, self._in_callback_at)
         limit_s = self._limit_s(phase)
         may_be_slow = self._may_be_slow(phase)
         if not may_be_slow and stopped_s < limit_s / 2:
@@ -95,8 +102,7 @@ class StallDetector:
         if self._timeout is None:
             longest_s = max(own.longest_gap_s for own in steps.values())
             usual_s = max(LIMITS.min_stall_s, LIMITS.stall_factor * longest_s)
-            # A callback may sample from the model or upload it, which no step's length foretells.
-            return usual_s * (LIMITS.stall_factor if phase.kind in ("callback", "logging") else 1)
+            return usual_s * (LIMITS.stall_factor if phase.kind in _MAY_TAKE_LONGER else 1)
         if self._timer.mode == "validation":
             # Its steps may always have been longer than the user allowed for training's.
             return max(self._timeout, 2 * steps["validation"].longest_gap_s)
@@ -133,7 +139,7 @@ class StallExemption:
     def check(self) -> None:
         """Counts such work as progress. Call it before each check of the watchdog."""
         now = clock.now()
-        if self._timer.current.kind not in ("loop", "step") or not self._applies():
+        if self._timer.locate().kind not in ("loop", "step") or not self._applies():
             self._stack = None
         elif (stack := self._reader.snapshot()) != self._stack:
             self._stack = stack

@@ -22,6 +22,7 @@ _FIRST_STEPS = 3  # these are asked for compiles even if they are not slow
 # last pause, so that a short epoch is timed too, and at most this long.
 _EVENT_GAP_SHARE = 0.25
 _MAX_EVENT_GAP_S = 0.25
+_MAX_LIGHT_EVENT_GAP_S = 2.0
 
 
 class Pause(NamedTuple):
@@ -78,9 +79,12 @@ class StepTimer:
         self._batches_at_lone_start = self._steps.batches
         self._is_paused = False
 
-    def add(self, step: Step, batch: object, tracing_s: float | None, excess_s: float = 0) -> None:
-        """`tracing_s` is the time that starting and reading its trace took, if it was traced.
+    def add(
+        self, step: Step, batch: object, tracing_s: float | None, excess_s: float = 0
+    ) -> bool | None:
+        """Returns whether the step was an ordinary one, which neither compiled nor was traced.
 
+        `tracing_s` is the time that starting and reading its trace took, if it was traced.
         `excess_s` is how much longer than a typical step it would have been without that.
         """
         own = self._steps.of[step.mode]
@@ -104,8 +108,22 @@ class StepTimer:
             if compiled or tracing_s is not None:
                 self._latest = None
                 self._lone_start = None
-            if self._event_is_due(step.ended_at):
+            if self._event_is_due(step.ended_at, _MAX_EVENT_GAP_S):
                 self._record_event(step.ended_at)
+        return not compiled and tracing_s is None
+
+    def add_light(self, step: Step, batch: object) -> float | None:
+        """Like `add`, for a step of light mode. Returns the time that it spent compiling."""
+        own = self._steps.of["train"]
+        compile_s = 0.0
+        if step.is_slow and (compiled := self._compiled("train", batch)):
+            compile_s = self._set_compile_apart(step, compiled)
+            self._latest = None
+        else:
+            own.longest_gap_s = max(own.longest_gap_s, step.since_progress_s)
+        if self._event_is_due(step.ended_at, _MAX_LIGHT_EVENT_GAP_S):
+            self._record_event(step.ended_at)
+        return compile_s
 
     def next_event(self) -> tuple[float, float] | None:
         """The time, and the count of batches, after which a step needs the next event.
@@ -170,7 +188,7 @@ class StepTimer:
         self.forget_open()
         self._backlog.clear()
 
-    def _set_compile_apart(self, step: Step, compiled: Compile) -> None:
+    def _set_compile_apart(self, step: Step, compiled: Compile) -> float:
         typical_s = self._steps.of[step.mode].typical_s
         if typical_s is None and compiled.seconds is not None:
             extra_s = min(compiled.seconds, step.seconds)
@@ -181,6 +199,7 @@ class StepTimer:
             extra_s = max(extra_s - self._wait_for_backlog_s(step), 0)
         add_compile(self._times.compiles, Compile(compiled.cause, extra_s, 1, compiled.detail))
         self._set_apart(step, extra_s, traced=False)
+        return extra_s
 
     def _wait_for_backlog_s(self, step: Step) -> float:
         """For how long a step that waited for the GPU was held up by earlier steps' work."""
@@ -212,10 +231,10 @@ class StepTimer:
         timed = self._batches_at_latest - self._batches_at_pause
         return self._batches_at_latest + _EVENT_GAP_SHARE * timed
 
-    def _event_is_due(self, now: float) -> bool:
+    def _event_is_due(self, now: float, max_gap_s: float) -> bool:
         if self._latest is None or self._steps.batches > self._batches_until_event:
             return True
-        return now - self._latest.at > _MAX_EVENT_GAP_S
+        return now - self._latest.at > max_gap_s
 
     def _record_event(self, at: float) -> None:
         timestamp = Timestamp.record(self._timer.stream, at)

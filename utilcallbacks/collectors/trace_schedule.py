@@ -33,9 +33,9 @@ class TraceSchedule:
         """The fit may end after this many steps of each mode, so a trace must not wait for more."""
         self._last_step = min(self._last_step, steps - 1)
 
-    def epoch_begin(self, done: int) -> None:
+    def epoch_begin(self, done: int, may_trace: bool = True) -> None:
         offset = self._offset("train", done, None)
-        if self._epochs >= self._next_epoch:
+        if may_trace and self._epochs >= self._next_epoch:
             early = self._epochs + 1 < _EVERY_EPOCH_UNTIL
             gap = 1 if early else share_of(self._epochs, _GAP_SHARE, 1, math.inf)
             self._next_epoch = math.ceil(self._epochs + gap)

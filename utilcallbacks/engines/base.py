@@ -103,11 +103,11 @@ class Engine:
     step_fetches_batch = False
     # Keras fetches the batch before the step begins, and passes it to the step function.
     step_takes_batch = False
+    # The weights are in what Keras's step function returns, which is then put in `result`.
+    step_returns_state = False
+    result: Any = None
     # The call or variable with which the user caps the allocator.
     cap_setting: str | None = None
-
-    def note_result(self, result: object) -> None:
-        """Receive what Keras's step function has just returned."""
 
     def build(self) -> Build:
         """Describe the installed framework. Called only when the weights are on the CPU."""

@@ -21,6 +21,7 @@ SPARSE_SAMPLING_TICKS = 5
 # These calls are slow, and hold up the training thread's allocations while they run.
 _HISTORY_EVERY_S = 1.0
 _PROCESSES_EVERY_S = 2.0
+_SPARSE_PROCESSES_EVERY_S = 10.0
 _EARLY_PROCESS_READS = 6
 _MAX_HISTORY_DELAY_S = 0.3  # beyond the driver's period
 _FAILURES_TO_REPORT = 3  # in a row, since a driver's error may pass
@@ -96,13 +97,16 @@ class GpuReader:
         self._processes_read_at = -math.inf
         self._process_reads = 0
 
-    def read(self, *, just_published: bool = False) -> None:
-        """Take one reading. `just_published` says that the driver's utilization is brand new."""
+    def read(self, *, just_published: bool = False, sparse: bool = False) -> None:
+        """Take one reading. `just_published` says that the driver's utilization is brand new.
+
+        A `sparse` one relies on the driver's history for the time since the last.
+        """
         handle = self._handle
         if handle is None:
             return
-        util_pct = self._read_utilization(handle, just_published)
-        state = self._read_state(handle)
+        util_pct = self._read_utilization(handle, just_published, sparse)
+        state = self._read_state(handle, sparse)
         with_sensors = self._detailed or bool(state.throttle_reasons)
         with_clock = with_sensors or self._throttling.wants_clock(util_pct)
         clock_mhz = handle.clock_mhz() if with_clock else None
@@ -110,7 +114,7 @@ class GpuReader:
         is_slowed = self._throttling.add(state.throttle_reasons, clock_mhz, temperature_c, util_pct)
         power_w = handle.power_w() if self._detailed else None
         now = clock.now()
-        processes = self._read_processes(handle, now)
+        processes = self._read_processes(handle, now, sparse)
         activity = handle.activity() if self._detailed else Activity()
         self.latest = Reading(
             at=now,
@@ -148,11 +152,25 @@ class GpuReader:
     def wants_instants(self) -> bool:
         return self.gpu.instantaneous and not self.is_held_up
 
+    @property
+    def can_be_sparse(self) -> bool:
+        """Whether seldom readings would miss nothing. Throttling has no history."""
+        return self._has_fresh_history and not self._state.throttle_reasons
+
+    @property
+    def _has_fresh_history(self) -> bool:
+        series = self.utilization
+        if series.published_at is None:
+            return False
+        return self._history_read_at - series.published_at <= series.period + _MAX_HISTORY_DELAY_S
+
     def close(self) -> None:
         if self._handle:
             self._handle.close()
 
-    def _read_utilization(self, handle: GpuHandle, just_published: bool) -> float | None:
+    def _read_utilization(
+        self, handle: GpuHandle, just_published: bool, sparse: bool
+    ) -> float | None:
         """Adds to `utilization`, and returns the driver's latest figure."""
         pct = self._mean_of_instants() if self.gpu.instantaneous else handle.utilization_pct()
         if self.is_held_up:
@@ -162,13 +180,15 @@ class GpuReader:
         if self._doubts_zero:
             self._track_failures("utilization", worked=False)
             return None
-        if pct is not None:
-            self._polling_works = True
-            self.utilization.add_poll(now, pct, just_published or self.gpu.instantaneous)
-        if now - self._history_read_at >= _HISTORY_EVERY_S and not self.gpu.mig:
+        if (sparse or now - self._history_read_at >= _HISTORY_EVERY_S) and not self.gpu.mig:
             self._history_read_at = now
             samples = handle.utilization_history(self.utilization.period + _MAX_HISTORY_DELAY_S)
             self.utilization.add_history(samples)
+        if sparse and (self._has_fresh_history or pct == 0):
+            self.utilization.add_unpolled(now)
+        if pct is not None:
+            self._polling_works = True
+            self.utilization.add_poll(now, pct, just_published or self.gpu.instantaneous)
         if self._polling_works:
             worked = pct is not None
         else:
@@ -191,14 +211,14 @@ class GpuReader:
             return instants[-1].pct if instants else None
         return mean(instants)
 
-    def _read_state(self, handle: GpuHandle) -> _State:
+    def _read_state(self, handle: GpuHandle, sparse: bool) -> _State:
         """The bytes in use and the reasons for throttling.
 
         Each call takes the GIL anew, so after a while values that stand still are read less often.
         """
         self._ticks += 1
         settled = clock.now() > self._every_tick_until and not self._state_changed
-        if settled and self._ticks % SPARSE_SAMPLING_TICKS:
+        if settled and not sparse and self._ticks % SPARSE_SAMPLING_TICKS:
             return self._state
         memory = handle.memory()
         self._track_failures("memory", worked=memory is not None)
@@ -209,10 +229,10 @@ class GpuReader:
         self._state = state
         return state
 
-    def _read_processes(self, handle: GpuHandle, now: float) -> GpuProcesses | None:
+    def _read_processes(self, handle: GpuHandle, now: float, sparse: bool) -> GpuProcesses | None:
         """The GPU's processes, read anew if that is due."""
-        interval = _PROCESSES_EVERY_S
         shared = self._processes and self._processes.strangers
+        interval = _SPARSE_PROCESSES_EVERY_S if sparse and not shared else _PROCESSES_EVERY_S
         if shared and self._process_reads < _EARLY_PROCESS_READS:
             # The first read may have come before the driver had sampled any process.
             interval /= _EARLY_PROCESS_READS

@@ -26,6 +26,9 @@ _MIN_SLEEP_S = 0.02
 _MAX_PUBLICATION_AGE_S = 5.0  # an older one no longer tells when the next will come
 _INSTANTS_A_READING = 8
 _JITTER = 0.5  # of the time between two of them, either way
+_SPARSE_INTERVAL_S = 2.0  # a driver's history holds several times as much
+_SPARSE_FACTOR = 10  # or this many times the interval, if that is less
+_CATCH_UP_S = 0.05  # the history takes 1.5 ms to read
 
 
 class GpuSampler:
@@ -64,10 +67,14 @@ class GpuSampler:
         self.surveyed = Flag()  # set once `machine` is known, or never will be
         self.reading = Flag()  # set once the GPUs have been read for the first time
         self._finished = Flag()
+        self._is_sparse = False
+        self._has_read = Flag()
 
         # Written by the caller.
         self._devices: tuple[Device, ...] = ()
         self._stopped = False
+        self._may_be_sparse = False
+        self._asked_at = (-math.inf, -math.inf)  # the two latest times
         self._wake = Flag()
 
     def start(self) -> None:
@@ -77,6 +84,30 @@ class GpuSampler:
         """Read these devices from now on, as well as those that are read already."""
         self._devices = devices
         self._wake.set()
+
+    def set_sparse(self, sparse: bool) -> None:
+        """Lets the GPUs be read seldom, as long as their drivers keep a history."""
+        self._may_be_sparse = sparse
+        if self._is_sparse and not sparse:
+            self._wake.set()
+
+    def ask_for_reading(self) -> bool:
+        """Has sparse readings brought up to date. Returns whether they need it.
+
+        While it is called more often than they would come, readings are not sparse.
+        """
+        now = clock.now()
+        self._asked_at = (self._asked_at[1], now)
+        is_behind = self._is_sparse and now - self.known_until > self._interval
+        if is_behind:
+            self._has_read.clear()
+            self._wake.set()
+        return is_behind
+
+    def catch_up(self) -> None:
+        """Like `ask_for_reading`, and gives the driver a moment to answer."""
+        if self.ask_for_reading():
+            self._has_read.wait(_CATCH_UP_S)
 
     def stop(self) -> None:
         """End the thread. If it is stuck in a driver, it is left to end and clean up by itself."""
@@ -89,8 +120,16 @@ class GpuSampler:
     def recent_util_pct(self, seconds: float) -> float | None:
         """The GPUs' mean utilization over the last `seconds`. Any thread may call it."""
         now = clock.now()
-        series = [reader.utilization for reader in self.readers]
-        return mean(span for one in series for span in one.measured(now - seconds, now))
+        return self.util_pct(now - seconds, now)
+
+    def util_pct(self, start: float, end: float) -> float | None:
+        """The same between two times."""
+        return mean([span for r in self.readers for span in r.utilization.measured(start, end)])
+
+    @property
+    def known_until(self) -> float:
+        """The time up to which every GPU's utilization has been read."""
+        return min([reader.utilization.known_until for reader in self.readers], default=0.0)
 
     def used_bytes(self) -> int | None:
         """What the GPUs held at the latest reading, for all processes. Any thread may call it."""
@@ -126,11 +165,24 @@ class GpuSampler:
             self._read_gpus(backend, due)
             if not self._stopped:
                 self.other_gpus = others.read([reader.gpu for reader in self.readers])
-            due = self._next_publication()
-            delay = self._interval if due is None else max(due - clock.now(), 0)
+            self._is_sparse = self._can_be_sparse()
+            interval = self._sparse_interval if self._is_sparse else self._interval
+            due = self._next_publication(interval)
+            delay = interval if due is None else max(due - clock.now(), 0)
             gil.relax(self)
             if self._reads_instants():
                 delay = self._poll_instants()
+
+    @property
+    def _sparse_interval(self) -> float:
+        return max(min(_SPARSE_FACTOR * self._interval, _SPARSE_INTERVAL_S), self._interval)
+
+    def _can_be_sparse(self) -> bool:
+        """Power and the other sensors have no history, so `detailed` readings never are."""
+        is_asked_often = clock.now() - self._asked_at[0] < self._sparse_interval
+        if not self._may_be_sparse or self._detailed or is_asked_often:
+            return False
+        return all(reader.can_be_sparse for reader in self.readers)
 
     def _sleep(self, seconds: float | None) -> None:
         """Sleep unless woken. After oversleeping, ask for the GIL more urgently for one tick.
@@ -160,10 +212,12 @@ class GpuSampler:
         for reader in readers:
             on_time = due is not None and abs(clock.now() - due) < _ON_TIME_S
             if not self._stopped:
-                reader.read(just_published=on_time and reader is readers[0])
+                just_published = on_time and reader is readers[0]
+                reader.read(just_published=just_published, sparse=self._is_sparse)
         self.readers = readers
         self._on_read(readers)
         self.reading.set()
+        self._has_read.set()
 
     def _reads_instants(self) -> bool:
         return any(reader.wants_instants for reader in self.readers)
@@ -187,7 +241,7 @@ class GpuSampler:
             gil.relax(self)
         return last_gap_s
 
-    def _next_publication(self) -> float | None:
+    def _next_publication(self, interval: float) -> float | None:
         """When to poll next, so as to come just after the first GPU's driver has published.
 
         That halves the time at an epoch's end that has no reading yet. None if the driver's rhythm
@@ -201,8 +255,8 @@ class GpuSampler:
         period = series.period
         if published is None or now - published > _MAX_PUBLICATION_AGE_S:
             return None
-        if self._interval < 0.75 * period:
+        if interval < 0.75 * period:
             return None
-        earliest = now + max(self._interval - period, 0) + _MIN_SLEEP_S
+        earliest = now + max(interval - period, 0) + _MIN_SLEEP_S
         periods = math.ceil((earliest - published) / period)
         return published + periods * period + _AFTER_PUBLICATION_S

@@ -15,6 +15,7 @@ _MAX_SPANS = 3000  # ten minutes; windows take what they need long before that
 _BURST_PCT = 50  # a difference between two readings that means a burst began or ended
 _STALE_S = 1.0  # a reading says nothing of a time later than this, or than two polls
 _MAX_GUESS_BASIS_S = 10.0
+_MIN_KEPT_S = 3.0  # a history reaches back further than this
 
 
 class Span(NamedTuple):
@@ -70,6 +71,13 @@ class Utilization:
         if end > start:
             self._polls = _extended(self._polls, [Span(start, end, pct)])
 
+    def add_unpolled(self, at: float) -> None:
+        """Count as idle whatever a working history lacks, from the last poll up to one at `at`."""
+        start = self._polls[-1].end if self._polls else at
+        end = at - self.period
+        if start < end and at - start < _MIN_KEPT_S:
+            self._polls = (*self._polls[1 - _MAX_SPANS :], Span(start, end, 0))
+
     def add_span(self, span: Span) -> None:
         """Add a reading whose times are exact. It must follow the one before."""
         self._polls = (*self._polls[1 - _MAX_SPANS :], span)
@@ -77,7 +85,7 @@ class Utilization:
     @property
     def known_until(self) -> float:
         """The end of the newest reading, or 0 without one."""
-        return max((spans[-1].end for spans in (self._history, self._polls) if spans), default=0.0)
+        return max([span.end for span in self._history[-1:] + self._polls[-1:]], default=0.0)
 
     def measured(self, start: float, end: float) -> list[Span]:
         """The readings between two times, cut to fit. Times with no reading are left out."""
@@ -108,9 +116,11 @@ class Utilization:
 
 def mean(spans: Iterable[Span]) -> float | None:
     """The mean over time; None without a reading."""
-    weighted = [(span.end - span.start, span.pct) for span in spans]
-    seconds = sum(length for length, _ in weighted)
-    return sum(length * pct for length, pct in weighted) / seconds if seconds > 0 else None
+    seconds = weighted = 0.0
+    for start, end, pct in spans:
+        seconds += end - start
+        weighted += (end - start) * pct
+    return weighted / seconds if seconds > 0 else None
 
 
 def _guess_next(recent: Sequence[Span]) -> float:

@@ -7,6 +7,7 @@ from ..collectors.garbage import CollectionTimer
 from ..collectors.gpu import GpuAggregator
 from ..collectors.gpu_waits import GpuWaitTimer
 from ..collectors.host_ram import RamCollector
+from ..collectors.light_steps import LightSteps
 from ..collectors.loader import LoaderCollector
 from ..collectors.memory import MemoryCollector
 from ..collectors.memory_growth import GrowthReadings
@@ -66,6 +67,8 @@ class Collectors:
         self.phases = PhaseTimer(self.gpu_waits)
         self.take_phases = wrap(Part.STEP_TIMING, self.phases.take)
         self.steps = StepCounter(self.phases)
+        self.light_steps = LightSteps(self.steps, self.phases)
+        self.complete_window = wrap(Part.LIGHT_MODE, self.light_steps.complete)
         self._read_compiled = wrap(Part.COMPILES, engine.compiled)
         step_times = StepTimer(self.steps, self.phases, self._check_for_set_up)
         self.step_times = protect(Part.STEP_TIMING, step_times)
@@ -142,7 +145,7 @@ class Collectors:
 
     def _window_has_a_step(self) -> bool:
         """Whether a step has begun since the last window closed, which took the phases' times."""
-        phases = (own.in_step for own in self.steps.of.values())
+        phases = (self.phases.undivided, *(own.in_step for own in self.steps.of.values()))
         return any(phase is self.phases.current or phase.seconds for phase in phases)
 
     def _check_for_set_up(self, mode: Mode, batch: object) -> Compile | None:

@@ -50,8 +50,9 @@ class EpochMetrics:
         self._row_from = windows.closed_at
         self._interim_gap_s = min(options.report_interval, _FIRST_INTERIM_S)
 
-    def interim_is_due(self, now: float) -> bool:
-        return now - self._interim_from >= self._interim_gap_s
+    @property
+    def interim_due_at(self) -> float:
+        return self._interim_from + self._interim_gap_s
 
     def interim(self, epoch: int, batches: int, log: Callable[[str], None]) -> None:
         """Gives `log` a line and the loggers a row, for the time since the last.

@@ -51,6 +51,7 @@ class LiveReporter:
         self.run = recorder.run
         self.lock = recorder.lock
         self.failing: list[Finding] = []
+        self.holds_a_warning = False  # which has yet to settle
         self._recorder = recorder
         self._loggers = guard.protect(Part.LOGGERS, loggers)
         self._logged = logged
@@ -86,6 +87,7 @@ class LiveReporter:
         with self.lock:
             found = self._job.findings_to_log(self.own_findings(), now)
             settled = self._guard.run(Part.SETTLING, self._settled, found) or []
+            self.holds_a_warning = any(f.severity == "warning" for f in found if f not in settled)
             self._log_findings(settled)
             self._loggers.add_findings(settled)
 

@@ -12,8 +12,9 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from .._version import __version__
+from ..collectors.light_steps import LightSteps
 from ..collectors.outcome import UnknownError, end_entry
-from ..collectors.phases import PhaseContext
+from ..collectors.phases import Phase, PhaseContext
 from ..collectors.stalls import StallExemption
 from ..distributed.job import Job
 from ..distributed.job_rank import join
@@ -30,9 +31,10 @@ from ..reports.report import RunReport
 from ..runtime import clock
 from ..runtime.guard import Guard, Part
 from ..runtime.patches import Patches
-from ..runtime.sites import Sources
+from ..runtime.sites import Sources, innermost_code
 from .collectors import Collectors
 from .epochs import EpochMetrics
+from .light_mode import LightMode
 from .loggers import LoggerQueue, Loggers
 from .options import Options
 from .readings import Readings
@@ -44,7 +46,7 @@ from .tracing import StepTracing
 from .watcher import Watcher
 from .windows import Windows
 
-__all__ = ["PhaseContext", "RunMonitor", "UnknownError"]
+__all__ = ["LightSteps", "PhaseContext", "RunMonitor", "UnknownError"]
 
 _Result = TypeVar("_Result")
 
@@ -64,6 +66,8 @@ class RunMonitor:
             validation_begin(); ...; validation_end()
         metrics = epoch_end(); log_epoch()
         finish()
+
+    Once the run is steady, its training steps need only be counted: see `allow_light_mode`.
 
     No method raises, except an interrupt, and `FindingError` from those that say so.
 
@@ -133,12 +137,16 @@ class RunMonitor:
         self._readings = Readings(collectors, recorder)
         self._windows = Windows(collectors, recorder, job, self._started_at)
         self._tracing = StepTracing(collectors, self._windows, guard)
+        self._light_steps = collectors.light_steps
+        self._light_mode = LightMode(collectors, self._windows, self._tracing, recorder.run, guard)
+        self._patches.include(self._light_mode.step_patches)
         self._scheduler = Scheduler(
             options=options,
             collectors=collectors,
             readings=self._readings,
             windows=self._windows,
             tracing=self._tracing,
+            light_mode=self._light_mode,
             epochs=EpochMetrics(options, collectors, self._windows, recorder, job, self._loggers),
             reporter=self._reporter,
             job=job,
@@ -222,11 +230,13 @@ class RunMonitor:
     # Epochs.
 
     def epoch_begin(self, epoch: int) -> None:
+        self._light_mode.pause()
         self._scheduler.epoch_begin(epoch)
         self._steps.epoch_begin()
 
     def epoch_steps_are_over(self) -> None:
         """For an epoch that is closed only later, by when the user may have moved the model."""
+        self._light_mode.pause()
         self._scheduler.read_model_for_epoch()
 
     def epoch_end(self) -> Metrics:
@@ -263,6 +273,7 @@ class RunMonitor:
 
     def validation_begin(self) -> None:
         self.step_end()
+        self._light_mode.pause()
         self._scheduler.validation_begin()
         self._phases.set_mode("validation")
         self._pause_steps()
@@ -284,6 +295,7 @@ class RunMonitor:
 
     def trace_again(self) -> None:
         """Has the next traceable training step traced, as those so far may have had no work."""
+        self._light_mode.stop()
         self._tracing.schedule.trace_from(self._steps.done["train"])
         self._steps.routine = 0
 
@@ -291,6 +303,8 @@ class RunMonitor:
         """A step that does only part of the work, as in accumulation, is not `traceable`."""
         if self._open_step:
             self.step_end()
+        if self._light_steps.is_on:
+            self._light_mode.stop()
         self._open_step = mode
         self._steps.begin(mode)
         if self._steps.routine:
@@ -310,19 +324,57 @@ class RunMonitor:
         step = self._steps.end(mode, count)
         if step is None:  # it was routine
             return
-        if not self._collectors.suspensions.have_occurred():
+        is_ordinary = not self._collectors.suspensions.have_occurred() and (
             self._collectors.step_times.add(step, batch, tracing_s, self._tracing.own_excess_s)
+        )
         self._job.step_end()
-        self._scheduler.after_step(step, traced=tracing_s is not None)
+        self._scheduler.after_step(
+            step, traced=tracing_s is not None, is_ordinary=bool(is_ordinary)
+        )
         self._loggers.flush()
         self._raise_if_failing()
 
     def step_abandon(self) -> None:
         """Drops the open step, which found no batch to work on."""
         mode, self._open_step = self._open_step, None
+        self._light_mode.stop()
         self._tracing.end(failed=True)
         if mode:
             self._steps.abandon(mode)
+
+    # Light mode.
+
+    def allow_light_mode(self, fetch: Callable[..., object]) -> None:
+        """Says that the integration heeds `light_steps`. The function `fetch` gets its batches.
+
+        While they are on, it calls their `count` in place of `fetching`, `step_begin` and
+        `step_end`. A job's ranks time their collectives in each step, so they are never on there.
+        """
+        self._light_mode.is_allowed = not self._job.is_distributed
+        self._know_by_code(self._phases.phase("input"), fetch)
+
+    def rule_out_light_mode(self) -> None:
+        """Says that the loop has turned out to need its hooks in each step."""
+        self._light_mode.is_possible = False
+
+    def light_steps(self) -> LightSteps:
+        return self._light_steps
+
+    def step_patches(self) -> Patches:
+        """Returns a new set of patches, whose wrappers are suspended while light steps are on."""
+        patches = Patches()
+        self._light_mode.step_patches.include(patches)
+        return patches
+
+    def step_phase(self, kind: PhaseKind, name: str, function: object) -> PhaseContext:
+        """Like `phase`, for a function of each training step, which light steps do not time."""
+        context = self.phase(kind, name=name, code=function)
+        self._know_by_code(self._phases.phase(kind, name=name), function)
+        return context
+
+    def leave_light_mode(self) -> None:
+        """Call it when training steps stop, if the integration needs its patches for that."""
+        self._light_mode.stop()
 
     # Phases and inputs.
 
@@ -428,7 +480,9 @@ class RunMonitor:
         return self._scheduler.epoch is not None
 
     def in_phase(self) -> bool:
-        """Whether the training thread is within a context from `phase` or `fetching`."""
+        """Whether the training thread is within a phase from `phase` or `fetching`."""
+        if self._light_steps.is_on and self._phases.locate().kind != "step":
+            return True
         return self._phases.is_nested
 
     def mode(self) -> Mode:
@@ -441,7 +495,14 @@ class RunMonitor:
         """The batches of training so far, which are more than its steps if those are fused."""
         return self._steps.batches
 
+    def _know_by_code(self, phase: Phase, function: object) -> None:
+        if code := innermost_code(function):
+            self._phases.know_by_code(phase, code)
+        else:  # a pause in it could not be told from one in the step
+            self.rule_out_light_mode()
+
     def _pause_steps(self) -> None:
+        self._light_mode.pause()
         self._collectors.step_times.pause()
         self._steps.pause()
 
@@ -491,6 +552,7 @@ class RunMonitor:
         collectors = self._collectors
         stops: Sequence[Callable[[], None]] = (
             self._watcher.stop,
+            self._light_mode.stop,
             collectors.sampler.stop,
             collectors.estimator.close,
             collectors.garbage_hook.close,

@@ -11,6 +11,7 @@ from ..runtime.backoff import share_of
 from ..runtime.guard import Guard, Part
 from .collectors import Collectors
 from .epochs import EpochMetrics
+from .light_mode import LightMode
 from .options import Options
 from .readings import Readings
 from .reporter import LiveReporter
@@ -49,6 +50,7 @@ class Scheduler:
         readings: Readings,
         windows: Windows,
         tracing: StepTracing,
+        light_mode: LightMode,
         epochs: EpochMetrics,
         reporter: LiveReporter,
         job: SingleProcess,
@@ -63,6 +65,7 @@ class Scheduler:
         self._readings = readings
         self._windows = windows
         self._tracing = tracing
+        self._light_mode = light_mode
         self._epochs = epochs
         self._reporter = reporter
         self._run = reporter.run
@@ -90,7 +93,7 @@ class Scheduler:
         self.epoch = epoch
         self._epoch_first_batch = self._collectors.steps.batches
         self._growth.epoch_begin(self._done["train"])
-        self._tracing.schedule.epoch_begin(self._done["train"])
+        self._tracing.schedule.epoch_begin(self._done["train"], self._may_trace)
 
     def validation_begin(self) -> None:
         pipeline = self._run.pipelines.get("validation")
@@ -102,10 +105,13 @@ class Scheduler:
         if readings := self._growth.validation_end():
             self._reporter.record(readings)
 
-    def after_step(self, step: Step, traced: bool) -> None:
+    def after_step(self, step: Step, traced: bool, is_ordinary: bool) -> None:
         """Does what is due after a step that was not routine, and says how many next will be."""
         if step.mode == "train":
             self._tracing.after_step(step, traced)
+            if self._light_mode.after_step(step, is_ordinary):
+                self._growth.read_soon(self._done["train"] - 1)
+                self._has_news = True
         if traced or step.ended_at >= self._tick_at or step.number >= self._growth.due[step.mode]:
             self._has_news |= traced
             self._guard.run(Part.PERIODIC_CHECKS, self._do_what_is_due, step)
@@ -145,6 +151,7 @@ class Scheduler:
 
     def finish(self, failed: bool) -> None:
         """Takes the last readings. An epoch that an error has cut short gets a last row."""
+        self._light_mode.stop()
         self._readings.read_last()
         self.validation_end()
         # What follows a finished pass is only the monitor's own wait for other ranks.
@@ -153,14 +160,21 @@ class Scheduler:
         if failed and self.epoch is not None and self._batches_in_epoch():
             self._guard.run(Part.EPOCH_METRICS, self._log_interim, self.epoch)
 
+    @property
+    def _may_trace(self) -> bool:
+        return self._tracing.is_affordable or not self._light_mode.is_settled
+
     def _expect_routine_steps(self) -> None:
         if event := self._collectors.step_times.next_event():
             until_memory = self._growth.due["train"] - 1 - self._done["train"]
+            steps = min(self._tracing.steps_until_due("train"), until_memory)
             self._collectors.steps.expect_routine(
-                steps=min(self._tracing.steps_until_due("train"), until_memory),
-                until=min(self._tick_at, event[0]),
-                batches=event[1],
+                steps=steps, until=min(self._tick_at, event[0]), batches=event[1]
             )
+            if self._light_mode.is_settled:
+                check_at = self._windows.closed_at + self._check_gap_s()
+                due_at = min(self._epochs.interim_due_at, check_at)
+                self._light_mode.start_if_due(steps, until=max(due_at, self._tick_at))
 
     def _do_what_is_due(self, step: Step) -> None:
         if self._windows.warm_up:
@@ -190,7 +204,7 @@ class Scheduler:
         self._tick_at = now + min(gap_s, interval)
         self._collectors.memory.fold()
         self._has_news |= self._readings.read_news()
-        interim_is_due = self._epochs.interim_is_due(now)
+        interim_is_due = now >= self._epochs.interim_due_at
         was_suspended = self._collectors.suspensions.have_occurred()
         if interim_is_due or was_suspended or self._check_is_due(self._windows.closed_at):
             self._growth.read_soon(self._done["train"])
@@ -198,7 +212,8 @@ class Scheduler:
             self._has_news = True
         if interim_is_due and self.epoch is not None:
             self._readings.read_model()
-            self._tracing.schedule.interim(self._done["train"], elapsed_s)
+            if self._may_trace:
+                self._tracing.schedule.interim(self._done["train"], elapsed_s)
             self._log_interim(self.epoch)
 
     def _log_interim(self, epoch: int) -> None:
@@ -240,12 +255,8 @@ class Scheduler:
         return metrics
 
     def _close_window(self) -> None:
-        """Closes a window, and has the run looked at afresh if its step time has changed."""
-        window = self._windows.close()
-        if window.timed_steps >= LIMITS.min_steady_steps and not window.warm_up:
-            step_s = window.timed_s / window.timed_steps
-            if self._tracing.schedule.note_step_time(step_s, self._done["train"]):
-                self._collectors.stacks.restart()
+        self._light_mode.stop()
+        self._tracing.after_window(self._windows.close())
 
     def _run_rules(self, needs_first_line: bool = False, now: bool = False) -> None:
         """Runs the rules, which also logs the first line.
@@ -272,9 +283,12 @@ class Scheduler:
         return self._check_is_due(self._rules_ran_at)
 
     def _check_is_due(self, last_at: float) -> bool:
-        now = clock.now()
-        gap_s = share_of(now - self._steady_from, _CHECK_SHARE, _MIN_CHECK_S, _MAX_CHECK_S)
-        return now - last_at >= gap_s
+        return clock.now() - last_at >= self._check_gap_s()
+
+    def _check_gap_s(self) -> float:
+        if self._light_mode.is_settled and not self._reporter.holds_a_warning:
+            return _MAX_CHECK_S
+        return share_of(clock.now() - self._steady_from, _CHECK_SHARE, _MIN_CHECK_S, _MAX_CHECK_S)
 
 
 def _needs_every_sample(run: Run) -> bool:

@@ -4,9 +4,14 @@ from ..collectors.slow_steps import SlowSteps
 from ..collectors.steps import Step
 from ..collectors.trace_schedule import TraceSchedule
 from ..records.base import Mode
+from ..records.thresholds import LIMITS
+from ..records.timing import Window
+from ..runtime import clock
 from ..runtime.guard import Guard, Part
 from .collectors import Collectors
 from .windows import Windows
+
+_SETTLED_SHARE = 0.002  # of a settled run's time, for its scheduled traces
 
 
 class StepTracing:
@@ -19,6 +24,7 @@ class StepTracing:
         self.schedule = TraceSchedule()
         self.is_active = False
         self._slow_steps = SlowSteps()
+        self._affordable_at = 0.0
         self._is_aimed = False  # the latest traced step was, at a slow one
         self._recurring_work = 0  # as that step began
         self._ops = collectors.ops
@@ -28,6 +34,15 @@ class StepTracing:
         self._steps = collectors.steps
         self._windows = windows
         self._guard = guard
+
+    @property
+    def is_affordable(self) -> bool:
+        """Whether a settled run has gone on for long enough to pay for its latest trace."""
+        return clock.now() >= self._affordable_at
+
+    def make_affordable(self) -> None:
+        """The run has changed, so the next trace that is scheduled is worth its time."""
+        self._affordable_at = 0
 
     def steps_until_due(self, mode: Mode) -> float:
         """How many steps come before the next traced one."""
@@ -74,11 +89,21 @@ class StepTracing:
     def after_step(self, step: Step, traced: bool) -> None:
         """Learns which steps are slow, from a training step that was not routine."""
         excess_s = self._steps.of["train"].excess_s
+        if traced:
+            cost_s = step.seconds - (self._steps.of["train"].typical_s or 0)
+            self._affordable_at = step.ended_at + cost_s / _SETTLED_SHARE
         if traced and self._is_aimed:
             found = (self._ops.recurring_work() or 0) > self._recurring_work
             self._slow_steps.traced(step.number, step.seconds, found)
         elif step.is_slow and excess_s > 0 and self._tracer.follows_schedule:
             self._slow_steps.add(step.number, step.ended_at, excess_s)
+
+    def after_window(self, window: Window) -> None:
+        """Has the run looked at afresh if its step time has changed."""
+        if window.timed_steps >= LIMITS.min_steady_steps and not window.warm_up:
+            step_s = window.timed_s / window.timed_steps
+            if self.schedule.note_step_time(step_s, self._steps.done["train"]):
+                self._stacks.restart()
 
     def close(self) -> None:
         """Takes the tracer's hooks off, and records what it never saw."""

@@ -15,6 +15,7 @@ from .readings import Readings
 # Each waking takes the GIL, so after `DENSE_SAMPLING_S` there are fewer.
 _CHECK_EVERY_S = 0.2
 _LATER_CHECKS_S = 1.0
+_LIGHT_MEMORY_S = 5.0
 _NEARLY_DUE = 0.75
 _RECENT_S = 2.0
 _STOP_TIMEOUT_S = 2.0
@@ -47,6 +48,7 @@ class Watcher:
         self._memory_read_at = 0.0
         self._closely_until = clock.now() + DENSE_SAMPLING_S
         self._gpu_idles = True
+        self._rests = False  # steps are only counted, and the open one is no pause
         self._stop = Flag()
         self._thread = threading.Thread(target=self._run, name="utilcallbacks-watcher", daemon=True)
 
@@ -72,17 +74,24 @@ class Watcher:
         while not self._stop.is_set():
             due_at = self._do_what_is_due()
             suspensions.begin()
-            if self._samples_stacks:
+            if self._rests:
+                sampler.rest(self._collectors.steps.ended_at)
+            elif self._samples_stacks:
                 if clock.now() >= sampler.due_at:
                     sampler.sample(self._stop)
                 due_at = min(due_at, sampler.due_at)
             elif self._can_sample_stacks:
                 sampler.skip()
             suspensions.sleep(self._stop, due_at)
-            if self._samples_stacks and sampler.is_overdue and not self._stop.is_set():
+            is_overdue = self._samples_stacks and sampler.is_overdue
+            if is_overdue and not self._stop.is_set() and not self._may_rest():
                 sampler.sample(self._stop)
             if suspensions.end():
                 self._collectors.steps.note_other_work(clock.now())  # or it would be a stall
+
+    def _may_rest(self) -> bool:
+        light = self._collectors.light_steps
+        return light.is_on and not self._guard.run(Part.LIGHT_MODE, light.is_in_pause)
 
     @property
     def _samples_stacks(self) -> bool:
@@ -101,15 +110,22 @@ class Watcher:
         if now > self._closely_until:
             check_s = min(max(collectors.stalls.longest_gap_s, _CHECK_EVERY_S), _LATER_CHECKS_S)
             memory_s *= SPARSE_SAMPLING_TICKS
+        self._rests = self._may_rest()
+        if self._rests:
+            memory_s = max(memory_s, _LIGHT_MEMORY_S)
+        elif now - collectors.steps.ended_at > collectors.light_steps.pause_s:
+            collectors.sampler.ask_for_reading()  # the watchdog goes by the latest
         if now - self._memory_read_at >= memory_s * _NEARLY_DUE:
             self._memory_read_at = now
             collectors.memory.publish()
             collectors.ram.sample()
         if now - self._checked_at >= check_s * _NEARLY_DUE:
             self._checked_at = now
-            self._gpu_idles = bool(self._read_gpu_idles())
+            self._gpu_idles = self._rests or bool(self._read_gpu_idles())
             self._check()
-        if self._readings.has_workers:
+        if self._rests:
+            collectors.loader.rest()
+        elif self._readings.has_workers:
             collectors.loader.read_if_waiting(now)
         return min(self._memory_read_at + memory_s, self._checked_at + check_s)
 

@@ -41,13 +41,15 @@ class Windows:
         self._input_seen = False
 
     def close(self) -> Window:
-        """Ends the open window, and records it."""
+        """Ends the open window, and records it. Light mode has to be stopped first."""
+        self._collectors.sampler.catch_up()
         suspended_s = self._leave_out_suspensions()
         now = clock.now()
         window = self._take(now)
         if suspended_s:
             window = _without_timings(window, suspended_s)
             self._job.take_waits()
+        window = self._collectors.complete_window(window) or window
         self.closed_at = now
         self._epoch.add(window)
         self._interim.add(window)

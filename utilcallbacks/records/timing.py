@@ -137,3 +137,6 @@ class Window(Entry, frozen=True, tag="window"):
     suspended_s: float = 0  # the process stood still for this long, so the window has no timings
     util_is_estimate: bool = False  # all its utilization is from the stream, not from a driver
     util_held_up: bool = False  # a source of it has been given up, for calls that hold the GIL
+    # The part of `seconds` in which steps were only counted. Its share of `phases` and `stacks` is
+    # extrapolated from the steps that were measured in detail.
+    light_s: float = 0

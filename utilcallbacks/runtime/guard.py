@@ -28,6 +28,7 @@ class Part(str, Enum):
     LOOP_TIMING = "loop timing"
     INPUT_TIMING = "input timing"
     STEP_TIMING = "step timing"
+    LIGHT_MODE = "light mode"
     STACK_SAMPLING = "stack sampling"
     OP_TRACING = "op tracing"
     WATCHDOG = "the watchdog"

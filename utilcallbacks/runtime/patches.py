@@ -57,6 +57,15 @@ class Patches:
         """Undo `others` with these. They may also be undone sooner by themselves."""
         self._changes.append(others)
 
+    def suspend(self) -> None:
+        """Have this set's wrappers pass calls straight through, until `resume`."""
+        for change in self._changes:
+            change.suspend()
+
+    def resume(self) -> None:
+        for change in self._changes:
+            change.resume()
+
     def is_under(self, value: object) -> bool:
         """Whether `value` is one of this set's wrappers, or wraps one."""
         while value is not None and not any(value is change for change in self._changes):
@@ -83,6 +92,7 @@ class Wrapper(partial[Any]):
         self._owner = owner
         self._name = name
         self._undone = False
+        self._active: tuple[Any, ...] | None = (self.func, self.args, self.keywords)
         self._before = vars(owner).get(name, _ABSENT)
         if function := function_behind(self.__wrapped__):  # the class's own would show otherwise
             self.__doc__ = function.__doc__
@@ -90,12 +100,20 @@ class Wrapper(partial[Any]):
         self._cancel_in_child = undo_in_child(self.undo)
         vars(owner)[name] = self  # past `__setattr__`, which frameworks use for tracking
 
+    def suspend(self) -> None:
+        """Pass calls through, with no Python code of ours."""
+        self._become(self.__wrapped__, (), {})
+
+    def resume(self) -> None:
+        if self._active:
+            self._become(*self._active)
+
     def undo(self) -> None:
         """Put the original back. Under someone else's wrapper, stay and pass calls through."""
         self._undone = True
         self._cancel_in_child()
-        # This is the only way to change which function a `partial` calls.
-        self.__setstate__((self.__wrapped__, (), {}, vars(self)))
+        self._active = None
+        self.suspend()
         attributes = vars(self._owner)
         top = attributes.get(self._name)
         while isinstance(top, Wrapper) and top._undone:
@@ -104,6 +122,10 @@ class Wrapper(partial[Any]):
                 del attributes[self._name]
             else:
                 attributes[self._name] = top
+
+    def _become(self, function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        """This is the only way to change which function a `partial` calls."""
+        self.__setstate__((function, args, keywords, vars(self)))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
@@ -128,6 +150,12 @@ class _Cleanup:
     def __init__(self, callback: Callable[[], object]) -> None:
         self._callback = callback
         self._cancel_in_child = undo_in_child(self.undo)
+
+    def suspend(self) -> None:
+        """It stays in force."""
+
+    def resume(self) -> None:
+        pass
 
     def undo(self) -> None:
         self._callback()

@@ -115,6 +115,12 @@ class Sources:
         return self._ignores[filename]
 
 
+def innermost_code(function: object) -> CodeType | None:
+    """The code of a function itself, below any decorators."""
+    chain = _with_wrapped(function)
+    return chain[-1].__code__ if chain else None
+
+
 def _with_wrapped(function: object) -> list[FunctionType]:
     """A function, and then those that it wraps by `functools.wraps`."""
     chain: list[FunctionType] = []

@@ -27,6 +27,8 @@ class JaxEngine(keras_model.KerasEngine):
     """Answers for a Keras model whose backend is JAX."""
 
     name = "jax"
+    # That keeps nothing alive for longer: Keras holds the same objects until the next step.
+    step_returns_state = True
     cap_setting = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 
     def __init__(
@@ -38,19 +40,10 @@ class JaxEngine(keras_model.KerasEngine):
         optimizers: Sequence[Any] = (),
     ) -> None:
         super().__init__(model, task, sources, describe_input, optimizers)
-        self._result: Any = None
         self._placement: Placement | None = None
         self._cpu_layer: str | None = None  # the layer whose arrays pull the step to the CPU
         self._devices: list[Any] = []
         self._compiles = Compiles()
-
-    @override
-    def note_result(self, result: object) -> None:
-        """Keep the state that a step returned.
-
-        This keeps nothing alive for longer: Keras holds the same objects until the next step.
-        """
-        self._result = result
 
     @override
     def build(self) -> Build:
@@ -89,10 +82,10 @@ class JaxEngine(keras_model.KerasEngine):
 
         Keras empties the variables themselves for the length of an epoch.
         """
-        if self._result is None:
+        if self.result is None:
             return {}
         model = self._model
-        state = self._result[1]
+        state = self.result[1]
         if not (isinstance(state, tuple) and all(isinstance(part, list) for part in state)):
             return {}  # an older Keras's `predict` returns only the non-trainable variables
         groups = [model.trainable_variables, model.non_trainable_variables]
@@ -134,5 +127,5 @@ class JaxEngine(keras_model.KerasEngine):
 
     @override
     def close(self) -> None:
-        self._result = None
+        self.result = None
         self._compiles.close()

@@ -5,10 +5,12 @@ A hook at the end of a batch would turn async dispatch off for every callback, s
 
 import inspect
 import math
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import repeat
 from numbers import Integral
 from typing import Any
 
@@ -89,6 +91,7 @@ class KerasLoop:
         )
         self.sees_steps = False
         self.closes_epochs = False
+        self._light = self.run.light_steps()
         self._model = model
         self._task = task
         self._call = RunCall(None, None)
@@ -123,6 +126,7 @@ class KerasLoop:
         if call.frame is not None:
             self.run.finish_when(self._fit_has_returned)
             self.sees_steps = True
+            self.run.allow_light_mode(self._fetch)
             if self._task == "fit":
                 wrap(model, "evaluate", self._evaluate)
             wrap(model, "reset_metrics", guarded)
@@ -314,9 +318,11 @@ class KerasLoop:
 
     def _step(self, mode: Mode, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Runs around the model's step function."""
-        if self._in_step or self.is_in_other_run():
+        is_called_by_fit = sys._getframe(1) is self._call.frame
+        if self._in_step or (not is_called_by_fit and self.is_in_other_run()):
             return function(*args, **kwargs)
         run = self.run
+        light = self._light
         engine = self._engine
         data: Any = args[-1] if args else None
         try:
@@ -326,14 +332,16 @@ class KerasLoop:
                 self._stop_timing_input()
             takes_batch = engine.step_takes_batch or isinstance(data, list)
             self._batch = data if takes_batch else None
-            run.step_begin(mode, self._batch)
+            if not light.is_on:
+                run.step_begin(mode, self._batch)
             result = function(*args, **kwargs)
-            if run.is_running():
-                engine.note_result(result)
+            if engine.step_returns_state and (light.is_on or run.is_running()):
+                engine.result = result
             batch, self._batch = self._batch, None
             if batch is None and self._iterator is not None and mode == "train":
                 self._stop_timing_input()  # an older Keras fetches within the graph
-            run.step_end(batch, len(data) if isinstance(data, list) else self._batches_in_step)
+            end_step = light.count if light.is_on else run.step_end
+            end_step(batch, len(data) if isinstance(data, list) else self._batches_in_step)
         except BaseException as error:
             self._finish_if_uncaught(error)
             run.step_abandon()
@@ -359,8 +367,11 @@ class KerasLoop:
 
     def _fetch(self, get: Callable[[], Any]) -> Any:
         try:
-            with self._fetching:
+            if self._light.is_on and "train" not in self._cache_fills:
                 self._batch = batch = get()
+            else:
+                with self._fetching:
+                    self._batch = batch = get()
         except BaseException as error:
             self._finish_if_uncaught(error)
             raise
@@ -373,7 +384,7 @@ class KerasLoop:
             if self._task == "predict":
                 self.run.attempt(Part.INPUT_TIMING, self._time_fetches, batches)
             return batches
-        return _Batches(partial(self._fetch, batches.__next__))
+        return map(self._fetch, repeat(batches.__next__))
 
     def _evaluate(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Runs around `evaluate`. Only the fit's own validation passes the keyword below."""
@@ -409,16 +420,3 @@ class _Source:
 
     def __iter__(self) -> Iterator[Any]:
         return self._start(*self._args)
-
-
-class _Batches:
-    """An iterator that gets each batch from `fetch`."""
-
-    def __init__(self, fetch: Callable[[], Any]) -> None:
-        self._fetch = fetch
-
-    def __iter__(self) -> "_Batches":
-        return self
-
-    def __next__(self) -> Any:
-        return self._fetch()

@@ -53,6 +53,7 @@ def time_callbacks(
     `call_hook` runs around each hook. `our_keys` fills with the keys that the monitor adds to logs.
     """
     patches = run.patches()
+    step_patches = run.step_patches()
     for callback in callbacks:
         if isinstance(callback, MonitorBase) or not has(callback, "__dict__"):
             continue
@@ -64,8 +65,13 @@ def time_callbacks(
             validates = name.startswith("on_test_batch") and run.task == "fit"
             mode: Mode = "validation" if validates else "train"
             title = f"{type(callback).__name__}.{name}"
-            phase = run.phase(_kind(callback), mode, title, code=getattr(callback, name))
-            patches.wrap(callback, name, partial(call_hook, phase.around))
+            kind = _kind(callback)
+            hook = getattr(callback, name)
+            if "_batch_" in name and not validates:
+                step_patches.wrap(callback, name, run.step_phase(kind, title, hook).around)
+            else:
+                patches.wrap(callback, name, run.phase(kind, mode, title, code=hook).around)
+            patches.wrap(callback, name, call_hook)
 
 
 def _has_own_hook(callback: object, name: str) -> bool:
@@ -140,9 +146,11 @@ class _ProgressBar:
         self._callback = callback
         self._our_keys = our_keys
         self._open = False
+        self._stays_open = False
         self._lock = threading.RLock()  # its holder owns the terminal's last line
 
     def attach(self, run: RunMonitor, patches: Patches) -> None:
+        self._stays_open = stored(self._callback, "verbose") == 1
         draw, finish = _BAR_HOOKS[run.task]
         patches.wrap(self._callback, draw, self._draw)
         patches.wrap(self._callback, finish, self._finish)
@@ -151,7 +159,7 @@ class _ProgressBar:
     def _draw(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with self._lock:
             result = original(*args, **kwargs)
-            self._open = stored(self._callback, "verbose") == 1
+            self._open = self._stays_open
         return result
 
     def _finish(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

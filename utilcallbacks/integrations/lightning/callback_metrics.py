@@ -44,6 +44,10 @@ class CallbackMetrics:
             if is_a(watcher, "EarlyStopping") and hasattr(watcher, "_evaluate_stopping_criteria"):
                 patches.wrap(watcher, "_evaluate_stopping_criteria", _unless_missing)
 
+    @property
+    def needs_each_step(self) -> bool:
+        return bool(self._step_gaps)
+
     def before_step(self) -> None:
         if self._step_gaps:
             step = self._trainer.global_step + 1

@@ -8,6 +8,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from types import FrameType
 from typing import Any
 
 from ...distributed.torch import find_job
@@ -55,6 +56,8 @@ _STEP_HOOKS = (
     "on_save_checkpoint",
 )
 _BASES = ("Callback.", "ModelHooks.", "DataHooks.", "CheckpointHooks.", "LightningModule.")
+# A callback's hooks of these names run in each step of training.
+_EACH_STEP = ("on_train_batch_", "on_before_", "on_after_backward")
 _FIT_LOOP_METHODS = ("on_advance_start", "advance", "on_advance_end")
 _FETCHES = ("train_dataloader_next", "val_next", "test_next", "predict_next")
 
@@ -90,11 +93,15 @@ class LightningLoop:
         self.sees_steps = False
         self._trainer = trainer
         self._patches = self.run.patches()
+        self._step_patches = self.run.step_patches()
+        self._light = self.run.light_steps()
+        self._epoch_loop_frame: FrameType | None = None  # known to be this fit's, in light mode
         # A run inside the fit may use the same Trainer or profiler, and so passes our wrappers.
         self._is_in_other_run = call.is_in_other_run
         self._task = task
         self._loggers = TrainerLoggers(trainer, self.run)
         self._callback_metrics = CallbackMetrics(trainer, self.run)
+        self._saving = self.run.phase("checkpoint", name="save_checkpoint")
         self._batch: object = None
         self._began_early = False
 
@@ -102,7 +109,7 @@ class LightningLoop:
         """Patches the Trainer's profiler, loggers and logger connector until the run ends."""
         trainer = self._trainer
         wrap = self._patches.wrap
-        ProfilerHooks(self._context_of).attach(trainer.profiler, self._patches)
+        ProfilerHooks(self._context_of).attach(trainer.profiler, self._step_patches)
         for logger in trainer.loggers:
             kind = type(logger)
             phase = self.run.phase("logging", name=kind.__name__, code=kind.log_metrics)
@@ -118,6 +125,8 @@ class LightningLoop:
             self.run.send_to(self._loggers)
             self._loggers.attach(self._patches)
             self._callback_metrics.attach(self._patches)
+            if self.sees_steps and not self._callback_metrics.needs_each_step:
+                self._allow_light_mode()
         # In a spawned process Lightning calls no `on_exception`: it leaves that to the parent.
         for name in _FIT_LOOP_METHODS if is_spawned(trainer) else ():
             if hasattr(trainer.fit_loop, name):
@@ -150,8 +159,37 @@ class LightningLoop:
         skips_optimizer = accumulates and getattr(trainer.fit_loop, "_should_accumulate", bool)()
         run.step_begin(mode, batch, traceable=not skips_optimizer)
 
+    def _allow_light_mode(self) -> None:
+        """It suspends the profiler's hooks, so other wrappers see to what is not in each step."""
+        fit_loop = self._trainer.fit_loop
+        fetcher = getattr(fit_loop, "_data_fetcher", None)
+        val_loop = getattr(fit_loop.epoch_loop, "val_loop", None)
+        if fetcher is not None and hasattr(fit_loop, "advance") and hasattr(val_loop, "run"):
+            self._patches.wrap(fit_loop, "advance", self._around_epoch)
+            self._patches.wrap(val_loop, "run", self._before_validation)
+            self._patches.wrap(self._trainer, "save_checkpoint", self._save_checkpoint)
+            self.run.allow_light_mode(type(fetcher).__next__)
+
+    def _around_epoch(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._epoch_loop_frame = None
+            self.run.leave_light_mode()
+
+    def _before_validation(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.run.leave_light_mode()
+        return original(*args, **kwargs)
+
+    def _save_checkpoint(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self._saving if self._light.is_on else nullcontext():
+            return original(*args, **kwargs)
+
     def _on_batch_start(self, original: Any, batch: Any, *args: Any, **kwargs: Any) -> None:
         original(batch, *args, **kwargs)
+        if self._light.is_on:
+            self._batch = batch
+            return
         if self._is_in_other_run():
             return
         began_early, self._began_early = self._began_early, False
@@ -170,10 +208,14 @@ class LightningLoop:
 
     def _on_batch_end(self, original: Any) -> None:
         original()
-        if self._is_in_other_run():
-            return
+        is_light = self._light.is_on
+        if not is_light or sys._getframe(2) is not self._epoch_loop_frame:
+            if self._is_in_other_run():
+                return
+            self._epoch_loop_frame = sys._getframe(2) if is_light else None
         batch, self._batch = self._batch, None
-        self.run.step_end(batch)
+        end_step = self._light.count if is_light else self.run.step_end
+        end_step(batch)
 
     def _on_exception(self) -> None:
         if not self._is_in_other_run():
@@ -206,7 +248,7 @@ class LightningLoop:
         if hook in _FETCHES:
             return run.fetching()
         if hook == "save_checkpoint":
-            return run.phase("checkpoint", name="save_checkpoint")
+            return self._saving
         if hook == "batch_to_device":
             return run.phase("transfer", mode=None)
         owner = self._owner(owner_name)
@@ -215,14 +257,17 @@ class LightningLoop:
         if method is None or (function and function.__qualname__.startswith(_BASES)):
             return None
         if hook == "on_after_batch_transfer":  # augmentation on the device: the step begins here
-            self._patches.wrap(self._trainer.strategy, "batch_to_device", self._note_batch)
+            self._step_patches.wrap(self._trainer.strategy, "batch_to_device", self._note_batch)
             return _CallFirst(self._begin_early, run.phase("step", mode=None))
         if hook in _STEP_HOOKS and not is_a(owner, "Callback"):
             return None
         kind: PhaseKind = "checkpoint" if is_a(owner, "Checkpoint") else "callback"
+        title = f"{type(owner).__name__}.{hook}"
+        if hook.startswith(_EACH_STEP):
+            return run.step_phase(kind, title, function)
         within = hook.startswith(("on_validation_batch", "on_validation_epoch"))
         mode: Mode = "validation" if within and self._task == "fit" else "train"
-        return run.phase(kind, mode, f"{type(owner).__name__}.{hook}", function)
+        return run.phase(kind, mode, title, function)
 
     def _owner(self, name: str) -> object:
         """The module, data module or callback whose hook an action is. None for a monitor."""

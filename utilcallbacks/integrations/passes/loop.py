@@ -2,7 +2,9 @@
 
 import math
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -40,7 +42,9 @@ class PassLoop:
         self._run = run
         self._fetching = self._run.fetching()
         self._attempt = partial(self._run.attempt, Part.LOOP_TIMING)
+        self._light = run.light_steps()
         self._pid = os.getpid()
+        self._thread = threading.get_ident()
         self._leading: dict[Mode, Pass] = {}
         self._lengths: dict[Mode, int] = {}  # of the latest whole pass; `len` is the user's code
         self.passes_begun = 0
@@ -60,6 +64,7 @@ class PassLoop:
     def start(self) -> None:
         """May raise `FindingError`."""
         self._run.excuse_stalls_while(self._may_stand_still)
+        self._run.allow_light_mode(PassLoop.next)
         self._run.start()
 
     def new_pass(
@@ -76,30 +81,28 @@ class PassLoop:
 
     def next(self, current: Pass, batches: Iterator[Any]) -> Any:
         """Ends the open step, fetches a batch, and begins its step. May raise `FindingError`."""
-        self._raise_held_failure()
-        if not self._is_watched():
-            return next(batches)
-        if current is not self._in_step and not self._take_lead(current):
-            with self._fetching:
+        light = self._light
+        is_ours = threading.get_ident() == self._thread and os.getpid() == self._pid
+        if is_ours and light.is_on and current is self._in_step:
+            self._in_step = None
+            light.count(self._batch)
+            self._batch = None
+        elif not (is_ours and self._make_way_for(current)):
+            with nullcontext() if light.is_on or not self._is_watched() else self._fetching:
                 return next(batches)
-        if current is self._in_step and current.mode == "train":
-            if current.batches == 1 and self._read_ahead.expects_work and self._only_evaluated():
-                self._turn_into_validation(current)
-            else:
-                self._note_read_ahead(current)
-        self._end_step()
-        guessed_validation = current.mode == "validation" and not current.validation
-        if guessed_validation and self._guessed_wrong():
-            self._end_validation()
-            self._begin_pass(current, "train")
         try:
-            with self._fetching:
+            with nullcontext() if light.is_on else self._fetching:
                 batch = next(batches)
         except StopIteration:
             self._run_out(current)
             raise
         current.batches += 1
-        self._begin_step(current, batch)
+        if light.is_on:
+            self._before_step(current, batch)
+            self._in_step = current
+            self._batch = batch
+        else:
+            self._begin_step(current, batch)
         return batch
 
     def leave(self, left: Pass) -> None:
@@ -170,6 +173,25 @@ class PassLoop:
             failure, self._failure = self._failure, None
             raise failure
 
+    def _make_way_for(self, current: Pass) -> bool:
+        """Ends the open step. Returns whether this pass's next batch begins one."""
+        self._raise_held_failure()
+        if not self._is_watched() or (
+            current is not self._in_step and not self._take_lead(current)
+        ):
+            return False
+        if current is self._in_step and current.mode == "train":
+            if current.batches == 1 and self._read_ahead.expects_work and self._only_evaluated():
+                self._turn_into_validation(current)
+            else:
+                self._note_read_ahead(current)
+        self._end_step()
+        guessed_validation = current.mode == "validation" and not current.validation
+        if guessed_validation and self._guessed_wrong():
+            self._end_validation()
+            self._begin_pass(current, "train")
+        return True
+
     def _take_lead(self, current: Pass) -> bool:
         """Makes this the leading pass of its mode, unless it runs beside that one."""
         mode = current.mode
@@ -233,6 +255,8 @@ class PassLoop:
                 self._run.step_abandon()
             ahead.idle += 1
             return
+        if ahead.idle:  # not every fetch begins a step
+            self._run.rule_out_light_mode()
         if ahead.idle and not ahead.has_worked:
             self._run.trace_again()
         per_step = ahead.per_step
@@ -256,7 +280,8 @@ class PassLoop:
         batch, self._batch = self._batch, None
         if current is not None:
             self._after_step(current)
-            self._run.step_end(batch)
+            end_step = self._light.count if self._light.is_on else self._run.step_end
+            end_step(batch)
 
     def _cut_step_short(self) -> None:
         """Ends the step at a `break`. One that came before any work is no step."""

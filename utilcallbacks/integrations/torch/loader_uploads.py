@@ -22,7 +22,7 @@ _CALLS: tuple[tuple[str, str, PhaseKind], ...] = (
 
 def time_loader_uploads(run: RunMonitor) -> None:
     """Counts each of those calls as its phase, until the fit ends."""
-    patches = run.patches()
+    patches = run.step_patches()
     for module_name, name, kind in _CALLS:
         module = sys.modules.get(module_name)
         if hasattr(module, name):

@@ -148,7 +148,8 @@ class HandLoop(PassLoop):
 
     @override
     def _before_step(self, current: Pass, batch: object) -> None:
-        self._attempt(self._transfers.watch, batch, current.batches == 1)
+        if not self._light.is_on:
+            self._attempt(self._transfers.watch, batch, current.batches == 1)
         self._graph_nodes = graph_nodes()
         self._has_updated_in_step = False
 

@@ -1,6 +1,7 @@
 """Every use of torch's private API that following a loop needs."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,11 +13,8 @@ SAVE_INTERNALS = (("torch.serialization", "_save"), ("torch.serialization", "_le
 # What `torch.utils.swap_tensors` calls on each tensor before it swaps their attributes.
 BEFORE_SWAP = "_use_count"
 
-
-def graph_nodes() -> int | None:
-    """How many autograd nodes this thread has made."""
-    count = getattr(torch.autograd, "_get_sequence_nr", None)
-    return None if count is None else int(count())
+# How many autograd nodes this thread has made.
+graph_nodes: Callable[[], int | None] = getattr(torch.autograd, "_get_sequence_nr", lambda: None)
 
 
 def writes(tensor: Any) -> int:

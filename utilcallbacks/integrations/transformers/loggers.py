@@ -25,10 +25,10 @@ class TrainerLoggers(Loggers):
         self._run = run
         self._tokens = 0  # since the last row
         self._row: Metrics = {}
-        self._is_due = False
+        # Every rank logs between steps. What a subclass logs elsewhere may be of one rank alone.
+        self.is_due = False
 
     def attach(self, patches: Patches) -> None:
-        patches.wrap(self._call.trainer, "_maybe_log_save_evaluate", self._between_steps)
         patches.wrap(self._call.trainer, "log", self._log)
         for callback in self._call.trainer.callback_handler.callbacks:
             if isinstance(callback, ProgressCallback | PrinterCallback):
@@ -52,17 +52,9 @@ class TrainerLoggers(Loggers):
                 part = f"logging text to {type(callback).__name__}"
                 self._run.attempt(part, _write_text, callback, key, text, self.step())
 
-    def _between_steps(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Every rank logs here. What a subclass logs elsewhere may be of one rank alone."""
-        self._is_due = True
-        try:
-            return original(*args, **kwargs)
-        finally:
-            self._is_due = False
-
     def _log(self, original: Callable[..., Any], /, logs: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._is_due and "loss" in logs:
-            self._is_due = False
+        if self.is_due and "loss" in logs:
+            self.is_due = False
             tokens, self._tokens = self._tokens, 0
             metrics = self._run.metrics_since_last_row(tokens).items()
             # An integration warns of None, and NaN is not valid in a checkpoint's JSON.

@@ -35,6 +35,8 @@ _OUTERMOST = (
     "prediction_step",
     "compute_metrics",
 )
+# In training, these are called in each step.
+_EACH_STEP = ("_maybe_log_save_evaluate", "get_batch_samples", "training_step")
 _LAST_EVENT = {"fit": "on_train_end", "evaluate": "on_evaluate", "predict": "on_predict"}
 
 
@@ -58,6 +60,8 @@ class TrainerLoop:
             find_job=lambda: find_job(engine.modules, engine.current_device) if in_job else None,
         )
         self._patches = self.run.patches()
+        self._step_patches = self.run.step_patches()
+        self._light = self.run.light_steps()
         self._loggers = TrainerLoggers(call, self.run)
         self._batch: object = None  # of the open step
         self._epoch = int(trainer.state.epoch or 0)  # the next one
@@ -76,7 +80,7 @@ class TrainerLoop:
         wrap = self._patches.wrap
         run.finish_when(self.call.is_over)
         run.excuse_stalls_while(self._finishes_no_step)
-        wrap(handler, "call_event", self._call_event)
+        self._step_patches.wrap(handler, "call_event", self._call_event)
         wrap(trainer, "prediction_step", self._prediction_step)
         time_loader_uploads(run)
         time_hooks(handler.callbacks, run, self._patches)
@@ -85,10 +89,13 @@ class TrainerLoop:
             wrap(trainer, "compute_metrics", phase.around)
         if self.call.task == "fit":
             self._attach_to_training(adds_metrics)
-        wrap(handler, "call_event", self._finish_on_error)
+        # In light mode, the wrapper of a whole epoch is enough.
+        in_each_step = self._step_patches if hasattr(trainer, "_run_epoch") else self._patches
+        in_each_step.wrap(handler, "call_event", self._finish_on_error)
         for name in _OUTERMOST:
             if getattr(trainer, name, None) is not None:
-                wrap(trainer, name, self._finish_on_error)
+                patches = in_each_step if name in _EACH_STEP else self._patches
+                patches.wrap(trainer, name, self._finish_on_error)
 
     def start(self) -> None:
         """Starts the run. That of `evaluate` or `predict` starts after their first batch."""
@@ -121,7 +128,9 @@ class TrainerLoop:
         if adds_metrics:
             self._loggers.attach(self._patches)
         run.send_to(self._loggers)
-        wrap(trainer, "get_batch_samples", self._get_batch_samples)
+        run.allow_light_mode(trainer.get_batch_samples)
+        self._step_patches.wrap(trainer, "get_batch_samples", self._get_batch_samples)
+        wrap(trainer.callback_handler, "on_epoch_end", self._on_epoch_end)
         wrap(trainer, "training_step", self._training_step)
         wrap(trainer, "_maybe_log_save_evaluate", self._log_save_evaluate)
         wrap(trainer, "evaluate", self._evaluate)
@@ -192,20 +201,39 @@ class TrainerLoop:
     def _training_step(
         self, original: _Method, /, model: Any, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        if self._light.is_on and self._batch is not None:  # that one only accumulated
+            self._light.count(self._batch)
         self._is_resuming = False
         self._batch = inputs
         self._loggers.count_tokens(inputs)
-        self.run.step_begin("train", inputs, traceable=self.call.trainer.accelerator.sync_gradients)
+        if not self._light.is_on:
+            traceable = self.call.trainer.accelerator.sync_gradients
+            self.run.step_begin("train", inputs, traceable)
         return original(model, inputs, *args, **kwargs)
 
     def _log_save_evaluate(self, original: _Method, /, *args: Any, **kwargs: Any) -> Any:
         """An epoch includes the evaluation and the checkpoint that follow it."""
-        result = original(*args, **kwargs)
+        if self._light.is_on and self._batch is not None:  # no event has ended the step
+            batch, self._batch = self._batch, None
+            self._light.count(batch)
+        self._loggers.is_due = True
+        try:
+            result = original(*args, **kwargs)
+        finally:
+            self._loggers.is_due = False
         if self._epoch_is_over:
             self._epoch_is_over = False
             self.run.epoch_end()
             self.run.log_epoch()
         return result
+
+    def _on_epoch_end(self, original: _Method, /, *args: Any, **kwargs: Any) -> Any:
+        """Leaves light mode, so that the event is seen."""
+        if self._light.is_on and self._batch is not None:
+            self._light.count(self._batch)
+            self._batch = None
+        self.run.leave_light_mode()
+        return original(*args, **kwargs)
 
     # Evaluation.
 

@@ -1,0 +1,3 @@
+"""Light mode for Keras on JAX."""
+
+from tests.integration.keras_light import *  # noqa: F403
