@@ -17,6 +17,6 @@ def installed(names: tuple[str, ...], adapter: str, extra: str) -> list[ModuleTy
         return modules
     raise type(errors[0])(
         f"utilcallbacks.{adapter} could not import {names[0]} ({errors[0]}). "
-        f'Install it with: pip install "utilcallbacks[{extra}]"',
+        f'Install it, or in a clone of utilcallbacks run: pip install ".[{extra}]"',
         name=errors[0].name,
     ) from errors[0]

@@ -151,7 +151,7 @@ def _check_header(file: Path, number: int, line: str) -> None:
         if _is_newer(header.version):
             raise RecordError(
                 f"{file} has a newer format, version {excerpt(header.version)}; utilcallbacks "
-                f"{__version__} reads version {FORMAT_VERSION}. Run: pip install -U utilcallbacks"
+                f"{__version__} reads version {FORMAT_VERSION}. Upgrade utilcallbacks to read it."
             )
     elif line in ("{", "[") or line.startswith("[{"):
         raise NotARecordError(

@@ -52,7 +52,7 @@ def test_an_example_and_every_command(source, tmp_path):
     assert "None of torch" in shell("utilcallbacks doctor").stdout
     ran = shell("utilcallbacks run --output-dir plain -- sh -c 'exit 3'", [3])
     assert "Placement was not seen" in ran.stderr
-    assert "[report]" in shell("utilcallbacks report plain --html page.html", [2]).stderr
+    assert "plotly" in shell("utilcallbacks report plain --html page.html", [2]).stderr
 
     # The very torch of this environment, which its package index is known to have.
     torch = importlib.metadata.version("torch").partition("+")[0]

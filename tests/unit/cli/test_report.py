@@ -81,7 +81,7 @@ def test_each_failure_is_one_line_that_names_its_cause(record, tmp_path, capsys,
     assert "empty.jsonl is empty" in error(save(tmp_path / "empty.jsonl", b""))
     assert f"cannot write {tmp_path}" in error(record, "--html", tmp_path)
     monkeypatch.setitem(sys.modules, "jinja2", None)
-    assert "pip install 'utilcallbacks[report]'" in error(record, "--html", tmp_path / "page.html")
+    assert "pip install plotly jinja2" in error(record, "--html", tmp_path / "page.html")
     assert not (tmp_path / "page.html").exists()
 
 

@@ -122,7 +122,7 @@ REFUSED = {
     "newer": (WHOLE.replace(b'"version":1', b'"version":2'), "newer format, version 2"),
     "newer, in another shape": (
         b'{"kind":["header"],"version":"3.1","run_id":5,"format":"utilcallbacks"}\n\x00\x01',
-        "newer format, version 3.1.*pip install -U",
+        "newer format, version 3.1.*Upgrade utilcallbacks",
     ),
     "version 0": (WHOLE.replace(b'"version":1', b'"version":0'), "line 1: damaged"),
     "cut in its first line": (LINES[0][:70], "line 1: damaged .it is cut short"),

@@ -177,4 +177,4 @@ def test_a_notebook_needs_no_extra_and_the_page_says_how_to_get_it(tmp_path):
     done = subprocess.run([sys.executable, "-c", script, file], capture_output=True, text=True)
     assert SVD.text in done.stdout
     assert "<script" not in done.stdout
-    assert "pip install 'utilcallbacks[report]'" in done.stderr.splitlines()[-1]
+    assert "pip install plotly jinja2" in done.stderr.splitlines()[-1]

@@ -69,7 +69,7 @@ def page(report: RunReport) -> str:
         from plotly.offline import get_plotlyjs
     except ImportError as error:
         raise MissingExtraError(
-            "The HTML report needs Plotly and Jinja2: pip install 'utilcallbacks[report]'"
+            "The HTML report needs Plotly and Jinja2: pip install plotly jinja2"
         ) from error
     environment = jinja2.Environment(
         autoescape=True,
