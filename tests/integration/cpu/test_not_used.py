@@ -128,11 +128,16 @@ def test_a_driver_that_is_too_old(cuda_build, nvml):
     assert_not_used(with_lightning(), "driver-too-old", says)
 
 
-@pytest.mark.parametrize("bus", [["NVIDIA"], []])
-def test_a_container_with_no_gpu_devices(bus, cuda_build, nvml, monkeypatch, tmp_path):
-    stage(monkeypatch, tmp_path, container=True, bus=bus)
+def test_a_container_with_no_gpu_devices(cuda_build, nvml, monkeypatch, tmp_path):
+    stage(monkeypatch, tmp_path, container=True, bus=["NVIDIA"])
     nvml.put("fail.nvmlInitWithFlags", NO_LIBRARY)
     assert_not_used(with_lightning(), "no-container-access", ["--gpus all"], ["install", "driver"])
+
+
+def test_a_cuda_image_on_a_host_with_no_gpu(cuda_build, nvml, monkeypatch, tmp_path):
+    stage(monkeypatch, tmp_path, container=True)
+    nvml.put("fail.nvmlInitWithFlags", NO_LIBRARY)
+    assert_not_used(with_lightning(), "no-gpu")
 
 
 def test_a_container_with_a_cpu_build_on_a_host_with_no_gpu(nvml, monkeypatch, tmp_path):
