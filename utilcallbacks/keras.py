@@ -3,7 +3,7 @@
 import os
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -154,11 +154,6 @@ class GPUMonitor(MonitorBase["KerasLoop"], Callback):
             _begin_epoch(loop, epoch)
 
     @override
-    def on_train_batch_begin(self, batch: int, logs: _Logs = None) -> None:
-        if self._loop and not self._loop.sees_steps and (loop := self._own_loop()):
-            loop.run.step_begin("train")
-
-    @override
     def on_test_begin(self, logs: _Logs = None) -> None:
         if not self._begin_pass("evaluate") and (loop := self._own_fit()):
             loop.run.attempt(Part.LOOP_TIMING, loop.validation_begin)
@@ -194,8 +189,15 @@ class GPUMonitor(MonitorBase["KerasLoop"], Callback):
     def _begin(self, task: "Task", model: "Model") -> "KerasLoop | None":
         if loop := self._begin_run(partial(_follow, model, task)):
             loop.run.attempt(Part.LOOP_TIMING, loop.attach, self)
+            if not loop.sees_steps:
+                loop.run.patches().wrap(self, "on_train_batch_begin", self._begin_step)
             loop.run.start()
         return loop
+
+    def _begin_step(self, hook: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        if loop := self._own_loop():
+            loop.run.step_begin("train")
+        hook(*args, **kwargs)
 
     def _begin_pass(self, task: "Task") -> bool:
         """Begins the run of an `evaluate` or `predict`, unless it is part of another."""

@@ -20,12 +20,6 @@ def highest(*values: _Number | None) -> _Number | None:
     return max([value for value in values if value is not None], default=None)
 
 
-def _mean_age_s(*stacks: StackTime) -> float:
-    """The `age_s` of these samples together."""
-    seconds = sum(stack.seconds for stack in stacks)
-    return sum(stack.age_s * stack.seconds for stack in stacks) / seconds if seconds else 0
-
-
 @dataclass
 class StepCounts:
     """Counts and times of steps, validations and compiles. Fields mean what they do in `Window`."""
@@ -145,17 +139,20 @@ class Totals(StepCounts):
         self.phases[key] = new
 
     def _add_stack(self, new: StackTime) -> None:
-        if _place(new) not in self.stacks and len(self.stacks) >= _MAX_STACKS:
+        place = _place(new)
+        if place not in self.stacks and len(self.stacks) >= _MAX_STACKS:
             self._forget_a_stack()
-        if old := self.stacks.get(_place(new)):
+        if old := self.stacks.get(place):
+            seconds = old.seconds + new.seconds
+            weighted_age = old.age_s * old.seconds + new.age_s * new.seconds
             new = replace(
                 new,
-                seconds=old.seconds + new.seconds,
+                seconds=seconds,
                 idle_s=old.idle_s + new.idle_s,
                 visits=old.visits + new.visits,
-                age_s=_mean_age_s(old, new),
+                age_s=weighted_age / seconds if seconds else 0,
             )
-        self.stacks[_place(new)] = new
+        self.stacks[place] = new
 
     def _forget_a_stack(self) -> None:
         """Drop the lines of the rarest stack, so that a fault that begins late finds room."""

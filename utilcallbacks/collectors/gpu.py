@@ -21,6 +21,7 @@ from .step_times import Pause
 _SETTLED_AFTER_S = 3.0  # by then the driver's history has replaced the polled readings
 _MAX_MOMENTS = 30
 _MIN_MOMENT_S = 0.19
+_MIN_SPARSE_MOMENT_S = 1.0
 _MAX_SUSPENSIONS = 16  # the latest; windows are done with one within a minute
 _SILENT_AFTER_S = 60.0  # a GPU that has not reported for this long holds no window back
 _MAX_READING_S = 2.0
@@ -152,7 +153,7 @@ class GpuAggregator:
     def _busy(self, reader: GpuReader, start: float, end: float) -> tuple[float, float]:
         """The seconds that were measured between two times, and how many of them were busy."""
         spans = self._measured(reader, start, end)
-        seconds = sum(span.end - span.start for span in spans)
+        seconds = sum([span.end - span.start for span in spans])
         return seconds, seconds * (mean(spans) or 0) / 100
 
     def _steady_use(self, reader: GpuReader, start: float, end: float) -> tuple[float, float]:
@@ -225,7 +226,8 @@ class GpuAggregator:
         """The points of the report's chart, up to `end`."""
         start = self._charted_to
         readers = self._sampler.readers
-        count = min(int((end - start) / _MIN_MOMENT_S), _MAX_MOMENTS)
+        shortest_s = _MIN_SPARSE_MOMENT_S if self._sampler.is_sparse else _MIN_MOMENT_S
+        count = min(int((end - start) / shortest_s), _MAX_MOMENTS)
         peak = highest(peak, self._uncharted_peak)
         self._uncharted_peak = None
         if not count or not readers:
@@ -236,7 +238,7 @@ class GpuAggregator:
         series = [self._series(reader) for reader in readers]
         moments = []
         for first in (start + index * width for index in range(count)):
-            util = mean(span for one in series for span in one.measured(first, first + width))
+            util = mean([span for one in series for span in one.measured(first, first + width)])
             nearest = [
                 _nearest(taken, first + width) or r.latest
                 for r, taken in zip(readers, readings, strict=True)
@@ -260,7 +262,9 @@ def _drain(reader: GpuReader) -> list[Reading]:
 def _nearest(readings: list[Reading], at: float) -> Reading | None:
     after = bisect(readings, at, key=attrgetter("at"))
     around = readings[max(after - 1, 0) : after + 1]
-    return min(around, key=lambda reading: abs(reading.at - at), default=None)
+    if len(around) < 2:
+        return around[0] if around else None
+    return around[0] if at - around[0].at <= around[1].at - at else around[1]
 
 
 def _mean_clock_mhz(readings: list[Reading]) -> int | None:

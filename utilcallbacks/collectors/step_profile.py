@@ -27,6 +27,8 @@ class StepProfile:
         self._keys = keys
         self._totals = Totals()
         self._burst = Totals()
+        self._phases: list[PhaseTime] = []  # these two are what recurs of `_totals`
+        self._stacks: list[StackTime] = []
         self._shifts: deque[tuple[float, dict[object, float]]] = deque(maxlen=_COMPARED_BURSTS)
 
     def add(self, window: Window) -> None:
@@ -52,6 +54,8 @@ class StepProfile:
             shift.subtract({key: scale * p.seconds for key, p in self._totals.phases.items()})
             self._shifts.append((burst.seconds, dict(shift)))
         self._totals.add(burst.as_window())
+        self._phases = [_without_longest(phase) for phase in self._totals.phases.values()]
+        self._stacks = _recurring_stacks(self._totals)
         return self._totals.steps > 0 and self._totals.seconds > 0 and not self._has_shifted()
 
     def seconds_for(self, batches: int) -> float:
@@ -60,17 +64,17 @@ class StepProfile:
     def stand_in(self, batches: int, seconds: float) -> Window:
         """The phases and samples of steps that took `seconds`, if they were like the profile's."""
         totals = self._totals
-        phases = [_without_longest(phase) for phase in totals.phases.values()]
+        phases = self._phases
+        stacks = self._stacks
         by_time = seconds / sum(phase.seconds for phase in phases)
         by_steps = batches / totals.steps
-        stacks = _recurring_stacks(totals)
-        sampled_s = sum(stack.seconds for stack in stacks) + totals.unsampled_s
+        sampled_s = sum([stack.seconds for stack in stacks]) + totals.unsampled_s
         by_samples = seconds / sampled_s if sampled_s else 0
         return Window(
             end_s=0,
             seconds=seconds,
             phases=tuple(_scaled_phase(phase, by_time, by_steps) for phase in phases),
-            stacks=tuple(_scaled_stack(stack, by_samples) for stack in stacks),
+            stacks=tuple([_scaled_stack(stack, by_samples) for stack in stacks]),
             unsampled_s=round(totals.unsampled_s * by_samples, 4),
         )
 
@@ -100,7 +104,9 @@ def _recurring_stacks(totals: Totals) -> list[StackTime]:
     stacks = [s for s in totals.stacks.values() if s.visits > 1 or s.seconds < one_off_s]
     stacks.sort(key=lambda stack: -stack.seconds)
     rest = (replace(s, sites=(), library=None, inside=None) for s in stacks[MAX_PLACES:])
-    return [*stacks[:MAX_PLACES], *rest]
+    merged = Totals()
+    merged.add(Window(end_s=0, seconds=0, stacks=(*stacks[:MAX_PLACES], *rest)))
+    return list(merged.stacks.values())
 
 
 def _scaled_phase(phase: PhaseTime, by_time: float, by_steps: float) -> PhaseTime:

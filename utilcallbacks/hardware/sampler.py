@@ -67,7 +67,7 @@ class GpuSampler:
         self.surveyed = Flag()  # set once `machine` is known, or never will be
         self.reading = Flag()  # set once the GPUs have been read for the first time
         self._finished = Flag()
-        self._is_sparse = False
+        self.is_sparse = False
         self._has_read = Flag()
 
         # Written by the caller.
@@ -88,7 +88,7 @@ class GpuSampler:
     def set_sparse(self, sparse: bool) -> None:
         """Lets the GPUs be read seldom, as long as their drivers keep a history."""
         self._may_be_sparse = sparse
-        if self._is_sparse and not sparse:
+        if self.is_sparse and not sparse:
             self._wake.set()
 
     def ask_for_reading(self) -> bool:
@@ -98,7 +98,7 @@ class GpuSampler:
         """
         now = clock.now()
         self._asked_at = (self._asked_at[1], now)
-        is_behind = self._is_sparse and now - self.known_until > self._interval
+        is_behind = self.is_sparse and now - self.known_until > self._interval
         if is_behind:
             self._has_read.clear()
             self._wake.set()
@@ -165,8 +165,8 @@ class GpuSampler:
             self._read_gpus(backend, due)
             if not self._stopped:
                 self.other_gpus = others.read([reader.gpu for reader in self.readers])
-            self._is_sparse = self._can_be_sparse()
-            interval = self._sparse_interval if self._is_sparse else self._interval
+            self.is_sparse = self._can_be_sparse()
+            interval = self._sparse_interval if self.is_sparse else self._interval
             due = self._next_publication(interval)
             delay = interval if due is None else max(due - clock.now(), 0)
             gil.relax(self)
@@ -213,7 +213,7 @@ class GpuSampler:
             on_time = due is not None and abs(clock.now() - due) < _ON_TIME_S
             if not self._stopped:
                 just_published = on_time and reader is readers[0]
-                reader.read(just_published=just_published, sparse=self._is_sparse)
+                reader.read(just_published=just_published, sparse=self.is_sparse)
         self.readers = readers
         self._on_read(readers)
         self.reading.set()

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
+from msgspec import structs
+
 from ..analysis.peak import Peak
 from ..analysis.run import Run, reserved_bytes
 from ..analysis.totals import Totals, highest
@@ -67,7 +69,10 @@ class Stretch:
     ram_bytes: int | None = None
 
     def add(self, window: Window) -> None:
-        (self.warm_up if window.warm_up else self.steady).add(window)
+        totals = self.warm_up if window.warm_up else self.steady
+        totals.add(
+            structs.replace(window, stacks=())
+        )  # no metric needs them, and they are most of it
         self.peak.add(window)
         self.reserved_bytes = highest(self.reserved_bytes, reserved_bytes(window))
         if window.ram:

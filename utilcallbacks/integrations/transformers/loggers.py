@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from transformers import PrinterCallback, ProgressCallback
 from transformers.integrations import MLflowCallback, TensorBoardCallback, WandbCallback
 from typing_extensions import override
@@ -23,7 +22,7 @@ class TrainerLoggers(Loggers):
     def __init__(self, call: TrainerCall, run: RunMonitor) -> None:
         self._call = call
         self._run = run
-        self._tokens = 0  # since the last row
+        self.tokens = 0  # since the last row
         self._row: Metrics = {}
         # Every rank logs between steps. What a subclass logs elsewhere may be of one rank alone.
         self.is_due = False
@@ -33,13 +32,6 @@ class TrainerLoggers(Loggers):
         for callback in self._call.trainer.callback_handler.callbacks:
             if isinstance(callback, ProgressCallback | PrinterCallback):
                 patches.wrap(callback, "on_log", self._print)
-
-    def count_tokens(self, batch: object) -> None:
-        """Counts padding too: leaving it out would mean reading the mask from the GPU."""
-        values = getattr(batch, "data", batch)  # a tokenizer's `BatchEncoding` holds a dict
-        ids = dict.get(values, "input_ids") if isinstance(values, dict) else None
-        if ids is not None and type(ids) is torch.Tensor:
-            self._tokens += ids.numel()
 
     @override
     def step(self) -> int:
@@ -55,7 +47,7 @@ class TrainerLoggers(Loggers):
     def _log(self, original: Callable[..., Any], /, logs: Any, *args: Any, **kwargs: Any) -> Any:
         if self.is_due and "loss" in logs:
             self.is_due = False
-            tokens, self._tokens = self._tokens, 0
+            tokens, self.tokens = self.tokens, 0
             metrics = self._run.metrics_since_last_row(tokens).items()
             # An integration warns of None, and NaN is not valid in a checkpoint's JSON.
             self._row = {k: v for k, v in metrics if v is not None and math.isfinite(v)}

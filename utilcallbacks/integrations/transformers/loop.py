@@ -9,6 +9,7 @@ from functools import partial
 from itertools import repeat
 from typing import Any
 
+import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ...distributed.torch import find_job
@@ -205,7 +206,11 @@ class TrainerLoop:
             self._light.count(self._batch)
         self._is_resuming = False
         self._batch = inputs
-        self._loggers.count_tokens(inputs)
+        # Padding counts too: leaving it out would mean reading the mask from the GPU.
+        values = getattr(inputs, "data", inputs)  # a tokenizer's `BatchEncoding` holds a dict
+        ids = dict.get(values, "input_ids") if isinstance(values, dict) else None
+        if ids is not None and type(ids) is torch.Tensor:
+            self._loggers.tokens += ids.numel()
         if not self._light.is_on:
             traceable = self.call.trainer.accelerator.sync_gradients
             self.run.step_begin("train", inputs, traceable)
