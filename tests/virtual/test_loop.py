@@ -26,6 +26,29 @@ def test_one_slow_checkpoint_is_not_a_habit(torch):
     silent(fit_and_save(torch, steps=35, epochs=1, seconds=0.6))
 
 
+def fit_and_upload(torch, steps, epochs):
+    """A callback works before and after the checkpoint that it writes."""
+
+    def upload():
+        torch.gpu.synchronize()
+        with torch.monitor.phase("callback", name="Upload.on_train_epoch_end"):
+            time.sleep(0.2)
+            with torch.monitor.phase("checkpoint", name="save_checkpoint"):
+                time.sleep(0.001)
+            time.sleep(0.2)
+
+    return torch.fit(lambda: torch.launch(0.03), steps, epochs=epochs, after_epoch=upload)
+
+
+def test_a_pause_with_another_inside_it_counts_once(torch):
+    finding = blamed(fit_and_upload(torch, steps=20, epochs=5), "loop-overhead/callback")
+    assert "for 400 ms each time, 5 times so far" in finding.message
+
+
+def test_so_one_of_them_is_not_a_habit(torch):
+    silent(fit_and_upload(torch, steps=35, epochs=1))
+
+
 def test_a_collection_in_each_step(torch):
     def step():
         torch.launch(0.025)

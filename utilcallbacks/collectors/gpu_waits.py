@@ -30,7 +30,9 @@ class GpuWaits:
         "_long_visits",
         "_timed_s",
         "_timed_wait_s",
+        "_visit_wait_s",
         "count",
+        "is_in_long_visit",
         "longest_s",
         "queued_s",
         "seconds",
@@ -40,6 +42,8 @@ class GpuWaits:
     def __init__(self, timed: bool) -> None:
         self.visits_to_time = _FEW_VISITS if timed else 0
         self.queued_s = 0.0  # for how long the GPU still worked in the latest timed visit
+        self.is_in_long_visit = False  # a phase inside it has cut the visit, which has been counted
+        self._visit_wait_s = 0.0
         self._timed_s = 0.0
         self._timed_wait_s = 0.0
         self._long_visits = 0
@@ -51,14 +55,16 @@ class GpuWaits:
         self.seconds = 0.0
         self.longest_s = 0.0
 
-    def add(self, seconds: float) -> None:
-        self.count += 1
+    def add(self, seconds: float, resumes: bool = False) -> None:
+        """Adds a visit's wait or, if it `resumes` the latest visit, more of that one's."""
+        self.count += not resumes
         self.seconds += seconds
-        self.longest_s = max(self.longest_s, seconds)
+        self._visit_wait_s = seconds + (self._visit_wait_s if resumes else 0)
+        self.longest_s = max(self.longest_s, self._visit_wait_s)
 
-    def add_timed(self, visit_s: float, waited_s: float) -> None:
+    def add_timed(self, visit_s: float, waited_s: float, resumes: bool) -> None:
         """Adds a wait that events have measured, and learns from it for the untimed visits."""
-        self.add(waited_s)
+        self.add(waited_s, resumes)
         self.queued_s = visit_s - waited_s
         if waited_s > _NEGLIGIBLE_S:
             self._timed_s = (1 - _NEWEST_WEIGHT) * self._timed_s + visit_s
@@ -70,7 +76,8 @@ class GpuWaits:
         At first all of it counts. That is an upper bound, which the rules cap with the driver's
         idle time.
         """
-        self.add(visit_s * self._timed_wait_s / self._timed_s if self._is_thinned else visit_s)
+        share = self._timed_wait_s / self._timed_s if self._is_thinned else 1
+        self.add(visit_s * share, self.is_in_long_visit)
 
     def note_long_visit(self, now: float, visit_s: float) -> None:
         """Decides, as a long visit ends, how many of the next visits are timed."""
@@ -96,7 +103,7 @@ class GpuWaitTimer:
         self.stream = DeviceStream()
         self._stream_has_answered = False
         self._visit_start: Timestamp | None = None
-        self._pending: PendingSpans[tuple[GpuWaits, float]] = PendingSpans(_add_timed)
+        self._pending: PendingSpans[tuple[GpuWaits, float, bool]] = PendingSpans(_add_timed)
 
     def use_stream(self, stream: DeviceStream) -> None:
         self.stream = stream
@@ -129,9 +136,9 @@ class GpuWaitTimer:
         """Finds the wait in a visit that has just ended. Returns the event at its end, if any."""
         end = self.timestamp(now) if start else None
         if start and end:
-            self._pending.add(start, end, (waits, visit_s))
+            self._pending.add(start, end, (waits, visit_s, waits.is_in_long_visit))
         elif self.stream.is_idle() is False:
-            waits.add(0)
+            waits.add(0, waits.is_in_long_visit)
         else:
             waits.add_untimed(visit_s)
         return end
@@ -149,6 +156,6 @@ class GpuWaitTimer:
         self._pending.clear()
 
 
-def _add_timed(visit: tuple[GpuWaits, float], waited_s: float) -> None:
-    waits, visit_s = visit
-    waits.add_timed(visit_s, min(waited_s, visit_s))
+def _add_timed(visit: tuple[GpuWaits, float, bool], waited_s: float) -> None:
+    waits, visit_s, resumes = visit
+    waits.add_timed(visit_s, min(waited_s, visit_s), resumes)

@@ -118,8 +118,10 @@ class PhaseTimer:
     def pop(self) -> None:
         stack = self._stack
         if len(stack) > 1:
-            stack.pop()
+            left = stack.pop()
             self._switch(stack[-1])
+            if left.waits.is_in_long_visit:
+                left.waits.is_in_long_visit = left in stack[1:]
 
     def set_base(self, phase: Phase) -> float:
         """Sets the phase that the thread is in when nothing is pushed. Returns the time."""
@@ -160,6 +162,7 @@ class PhaseTimer:
         self.since = now
         if spent >= _MIN_WAIT_S and old.kind != "step":
             self._gpu_waits.after_long_visit(old.waits, new.waits, now, spent)
+            old.waits.is_in_long_visit = old in self._stack[1:]
         elif old.waits.visits_to_time or new.waits.visits_to_time:
             self._gpu_waits.after_short_visit(old.waits, new.waits, now)
         return now

@@ -77,8 +77,7 @@ class GpuReader:
 
         # What has never worked is reported at its first failure.
         self._failures = {"utilization": _FAILURES_TO_REPORT, "memory": _FAILURES_TO_REPORT}
-        # Jetson answers 0% under load, so its figure counts only once it has been above that.
-        self._doubts_zero = self.gpu.unified_memory and device.nvidia
+        self._doubted_pct = _stuck_pct(self.gpu)  # its figure counts once it has left this
         self._instants: list[Span] = []  # since the latest reading
         self._opened_at = self._instant_at = clock.now()
         self._late_in_step: int | None = None
@@ -176,9 +175,10 @@ class GpuReader:
         if self.is_held_up:
             return None
         now = clock.now()
-        self._doubts_zero &= not pct
-        if self._doubts_zero:
-            self._track_failures("utilization", worked=False)
+        if pct is not None and round(pct, 3) != self._doubted_pct:
+            self._doubted_pct = None
+        if self._doubted_pct is not None:
+            self._track_failures("utilization", worked=False, may_be_true=pct is not None)
             return None
         if (sparse or now - self._history_read_at >= _HISTORY_EVERY_S) and not self.gpu.mig:
             self._history_read_at = now
@@ -244,11 +244,16 @@ class GpuReader:
                 self.gpu = replace(self.gpu, listed=self._processes.listed)
         return self._processes
 
-    def _track_failures(self, what: str, *, worked: bool) -> None:
+    def _track_failures(self, what: str, *, worked: bool, may_be_true: bool = False) -> None:
         """List `what` as unreadable once it has failed often enough in a row. It stays listed."""
         self._failures[what] = 0 if worked else self._failures[what] + 1
-        limit = _FAILURES_TO_REPORT
-        if self._doubts_zero and what == "utilization":
-            limit *= 5  # its 0% may only mean that it is idle
+        limit = _FAILURES_TO_REPORT * (5 if may_be_true else 1)  # a doubted figure may soon move
         if self._failures[what] >= limit and what not in self.gpu.unreadable:
             self.gpu = replace(self.gpu, unreadable=(*self.gpu.unreadable, what))
+
+
+def _stuck_pct(gpu: Gpu) -> int | None:
+    """Jetson answers 0% under load, and some of AMD's firmware 100% while idle."""
+    if gpu.unified_memory and gpu.device.nvidia:
+        return 0
+    return 100 if gpu.instantaneous and not gpu.mig else None

@@ -225,3 +225,25 @@ def test_a_stall_is_a_loop_that_stands_still(where):
     )
     report = run(job, loader(6), 1, stall_timeout=0.7, **hook)
     assert ("stalled" in map(name, report.findings)) == ("validation" not in where)
+
+
+class SlowRows(Dataset):
+    def __len__(self):
+        return 30
+
+    def __getitem__(self, index):
+        decode_jpeg(0.06)
+        return torch.ones(8, 16)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("order", [1, -1], ids=["second", "first"])
+def test_of_zipped_loaders_the_slow_one_is_described(order, strict):
+    job = Job(0.03)
+    ready = [torch.ones(8, 16)] * 30
+    loaders = (DataLoader(ready, None, num_workers=1), DataLoader(SlowRows(), None))[::order]
+    with GPUMonitor(*job.parts) as monitor:
+        for _ in range(2):
+            for first, second in zip(*map(monitor.epoch, loaders), strict=strict):
+                job.step(first + second).item()
+    assert find(whole(monitor.report), "input-bound/no-workers").source == "decode_jpeg(0.06)"

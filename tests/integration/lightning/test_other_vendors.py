@@ -18,6 +18,7 @@ from tools.simgpu import nvml
 from tools.simgpu.amdgpu import Card
 from tools.simgpu.iokit import Registry
 from utilcallbacks.engines.torch.devices import Gpus
+from utilcallbacks.hardware.amd.handle import AmdHandle
 from utilcallbacks.records.placement import Device
 from utilcallbacks.records.units import GIB, MIB
 
@@ -167,3 +168,11 @@ def test_what_other_programs_hold_on_a_mac_is_not_this_runs_pressure(mac, monkey
     assert report.epochs[0].metrics["gpu/mem_device_mib"] == 9 * GIB / MIB
     assert [found.code for found in report.findings] == ["readings-limited"]
     assert report.epochs[0].metrics["gpu/ops_on_gpu_pct"] == 100  # there was room to trace a step
+
+
+def test_firmware_that_always_reads_100_is_not_believed(radeon, monkeypatch):
+    monkeypatch.setattr(AmdHandle, "utilization_pct", lambda handle: 100)
+    report = fit(Net(0.03, paced), loader(100, 0.07), epochs=2)
+    assert [epoch.metrics["gpu/util_pct"] for epoch in report.epochs] == [None, None]
+    assert report.epochs[1].metrics["gpu/util_estimate_pct"] == pytest.approx(30, abs=10)
+    assert blamed(report, "input-bound/no-workers").cost == pytest.approx(0.7, abs=0.05)

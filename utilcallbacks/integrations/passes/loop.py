@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,7 @@ class Pass:
     number: int = 0
     batches: int = 0
     has_run_out: bool = False
+    beside: list[object] = field(default_factory=list)  # the loaders that are zipped with its own
 
 
 class PassLoop:
@@ -199,6 +200,10 @@ class PassLoop:
             mode = "validation" if current.validation or self._validates(current) else "train"
         leader = self._leading.get(mode)
         if leader is not current and leader is not None and current.made_at < leader.number:
+            if not current.beside:
+                current.beside.append(leader.loader)
+                leader.beside.append(current.loader)
+                self._describe(leader, mode)
             return False
         self._cut_step_short()
         if mode == "train":
@@ -235,7 +240,7 @@ class PassLoop:
         per_step = self._read_ahead.per_step if mode == "train" else 1
         self._run.describe_input(
             mode,
-            lambda: current.loader,
+            lambda: [current.loader, *current.beside] if current.beside else current.loader,
             batches=math.ceil(self._lengths.get(mode, 0) / per_step),
             batches_per_step=per_step if per_step > 1 else None,
         )
