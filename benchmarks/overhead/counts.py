@@ -22,8 +22,8 @@ from .steps import SETTLED_S, StepDone
 
 STEP_S = 0.010
 COMPUTE_S = 0.002  # of each step is Python, which the monitor's threads have to take the GIL from
-COUNTED_S = 30  # in which the monitor goes once through all that it does now and then
-EPOCH_STEPS = 8000
+COUNTED_S = 60  # in which the monitor goes once through all that it does now and then
+EPOCH_STEPS = 12_000
 AT_A_TIME = 3  # fits, each of which mostly sleeps
 FRAMEWORKS = {
     "lightning": "Lightning",

@@ -14,7 +14,7 @@ from .steps import StepDone, compare_steps
 from .turns import Schedule
 
 BACKENDS = {"tensorflow": "TensorFlow", "torch": "torch", "jax": "JAX"}
-EPOCH_STEPS = 8000
+EPOCH_STEPS = 12_000
 BATCH = 64
 MATMUL_S = 0.001  # on TensorFlow's simulated GPU
 

@@ -16,7 +16,7 @@ from .pairs import Row
 from .steps import StepDone, compare_steps
 from .turns import Schedule
 
-EPOCH_STEPS = 8000
+EPOCH_STEPS = 12_000
 BATCH = 4
 
 

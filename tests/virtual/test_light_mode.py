@@ -3,6 +3,7 @@
 import itertools
 import random
 import time
+from functools import partial
 
 import pytest
 
@@ -35,7 +36,10 @@ class Steps:
         return sum(light) / len(light)
 
     def first_detailed_after(self, start):
-        return next(at for at, is_light in self.seen if at > start and not is_light)
+        """When the first 100 detailed steps in a row began, which are more than a burst has."""
+        later = [seen for seen in self.seen if seen[0] > start]
+        runs = (list(run) for _, run in itertools.groupby(later, key=lambda seen: seen[1]))
+        return next(run[0][0] for run in runs if not run[0][1] and len(run) >= 100)
 
 
 def synced(torch, gpu_s=GPU_S, host_s=0.0):
@@ -114,6 +118,38 @@ def test_it_gives_the_results_of_detailed_steps(work, train, expected):
 
 
 @pytest.mark.parametrize(
+    ("steps", "pause_s", "validation", "goes_light"),
+    [(50, 0.5, None, False), (400, 2, None, True), (50, 0.5, 1, True)],
+    ids=["after short epochs", "after longer ones", "after validation"],
+)
+def test_time_between_epochs_is_not_taken_for_a_part_of_each_step(
+    steps, pause_s, validation, goes_light
+):
+    def split(light):
+        with fake_torch() as torch:
+            options = {"validation": validation, "after_epoch": partial(time.sleep, pause_s)}
+            step = partial(synced, torch)
+            return torch.fit(step, steps, epochs=4000 // steps, light=light, **options).time
+
+    light = split(light=True)
+    assert (light.light_s > 40) == goes_light
+    assert light.host == pytest.approx(split(light=False).host, abs=0.01)
+
+
+def test_a_driver_that_falls_silent_ends_it(torch):
+    def step():
+        healthy(torch)
+        if torch.step == 1500:
+            torch.gpu.utilization_pct = lambda: None
+            torch.gpu.utilization_history = lambda max_age_s: ()
+
+    steps = Steps(torch, step)
+    torch.fit(steps, 3 * HEALTHY_STEPS)
+    assert steps.light_share(25, 30) > 0.9
+    assert steps.light_share(90) == 0
+
+
+@pytest.mark.parametrize(
     ("gpu_s", "host_s", "within_s"),
     [(0.02, 0.02, 1.6), (0.01, 0, 1.6), (0.008, 0.012, 3), (0.02, 0.003, 45)],
     ids=["slower", "faster", "as fast but less busy", "a little slower"],
@@ -125,9 +161,7 @@ def test_a_change_brings_the_detail_back_until_the_run_is_steady(torch, gpu_s, h
 
     steps = Steps(torch, step)
     torch.fit(steps, 14_000)
-    assert steps.light_share(51, 55) == 1
-    assert any(steps.light_share(at, at + 5) == 0 for at in range(55, 56 + round(within_s)))
-    assert steps.first_detailed_after(55) < 55 + within_s
+    assert 55 < steps.first_detailed_after(25) < 55 + within_s
     assert steps.light_share(130) > 0.98
 
 

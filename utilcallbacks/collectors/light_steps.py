@@ -75,14 +75,19 @@ class LightSteps:
         self._checked = (self._steps.batches, self._timer.undivided.seconds)
         self.is_on = True
 
-    def stop(self) -> None:
-        """The time since the last step is no step's, so it goes where it was seen, or the loop."""
-        between = self._steps.of["train"].between
-        self._timer.catch_up()
+    def stop(self, within_step: bool) -> None:
+        """The time since the last step goes where it was seen, or else to the loop.
+
+        A stack cannot tell a step from the loop, so `within_step` says if one has been cut short.
+        """
+        own = self._steps.of["train"]
+        phase = self._seen_phase(self._steps.done["train"]) or own.between
+        if phase is own.in_step and not within_step:
+            phase = own.between
         since_step_s = min(clock.now() - self._steps.ended_at, self.take_excess_s())
-        self.give(self._seen_phase(self._steps.done["train"]) or between, max(since_step_s, 0))
+        self.give(phase, max(since_step_s, 0))
         self._batches += self._steps.batches - self._batches_at_start
-        self._timer.set_base(between)
+        self._timer.set_base(own.between)
         self.is_on = False
 
     def is_in_pause(self) -> bool:

@@ -5,6 +5,7 @@ a while. In a *burst*, steps are measured in detail, which gives their profile. 
 are only counted, until the next burst. Any change makes the run unsettled again.
 """
 
+import math
 from collections.abc import Callable
 from enum import Enum, auto
 from typing import TypeVar
@@ -26,14 +27,18 @@ _Result = TypeVar("_Result")
 
 _FIRST_BURST_AT_S = 15.0  # a shorter run is measured in detail throughout
 _MIN_LEVEL_S = 1.0
+_RECENT_S = 30.0  # in which the driver has to have answered
 # The first burst after a change makes the profile, and later ones check it.
 _PROFILE_S = 5.0
 _PROFILE_STEPS = 40
 _BURST_S = 0.25
 _BURST_STEPS = 20
-_MIN_LIGHT_S = 60.0
+MIN_LIGHT_S = 60.0
 _MIN_LIGHT_STEPS = 1200
 _STACK_SAMPLES_A_PROFILE = 250  # the standard error of a share is then 0.03 at most
+# A window is no use to the profile if the time after its last step is more than this share of it.
+_MAX_STRAY_SHARE = 0.02
+_MAX_SPOILT_WINDOWS = 3
 _CHECK_EVERY_S = 0.5
 _MIN_COMPILE_S = 0.05
 
@@ -71,6 +76,8 @@ class LightMode:
         self._guard = guard
         self._stage = _Stage.UNSETTLED
         self._stage_ends = Due(at=clock.now() + _FIRST_BURST_AT_S, step=0)
+        self._interrupted_at = 0.0
+        self._spoilt_windows = 0  # of the burst
         self._has_profile = False
         self._detail_due = Due()
         self._light.on_due = self._on_due
@@ -78,6 +85,11 @@ class LightMode:
     @property
     def is_settled(self) -> bool:
         return self._has_profile and Part.LIGHT_MODE not in self._guard.off
+
+    @property
+    def burst_ends_at(self) -> float:
+        """The earliest end of the burst that is under way, if any."""
+        return self._stage_ends.at if self._stage is _Stage.BURST else math.inf
 
     def after_step(self, step: Step, is_ordinary: bool) -> bool:
         """Follows a training step that was measured in detail. Returns whether a burst ended."""
@@ -94,11 +106,11 @@ class LightMode:
             self._detail_due = Due(at=min(until, self._stage_ends.at), step=done + steps)
             self._attempt(self._start)
 
-    def stop(self) -> None:
+    def stop(self, within_step: bool = False) -> None:
         """Has the next step measured in detail."""
         if self._light.is_on:
             self.step_patches.resume()
-            self._guard.always(Part.LIGHT_MODE, self._light.stop)
+            self._guard.always(Part.LIGHT_MODE, self._light.stop, within_step)
             self._light.is_on = False  # also if that failed
             self._collectors.stacks.count_from_now()
 
@@ -106,13 +118,14 @@ class LightMode:
         """Training steps stop here, for validation or the epoch's end."""
         self.stop()
         self._levels.pause()
+        if self._light.is_profiling:
+            self._attempt(self._interrupt_burst)
 
     def _attempt(self, function: Callable[..., _Result], *args: object) -> _Result | None:
         result = self._guard.run(Part.LIGHT_MODE, function, *args)
         if Part.LIGHT_MODE in self._guard.off:
             self.is_possible = False
-            self.stop()
-            self._unsettle()
+            self._guard.always(Part.LIGHT_MODE, self._unsettle)
         return result
 
     # Steps in detail.
@@ -120,20 +133,24 @@ class LightMode:
     def _advance(self, step: Step) -> bool:
         if self._has_changed():
             return False
+        if self._stage is _Stage.BURST and not self._light.is_profiling:
+            self._resume_burst()
         if step.ended_at < self._stage_ends.at or step.number < self._stage_ends.step:
             return False
         if self._stage is _Stage.BURST:
             self._end_burst()
             return True
-        if self._levels.learnt_s >= _MIN_LEVEL_S and self._can_notice_changes():
+        if not self._can_notice_changes():
+            self._unsettle(wait_s=_RECENT_S)
+        elif self._levels.learnt_s >= _MIN_LEVEL_S:
             self._begin_burst()
         return False
 
     def _can_notice_changes(self) -> bool:
         """On a GPU, that takes the driver's utilization."""
         run = self._run
-        has_driver = run.steady_util_pct is not None and not run.util_is_estimate
-        return has_driver or not run.on_gpu
+        is_read = self._collectors.sampler.recent_util_pct(_RECENT_S) is not None
+        return (is_read and run.steady_util_pct is not None) or not run.on_gpu
 
     def _begin_burst(self) -> None:
         self._close_window()
@@ -144,8 +161,29 @@ class LightMode:
         self._stage = _Stage.BURST
         self._stage_ends = Due(at=clock.now() + seconds, step=self._steps.done["train"] + steps)
         self._light.is_profiling = True
+        self._spoilt_windows = 0
         profile_s = max(_PROFILE_S, _PROFILE_STEPS * step_s)
         self._collectors.stacks.set_even_gap(profile_s / _STACK_SAMPLES_A_PROFILE)
+
+    def _interrupt_burst(self) -> None:
+        """Keeps what happens between two runs of steps out of the profile."""
+        now = self._interrupted_at = clock.now()
+        since_step_s = now - self._steps.ended_at - self._levels.step_s
+        if since_step_s > _MAX_STRAY_SHARE * (now - self._windows.closed_at):
+            self._light.is_profiling = False
+            self._interrupted_at = self._windows.closed_at
+            self._spoilt_windows += 1
+        self._close_window()
+        self._light.is_profiling = False
+
+    def _resume_burst(self) -> None:
+        if self._spoilt_windows > _MAX_SPOILT_WINDOWS:
+            self._unsettle(wait_s=MIN_LIGHT_S)
+            return
+        self._close_window()
+        self._light.is_profiling = True
+        ends = self._stage_ends
+        self._stage_ends = Due(at=ends.at + clock.now() - self._interrupted_at, step=ends.step + 1)
 
     def _end_burst(self) -> None:
         self._close_window()
@@ -153,7 +191,7 @@ class LightMode:
         if not self._light.profile.end_burst():
             self._unsettle()
             return
-        light_s = max(_MIN_LIGHT_S, _MIN_LIGHT_STEPS * self._levels.step_s)
+        light_s = max(MIN_LIGHT_S, _MIN_LIGHT_STEPS * self._levels.step_s)
         self._stage = _Stage.LIGHT
         self._stage_ends = Due(at=clock.now() + light_s, step=0)
         self._has_profile = True
@@ -225,15 +263,14 @@ class LightMode:
 
     def _change(self) -> None:
         """Steps stay detailed until the lost time is too small to mention, in case it recurs."""
+        self._unsettle(wait_s=self._levels.lost_s / LIMITS.mention_cost - _PROFILE_S)
+
+    def _unsettle(self, wait_s: float = 0) -> None:
         self.stop()
-        wait_s = self._levels.lost_s / LIMITS.mention_cost - _PROFILE_S
         if self._has_profile:
             self._close_window()  # while the profile is still that of its light steps
             self._collectors.stacks.restart()
             self._tracing.make_affordable()
-        self._unsettle(wait_s)
-
-    def _unsettle(self, wait_s: float = 0) -> None:
         earlier = self._stage_ends.at if self._stage is _Stage.UNSETTLED else 0
         self._stage = _Stage.UNSETTLED
         self._stage_ends = Due(at=max(earlier, clock.now() + wait_s), step=0)

@@ -337,7 +337,7 @@ class RunMonitor:
     def step_abandon(self) -> None:
         """Drops the open step, which found no batch to work on."""
         mode, self._open_step = self._open_step, None
-        self._light_mode.stop()
+        self._light_mode.stop(within_step=True)
         self._tracing.end(failed=True)
         if mode:
             self._steps.abandon(mode)
@@ -372,9 +372,10 @@ class RunMonitor:
         self._know_by_code(self._phases.phase(kind, name=name), function)
         return context
 
-    def leave_light_mode(self) -> None:
+    def leave_light_mode(self, failed: bool = False) -> None:
         """Call it when training steps stop, if the integration needs its patches for that."""
-        self._light_mode.stop()
+        self._light_mode.stop(within_step=failed)
+        self._light_mode.pause()
 
     # Phases and inputs.
 

@@ -11,7 +11,7 @@ from ..runtime.backoff import share_of
 from ..runtime.guard import Guard, Part
 from .collectors import Collectors
 from .epochs import EpochMetrics
-from .light_mode import LightMode
+from .light_mode import MIN_LIGHT_S, LightMode
 from .options import Options
 from .readings import Readings
 from .reporter import LiveReporter
@@ -151,7 +151,7 @@ class Scheduler:
 
     def finish(self, failed: bool) -> None:
         """Takes the last readings. An epoch that an error has cut short gets a last row."""
-        self._light_mode.stop()
+        self._light_mode.stop(within_step=failed)
         self._readings.read_last()
         self.validation_end()
         # What follows a finished pass is only the monitor's own wait for other ranks.
@@ -168,9 +168,8 @@ class Scheduler:
         if event := self._collectors.step_times.next_event():
             until_memory = self._growth.due["train"] - 1 - self._done["train"]
             steps = min(self._tracing.steps_until_due("train"), until_memory)
-            self._collectors.steps.expect_routine(
-                steps=steps, until=min(self._tick_at, event[0]), batches=event[1]
-            )
+            until = min(self._tick_at, event[0], self._light_mode.burst_ends_at)
+            self._collectors.steps.expect_routine(steps=steps, until=until, batches=event[1])
             if self._light_mode.is_settled:
                 check_at = self._windows.closed_at + self._check_gap_s()
                 due_at = min(self._epochs.interim_due_at, check_at)
@@ -287,7 +286,7 @@ class Scheduler:
 
     def _check_gap_s(self) -> float:
         if self._light_mode.is_settled and not self._reporter.holds_a_warning:
-            return _MAX_CHECK_S
+            return MIN_LIGHT_S
         return share_of(clock.now() - self._steady_from, _CHECK_SHARE, _MIN_CHECK_S, _MAX_CHECK_S)
 
 

@@ -70,9 +70,7 @@ class Stretch:
 
     def add(self, window: Window) -> None:
         totals = self.warm_up if window.warm_up else self.steady
-        totals.add(
-            structs.replace(window, stacks=())
-        )  # no metric needs them, and they are most of it
+        totals.add(structs.replace(window, stacks=()))  # no metric needs them
         self.peak.add(window)
         self.reserved_bytes = highest(self.reserved_bytes, reserved_bytes(window))
         if window.ram:

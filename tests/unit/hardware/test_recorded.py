@@ -28,7 +28,7 @@ def epoch_util(load, history, phase):
         series.add_history([(START + at, pct) for at, pct in load["history"] if at <= end])
     reader = SimpleNamespace(utilization=series, gpu=Gpu(Device("cuda:0")), latest=None)
     return (
-        GpuAggregator(SimpleNamespace(readers=[reader]), START)
+        GpuAggregator(SimpleNamespace(readers=[reader], is_sparse=False), START)
         .epoch(START + end)["cuda:0"]
         .util_pct
     )

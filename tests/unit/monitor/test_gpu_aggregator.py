@@ -27,7 +27,7 @@ def steady_share(pct, pause, pct_in_pause=0, steady_from=START):
         readings=deque(),
         is_held_up=False,
     )
-    gpu = GpuAggregator(SimpleNamespace(readers=[reader]), START)
+    gpu = GpuAggregator(SimpleNamespace(readers=[reader], is_sparse=False), START)
     gpu.steady_from(steady_from)
     window = gpu.window(START + 2, [pause], None)
     return window.busy_s / window.measured_s

@@ -95,7 +95,9 @@ class LightningLoop:
         self._patches = self.run.patches()
         self._step_patches = self.run.step_patches()
         self._light = self.run.light_steps()
-        self._epoch_loop_frame: FrameType | None = None  # known to be this fit's, in light mode
+        # The frame that loops over this fit's batches spares each step a walk up the stack.
+        self._epoch_loop_frame: FrameType | None = None
+        self._in_epoch_loop = False
         # A run inside the fit may use the same Trainer or profiler, and so passes our wrappers.
         self._is_in_other_run = call.is_in_other_run
         self._task = task
@@ -171,11 +173,16 @@ class LightningLoop:
             self.run.allow_light_mode(type(fetcher).__next__)
 
     def _around_epoch(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        was_in_epoch_loop, self._in_epoch_loop = self._in_epoch_loop, True
+        failed = True
         try:
-            return original(*args, **kwargs)
+            result = original(*args, **kwargs)
+            failed = False
+            return result
         finally:
+            self._in_epoch_loop = was_in_epoch_loop
             self._epoch_loop_frame = None
-            self.run.leave_light_mode()
+            self.run.leave_light_mode(failed)
 
     def _before_validation(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         self.run.leave_light_mode()
@@ -190,7 +197,7 @@ class LightningLoop:
         if self._light.is_on:
             self._batch = batch
             return
-        if self._is_in_other_run():
+        if sys._getframe(2) is not self._epoch_loop_frame and self._is_in_other_run():
             return
         began_early, self._began_early = self._began_early, False
         self._batch = batch
@@ -208,13 +215,13 @@ class LightningLoop:
 
     def _on_batch_end(self, original: Any) -> None:
         original()
-        is_light = self._light.is_on
-        if not is_light or sys._getframe(2) is not self._epoch_loop_frame:
+        if sys._getframe(2) is not self._epoch_loop_frame:
             if self._is_in_other_run():
                 return
-            self._epoch_loop_frame = sys._getframe(2) if is_light else None
+            if self._in_epoch_loop and self.run.mode() == "train":
+                self._epoch_loop_frame = sys._getframe(2)
         batch, self._batch = self._batch, None
-        end_step = self._light.count if is_light else self.run.step_end
+        end_step = self._light.count if self._light.is_on else self.run.step_end
         end_step(batch)
 
     def _on_exception(self) -> None:
