@@ -65,7 +65,8 @@ class GPUMonitor(MonitorBase["KerasLoop"], Callback):
             below, "all" adds power, percentiles and more, and "none" is nothing.
             A missing reading is NaN.
         trace_ops: Whether to trace a few steps, to see where each op runs.
-        sample_interval: Seconds between readings of the GPU.
+        sample_interval: Seconds between readings of the GPU. A steady run takes fewer, where the
+            driver keeps a history.
         report_interval: Seconds between progress lines in a long epoch. The first one comes after
             20 s at most.
         stall_timeout: Seconds without a finished step before the `stalled` warning. None means ten

@@ -68,7 +68,8 @@ class GPUMonitor(BlockMonitor):
         metrics: What `log` and `report.epochs` get. "core" is the keys below, and "all" adds power,
             percentiles and more. With "none", `log` is not called.
         trace_ops: Whether to trace a few steps, to see where each op runs.
-        sample_interval: Seconds between readings of the GPU.
+        sample_interval: Seconds between readings of the GPU. A steady run takes fewer, where the
+            driver keeps a history.
         report_interval: Seconds between progress lines in a long epoch. The first one comes after
             20 s at most.
         stall_timeout: Seconds without a finished step before the `stalled` warning. None means ten

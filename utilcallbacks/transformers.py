@@ -61,7 +61,8 @@ class GPUMonitor(MonitorBase["TrainerLoop"], TrainerCallback):
         metrics: What is added to the Trainer's logs every `logging_steps`. "core" is the keys
             below, "all" adds power, percentiles and more, and "none" is nothing.
         trace_ops: Whether to trace a few steps, to see where each op runs.
-        sample_interval: Seconds between readings of the GPU.
+        sample_interval: Seconds between readings of the GPU. A steady run takes fewer, where the
+            driver keeps a history.
         report_interval: Seconds between progress lines in a long epoch. The first one comes after
             20 s at most.
         stall_timeout: Seconds without a finished step before the `stalled` warning. None means ten

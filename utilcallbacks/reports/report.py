@@ -37,7 +37,8 @@ class RunReport(RunResults):
         time (TimeSplit): Where the time went. `steady_s` is the training time without the warm-up
             (`warm_up_s`), compiling (`compile_s`) and tracing (`traced_s`). Two dicts divide it
             among the parts of the loop, as shares from 0 to 1: `host` has where the training thread
-            was, and `gpu_wait` has where it was while the GPU was idle.
+            was, and `gpu_wait` has where it was while the GPU was idle. For `light_s` of the time,
+            steps were only counted, and the shares are extrapolated.
         idle (list[IdleShare]): Where the GPU was idle, largest first. Each entry has a place in
             `where`, its `share` of the whole run, and the `code` of the finding that explains it,
             or None. The shares add up to the GPU's idle share. The list is empty if that is not
