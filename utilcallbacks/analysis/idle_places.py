@@ -10,6 +10,7 @@ from .samples import Sampled, idle_s
 
 COMPILING = "compiling"
 LAUNCHING = "launching kernels"
+OTHER_RANKS = "waiting for other ranks"
 UNEXPLAINED = "unexplained"
 
 _PHASES: dict[PhaseKind, str] = {
@@ -46,7 +47,7 @@ def idle_times(timing: IdleTimeModel, whole_s: float) -> list[IdleTime]:
     steady_s = min(share * run.steady.seconds, max(whole_s - _total(apart), 0))
     around = _within(_around_steps(timing), steady_s)
     in_steps = _within(_in_steps(timing), steady_s - _total(around))
-    times = [*_within(apart, whole_s), *around, *in_steps]
+    times = [*_within(apart, whole_s), *_with_other_ranks(timing, [*around, *in_steps])]
     unexplained_s = steady_s - _total(around) - _total(in_steps)
     # The first steps and cuDNN's tuning keep the GPU busy for a part of their time.
     tuning = (totals.compiles.get("cudnn-autotune") for totals in (run.warm_up, run.steady))
@@ -108,6 +109,24 @@ def _in_steps(timing: IdleTimeModel) -> list[IdleTime]:
     times.append(IdleTime("one slow step", slow_step_s))
     if _launches_account_for(timing, left_s - slow_step_s):
         times.append(IdleTime(LAUNCHING, left_s - slow_step_s, in_step=True))
+    return times
+
+
+def _with_other_ranks(timing: IdleTimeModel, times: list[IdleTime]) -> list[IdleTime]:
+    """Takes the time in collectives out of the launches and the loop, where its samples fall.
+
+    NCCL's kernels keep the GPU busy meanwhile, which is ruled out if it was busy for less long.
+    """
+    run = timing.run
+    held = run.waits.held if run.waits else {}
+    if sum(held.values()) <= (1 - (timing.idle_share or 0)) * run.steady.seconds:
+        return times
+    places: dict[PhaseKind, str] = {"step": LAUNCHING, "loop": _PHASES["loop"]}
+    for kind, where in places.items():
+        own = [time for time in times if time.where == where]
+        waited_s = min(held.get(kind, 0), _total(own))
+        others = [time for time in times if time.where != where]
+        times = [*others, *_within(own, _total(own) - waited_s), IdleTime(OTHER_RANKS, waited_s)]
     return times
 
 

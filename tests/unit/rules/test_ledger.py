@@ -18,6 +18,7 @@ from tests.unit.rules.builder import (
 )
 from utilcallbacks.records.events import End
 from utilcallbacks.records.gpus import GpuUse
+from utilcallbacks.records.job import Waits
 from utilcallbacks.records.ops import Sync, Trace
 from utilcallbacks.records.setup import Compile
 from utilcallbacks.reports import html
@@ -151,3 +152,16 @@ def test_a_places_name_stays_text(report):
     assert "\x1b" not in str(found)
     assert "&lt;b&gt;" in found._repr_html_()
     assert "&lt;b&gt;" in html.page(found)
+
+
+@pytest.mark.parametrize(
+    ("idle_s", "expected"),
+    [
+        (8, {"waiting for other ranks": 0.7, "launching kernels": 0.1}),
+        (2, {"launching kernels": 0.2}),
+    ],
+    ids=["the GPU idles in a collective", "it spins"],
+)
+def test_the_wait_for_other_ranks_is_not_taken_for_launches(report, idle_s, expected):
+    found = report(steady(sample("launch", idle_s), idle_s=idle_s), Waits(held={"step": 7}))
+    assert {entry.where: entry.share for entry in found.idle} == pytest.approx(expected)
