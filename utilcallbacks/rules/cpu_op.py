@@ -74,6 +74,7 @@ is info.
   placed on the GPU. Cast to `float32` or `int64`.
 - `offload` (info): FSDP, DeepSpeed, Accelerate or `save_on_cpu`
   [offloads tensors](../guide/hugging-face.md#offloading), as you asked. There is nothing to fix.
+- No cause: the op is on the CPU, and none of these explains it. The finding then gives no fix.
 
 ## How to silence it
 

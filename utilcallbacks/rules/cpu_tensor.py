@@ -1,7 +1,7 @@
 """Part of the model stays on the CPU while the rest trains on the GPU.
 
 The finding names the outermost layer that has nothing on the GPU, its size, and the line that uses
-it.
+it, if that is known.
 
 ## Why it matters
 

@@ -43,8 +43,8 @@ After:
 ```python
 class Center(keras.layers.Layer):
     def build(self, input_shape):
-        self.mean = self.add_weight(shape=MEAN.shape, initializer="zeros", trainable=False)
-        self.mean.assign(MEAN)
+        constant = keras.initializers.Constant(MEAN)
+        self.mean = self.add_weight(shape=MEAN.shape, initializer=constant, trainable=False)
 
     def call(self, x):
         return x - self.mean

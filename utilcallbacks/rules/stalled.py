@@ -34,6 +34,8 @@ not fully busy and no Python op runs.
 
 In a distributed job, one finding names the ranks that the others wait for. A process cannot report
 its own hang if that is in a call that holds the GIL.
+
+The monitor cannot end a hang. `fail_on` raises on the training thread, so only if training resumes.
 """
 
 from collections.abc import Iterator
