@@ -1,12 +1,12 @@
 """A driver whose utilization is stuck, or stops coming."""
 
-import time
 
 import pytest
 
 from tests.integration.kit import find, warnings
 from tests.integration.kit_time import sampled
 from tests.virtual.fake_gpu import FakeGpu
+from tests.virtual.test_estimate import rests
 
 
 @pytest.fixture
@@ -19,15 +19,6 @@ def driver(monkeypatch):
         monkeypatch.setattr(FakeGpu, "utilization_pct", lambda gpu: change(true_pct(gpu)))
 
     return distort
-
-
-def rests(torch, busy_s, idle_s):
-    def step():
-        torch.launch(busy_s)
-        torch.item()
-        time.sleep(idle_s)
-
-    return step
 
 
 def utilization(report):

@@ -104,7 +104,7 @@ def fit(seen, net, data, epochs=1, busy=True, on=(0, 1), callbacks=(), **options
     with _noting_time_outs(seen):
         trainer.fit(net, data)
     dist.barrier()
-    seen.keys_left = _our_keys()
+    seen.keys_left = None if RANK else _our_keys()  # the store goes when rank 0 does
     seen.restored = all(dict(vars(cls)) == methods for cls, methods in METHODS.items())
     seen.hooks = sum(len(w._post_accumulate_grad_hooks or ()) for w in net.parameters())
 

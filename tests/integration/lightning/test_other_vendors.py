@@ -14,7 +14,6 @@ from tests.integration.kit_lightning import Net, fit, loader, paced
 from tests.integration.kit_time import blamed, in_virtual_time
 from tests.unit.hardware.fakes import use_simulated_iokit
 from tools.device import gpu
-from tools.simgpu import nvml
 from tools.simgpu.amdgpu import Card
 from tools.simgpu.iokit import Registry
 from utilcallbacks.engines.torch.devices import Gpus
@@ -46,7 +45,7 @@ def describe_as(monkeypatch, **fields):
 
 
 @pytest.fixture
-def radeon(virtual_time, monkeypatch, tmp_path):
+def radeon(nvml, virtual_time, monkeypatch, tmp_path):
     monkeypatch.setattr("utilcallbacks.hardware.amd.backend.ROOT", tmp_path)
     monkeypatch.setattr(torch.version, "hip", "6.4.0")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)  # torch 2.6 would now ask amdsmi
