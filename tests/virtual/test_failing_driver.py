@@ -1,6 +1,5 @@
 """A driver whose utilization is stuck, or stops coming."""
 
-
 import pytest
 
 from tests.integration.kit import find, warnings

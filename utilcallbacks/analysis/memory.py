@@ -11,6 +11,7 @@ from .run import Run
 _CONFIRMING_SHARE = 0.90
 # Doubt about less than this share of the limit makes no difference to the headroom.
 _NEGLIGIBLE_SHARE = 0.02
+_NEGLIGIBLE_GRADIENTS = 0.1  # as a share of the activations
 
 
 class MemorySplit(msgspec.Struct, frozen=True, kw_only=True):
@@ -23,6 +24,8 @@ class MemorySplit(msgspec.Struct, frozen=True, kw_only=True):
     headroom_mib: float | None = None  # how much more the run could have had
     # The peak was sampled, so activations are "at least" their figure, and the headroom "at most".
     is_bound: bool | None = None
+    # That, or the gradients may not have existed yet at the peak, which leaves more to activations.
+    activations_is_bound: bool | None = None
 
 
 def memory_split(run: Run) -> MemorySplit:
@@ -34,6 +37,7 @@ def memory_split(run: Run) -> MemorySplit:
     lasting = held.weight_bytes + gradients + held.optimizer_bytes
     peak, is_bound = _steady_peak(run, held.weight_bytes + held.optimizer_bytes)
     activations = None if peak is None else max(peak - lasting, 0)
+    has_large_gradients = 0 < _NEGLIGIBLE_GRADIENTS * (activations or 0) < gradients
     return MemorySplit(
         weights_mib=_mib(held.weight_bytes),
         gradients_mib=_mib(gradients),
@@ -41,6 +45,7 @@ def memory_split(run: Run) -> MemorySplit:
         activations_mib=_mib(activations),
         headroom_mib=_mib(_headroom(run, peak)),
         is_bound=None if peak is None else is_bound,
+        activations_is_bound=None if peak is None else is_bound or has_large_gradients,
     )
 
 

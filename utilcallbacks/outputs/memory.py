@@ -3,8 +3,6 @@
 from ..analysis.memory import MemorySplit
 from ..records.units import MIB, size
 
-_NEGLIGIBLE_SHARE = 0.1
-
 
 def memory_parts(split: MemorySplit) -> list[tuple[str, str]]:
     """The name and the size of each part that is known, with a bound marked as one."""
@@ -12,16 +10,10 @@ def memory_parts(split: MemorySplit) -> list[tuple[str, str]]:
         ("weights", split.weights_mib, ""),
         ("gradients", split.gradients_mib, ""),
         ("optimizer", split.optimizer_mib, ""),
-        ("activations", split.activations_mib, "at least " if _may_be_more(split) else ""),
+        ("activations", split.activations_mib, "at least " if split.activations_is_bound else ""),
         ("headroom", split.headroom_mib, "at most " if split.is_bound else ""),
     )
     return [(name, f"{bound}{size(mib * MIB)}") for name, mib, bound in parts if mib is not None]
-
-
-def _may_be_more(split: MemorySplit) -> bool:
-    """Activations are the rest of the peak, at which the gradients may not have existed yet."""
-    negligible_mib = _NEGLIGIBLE_SHARE * (split.activations_mib or 0)
-    return bool(split.is_bound) or 0 < negligible_mib < (split.gradients_mib or 0)
 
 
 def memory_line(split: MemorySplit) -> str | None:

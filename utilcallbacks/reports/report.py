@@ -45,8 +45,8 @@ class RunReport(RunResults):
             known.
         memory (MemorySplit): What held the GPU's memory at its peak after warm-up: `weights_mib`,
             `gradients_mib`, `optimizer_mib` and `activations_mib`, with `headroom_mib` to spare.
-            Each is None if the framework cannot tell. If `is_bound` is true, activations took at
-            least their figure, and the headroom was at most its figure.
+            Each is None if the framework cannot tell. If `activations_is_bound` is true, they took
+            at least that much, and if `is_bound` is, the headroom was at most that much.
         peak_is_lower_bound (bool): Whether the true peak of GPU memory may be above the reported
             one.
         ops_not_counted (str | None): What the share of ops on the GPU leaves out, such as

@@ -83,10 +83,10 @@ def test_steps_that_take_longer_to_launch_than_to_run():
 
 @pytest.mark.simulated
 @pytest.mark.parametrize("utilization", [False, True])
-def test_without_a_stream_a_checkpoint_is_not_charged_with_queued_work(utilization):
+def test_without_a_stream_a_checkpoint_is_not_charged_with_queued_work(utilization, tmp_path):
     callbacks = [
         keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: gpu.launch(1)),
-        keras.callbacks.ModelCheckpoint("model.weights.h5", save_weights_only=True),
+        keras.callbacks.ModelCheckpoint(tmp_path / "model.weights.h5", save_weights_only=True),
     ]
     with gpu.like_mps(utilization):
         silent(fit(model(GPU_S), 8, callbacks=callbacks, epochs=5))
@@ -94,10 +94,12 @@ def test_without_a_stream_a_checkpoint_is_not_charged_with_queued_work(utilizati
 
 @pytest.mark.simulated
 @pytest.mark.parametrize("utilization", [False, True])
-def test_without_a_stream_a_slow_write_is_still_found(utilization, monkeypatch):
+def test_without_a_stream_a_slow_write_is_still_found(utilization, monkeypatch, tmp_path):
     close = h5py.File.close
     monkeypatch.setattr(h5py.File, "close", lambda file: time.sleep(1) or close(file))
-    checkpoint = keras.callbacks.ModelCheckpoint("model.weights.h5", save_weights_only=True)
+    checkpoint = keras.callbacks.ModelCheckpoint(
+        tmp_path / "model.weights.h5", save_weights_only=True
+    )
     with gpu.like_mps(utilization):
         report = fit(model(GPU_S), 8, callbacks=[checkpoint], epochs=5)
     blamed(report, "loop-overhead/checkpoint")

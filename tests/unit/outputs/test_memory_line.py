@@ -7,16 +7,19 @@ from utilcallbacks.outputs.memory import memory_line
 
 
 @pytest.mark.parametrize(
-    ("gradients_mib", "is_bound", "ending"),
+    ("activations_is_bound", "is_bound", "ending"),
     [
-        (5, False, "activations 100.0 MiB, headroom 900.0 MiB"),
-        (50, False, "activations at least 100.0 MiB, headroom 900.0 MiB"),
-        (5, True, "activations at least 100.0 MiB, headroom at most 900.0 MiB"),
+        (False, False, "activations 100.0 MiB, headroom 900.0 MiB"),
+        (True, False, "activations at least 100.0 MiB, headroom 900.0 MiB"),
+        (True, True, "activations at least 100.0 MiB, headroom at most 900.0 MiB"),
     ],
     ids=["exact", "gradients may have been absent at the peak", "a sampled peak"],
 )
-def test_a_bound_is_marked(gradients_mib, is_bound, ending):
+def test_a_bound_is_marked(activations_is_bound, is_bound, ending):
     split = MemorySplit(
-        gradients_mib=gradients_mib, activations_mib=100, headroom_mib=900, is_bound=is_bound
+        activations_mib=100,
+        headroom_mib=900,
+        is_bound=is_bound,
+        activations_is_bound=activations_is_bound,
     )
     assert memory_line(split).endswith(ending)

@@ -41,7 +41,8 @@ def peaking(measured=4, ceiling=4, fit=4, used=6, **state):
 
 
 def split(*entries, placement=MODEL, **options):
-    *mib, is_bound = astuple(memory_split(run_of(gpu(), *entries, placement=placement, **options)))
+    found = memory_split(run_of(gpu(), *entries, placement=placement, **options))
+    *mib, is_bound, _ = astuple(found)
     return [None if value is None else round(value / 1024, 2) for value in mib], is_bound
 
 
@@ -72,6 +73,13 @@ def split(*entries, placement=MODEL, **options):
 )
 def test_the_split(found, gib, is_bound):
     assert found == (gib, is_bound)
+
+
+@pytest.mark.parametrize(("gradient_bytes", "expected"), [(GIB // 2, True), (GIB // 20, False)])
+def test_activations_are_a_bound_beside_large_gradients(gradient_bytes, expected):
+    placement = replace(ON_GPU, held=Held(GIB, gradient_bytes, GIB))
+    found = memory_split(run_of(gpu(), peaking(), placement=placement))
+    assert (found.is_bound, found.activations_is_bound) == (False, expected)
 
 
 def test_a_record_without_the_evidence_gives_nulls():
