@@ -90,7 +90,7 @@ def test_noise_does_not_end_it(torch):
         (healthy, Loader(1500), []),
         (healthy, Loader(1500, 0.015), []),
         (healthy, Loader(1500, 0.04), ["input-bound/no-workers"]),
-        (healthy, Loader(1500, 0.16, workers=4, persistent=True), ["input-bound/too-few-workers"]),
+        (healthy, Loader(1500, 0.07, workers=2, persistent=True), ["input-bound/too-few-workers"]),
         (with_host_code, Loader(1500), ["host-sync/scalar-read"]),
         (with_a_cpu_op, Loader(1500), ["cpu-op/cpu-inputs"]),
     ],
@@ -371,3 +371,94 @@ def test_after_a_small_change_the_next_epoch_is_traced_whatever_it_costs(torch):
             torch.cpu_op(0.004)
 
     assert "cpu-op/cpu-inputs" in warnings(torch.fit(step, 600, epochs=10))
+
+
+class SlowAt(Loader):
+    """The batches for which `is_slow(index)` take `batch_s`, and the rest no time."""
+
+    def __init__(self, batches, batch_s, is_slow):
+        super().__init__(batches, batch_s)
+        self.is_slow = is_slow
+
+    def fetch_all(self, clock):
+        for index in range(self.batches):
+            yield time.sleep(self.batch_s * self.is_slow(index))
+
+
+@pytest.mark.parametrize(
+    "loader",
+    [
+        SlowAt(1500, 0.4, lambda index: index in (155, 165, 175)),
+        SlowAt(1500, 0.118, lambda index: 145 <= index < 195),
+    ],
+    ids=["three slow batches", "a slow spell"],
+)
+def test_a_hiccup_while_the_profile_is_made_does_not_stand_for_the_run(torch, loader):
+    report = torch.fit(lambda: torch.launch(0.1) or time.sleep(0.1), loader)
+    assert report.time.light_s > 80
+    assert report.epochs[0].metrics["gpu/input_wait_pct"] < 10
+    assert "input-bound" not in {finding.code for finding in report.findings}
+
+
+def test_short_pauses_that_recur_are_not_put_on_another_line():
+    def findings(light):
+        def step():
+            torch.launch(0.12)
+            torch.item()
+            time.sleep(0.008)
+
+        with fake_torch() as torch:
+            loader = SlowAt(1500, 0.35, lambda index: index > 300 and index % 15 == 0)
+            report = torch.fit(step, loader, light=light)
+        return {f.code: (f.severity, pytest.approx(f.cost, abs=0.03)) for f in report.findings}
+
+    found = findings(light=True)
+    assert found["input-bound"][0] == "warning"
+    assert found == {code: (how, cost.expected) for code, (how, cost) in findings(False).items()}
+
+
+def test_a_cost_that_moves_to_another_line_is_followed(torch):
+    def step():
+        torch.launch(GPU_S)
+        torch.item()
+        if torch.step < 1500:
+            time.sleep(0.01)
+        else:
+            time.sleep(0.010)
+
+    (finding,) = torch.fit(step, 15_000).findings
+    assert f":{step.__code__.co_firstlineno + 6}" in finding.message
+
+
+def test_a_late_leak_is_logged_about_as_soon(caplog):
+    def logged_at(light):
+        def step():
+            healthy(torch)
+            torch.engine.in_use_bytes += (torch.step > 2000) << 20
+            if not seen and "memory-growth" in caplog.text:
+                seen.append(torch.clock.elapsed)
+
+        seen = []
+        caplog.clear()
+        with fake_torch() as torch:
+            torch.fit(step, 1000, epochs=14, light=light)
+        return seen[0]
+
+    assert logged_at(light=True) <= logged_at(light=False) + 21  # an epoch
+
+
+@pytest.mark.parametrize("at", [800, 2000], ids=["in a burst", "in light mode"])
+def test_once_ruled_out_steps_are_routine_again(torch, at):
+    def step():
+        healthy(torch)
+        routine.append(bool(torch.monitor._steps.routine))
+
+    def batches(clock):
+        for index in range(HEALTHY_STEPS):
+            yield torch.monitor.rule_out_light_mode() if index == at else None
+
+    routine = []
+    loader = Loader(HEALTHY_STEPS)
+    loader.fetch_all = batches
+    torch.fit(step, loader)
+    assert sum(routine[-500:]) > 400

@@ -1,6 +1,10 @@
 """Notices when a run's step time or its GPU's utilization leaves the level that it had."""
 
+import math
+from typing import NamedTuple
+
 from ..hardware.sampler import GpuSampler
+from ..records.thresholds import LIMITS
 from .phases import PhaseTimer
 from .steps import StepCounter
 
@@ -10,10 +14,14 @@ _UTILIZATION_SLACK = 0.1
 # What goes beyond that has to add up to this, which a hiccup or a filling queue does not.
 _MIN_DEPARTURE_S = 0.4
 _MIN_DEPARTURE_STEPS = 4
-# Over this long most noise averages out, so a loss that is enough for a warning is a change too.
-_DRIFT_OVER_S = 20.0
+# Over this long most noise averages out, so what is enough for a warning is a change too.
+_DRIFT_OVER_S = 10.0
 _MAX_STEP_DRIFT = 0.10
 _MAX_UTILIZATION_DRIFT = 0.08
+# A step is slow if it takes twice the usual time, and this much more. A short profile has too few
+# of those to stand for them, so they may take only this share of the time while the GPU has room.
+_MIN_SLOW_S = 0.05
+_MAX_SLOW_SHARE = 0.03
 _DRIVER_LAG_S = 0.5  # so long after steps resume, a reading may still be of the pause
 _MIN_READING_S = 1.0
 
@@ -54,6 +62,14 @@ class _Level:
             self.usual_s = self.learnt_s / self._learnt_units
 
 
+class _Mark(NamedTuple):
+    """The counts at the end of a step. Times leave out garbage collections."""
+
+    steps: int
+    at: float
+    slow_s: float
+
+
 class RunLevels:
     """Follows step time and utilization while training steps follow one another.
 
@@ -77,9 +93,11 @@ class RunLevels:
         self.min_departure_s = _MIN_DEPARTURE_S
         self._step_time = _Level(_STEP_SLACK)
         self._busy_time = _Level(_UTILIZATION_SLACK)
-        self._latest: tuple[int, float] | None = None  # the count of steps, and the time
+        self._slow_above_s = 0.0
+        self._steps.slow_gap_s = math.inf
+        self._latest: _Mark | None = None
 
-    def pause(self) -> None:
+    def leave_out(self) -> None:
         """Leaves out the time from the latest `add` to the next."""
         self._latest = None
 
@@ -88,21 +106,29 @@ class RunLevels:
 
         With `learn`, they also set the levels.
         """
-        done = self._steps.done["train"]
-        at = self._steps.ended_at - self._timer.interrupted_s
-        before, self._latest = self._latest, (done, at)
+        counter = self._steps
+        collecting_s = self._timer.interrupted_s
+        now = _Mark(
+            counter.done["train"], counter.ended_at - collecting_s, counter.slow_s - collecting_s
+        )
+        before, self._latest = self._latest, now
         if before is None:
             self._utilization_read_to = self._steps.ended_at + _DRIVER_LAG_S
             return False
         step = self._step_time
         busy = self._busy_time
-        steps = done - before[0]
-        step.add(steps, at - before[1], steps * self.step_s, learn)
+        steps = now.steps - before.steps
+        seconds = now.at - before.at
+        step.add(steps, seconds, steps * self.step_s, learn)
+        if busy.usual_s < LIMITS.sample_below_util:
+            slow_s = max(now.slow_s - before.slow_s - self.step_s, 0)
+            self._slow_above_s = max(self._slow_above_s + slow_s - _MAX_SLOW_SHARE * seconds, 0)
         self.step_s = step.usual_s
         self.min_departure_s = max(_MIN_DEPARTURE_S, _MIN_DEPARTURE_STEPS * self.step_s)
+        counter.slow_gap_s = self.step_s + max(self.step_s, _MIN_SLOW_S)
         self._add_utilization(learn)
-        largest_s = max(step.above_s, step.below_s, busy.above_s, busy.below_s)
-        has_drifted = step.drift > _MAX_STEP_DRIFT or busy.drift < -_MAX_UTILIZATION_DRIFT
+        largest_s = max(self.lost_s, step.below_s, busy.above_s, busy.below_s)
+        has_drifted = abs(step.drift) > _MAX_STEP_DRIFT or abs(busy.drift) > _MAX_UTILIZATION_DRIFT
         return largest_s > self.min_departure_s or has_drifted
 
     @property
@@ -112,7 +138,7 @@ class RunLevels:
     @property
     def lost_s(self) -> float:
         """The time that the latest steps have taken beyond their usual time and its slack."""
-        return self._step_time.above_s
+        return max(self._step_time.above_s, self._slow_above_s)
 
     def _add_utilization(self, learn: bool) -> None:
         start = self._utilization_read_to

@@ -7,11 +7,14 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ..analysis.totals import Totals
-from ..records.timing import Window
+from ..records.timing import PhaseTime, Window
 from ..runtime import clock
 from .phases import Phase, PhaseTimer
 from .step_profile import StepProfile
 from .steps import StepCounter
+
+# Steps that are slower than the profile's by more than this do something that it does not have.
+_MAX_STRETCH = 0.05
 
 
 class Due(NamedTuple):
@@ -20,7 +23,6 @@ class Due(NamedTuple):
     at: float = math.inf
     step: float = math.inf
     batch: float = math.inf
-    gap_s: float = math.inf  # since the step before
 
 
 class _Pause(NamedTuple):
@@ -37,8 +39,9 @@ class LightSteps:
     The time goes to `PhaseTimer.undivided`, and `complete` divides it as `profile` says.
 
     Attributes:
-        on_due: is called with the gap and the batch of a step that has reached `due`.
+        on_due: is called with the gap and the batch of a step that is slow, or has reached `due`.
         pause_s: a step that has lasted this long is a pause, whose stacks are sampled.
+        burst_at: by when the next burst will have begun, for which stacks are sampled too.
     """
 
     def __init__(self, steps: StepCounter, timer: PhaseTimer) -> None:
@@ -46,6 +49,7 @@ class LightSteps:
         self.due = Due()
         self.on_due: Callable[[float, object], None] = lambda gap_s, batch: None
         self.pause_s = math.inf
+        self.burst_at = math.inf
         self.profile = StepProfile(timer.each_step)
         self.is_profiling = False
         self._steps = steps
@@ -65,7 +69,10 @@ class LightSteps:
         done = steps.done["train"] = steps.done["train"] + 1
         steps.batches += batches
         self._timer.boundaries += 2
-        if now >= due.at or gap_s > due.gap_s or done >= due.step or steps.batches > due.batch:
+        is_slow = gap_s > steps.slow_gap_s
+        if is_slow:
+            steps.slow_s += gap_s
+        if is_slow or now >= due.at or done >= due.step or steps.batches > due.batch:
             self.on_due(gap_s, batch)
 
     def start(self) -> None:
@@ -136,9 +143,12 @@ class LightSteps:
         seconds, self._timer.undivided.seconds = self._timer.undivided.seconds, 0.0
         if seconds <= 0 or window.suspended_s:
             return window
+        explained_s = min(seconds, (1 + _MAX_STRETCH) * self.profile.seconds_for(batches))
+        rest = PhaseTime("loop", "train", seconds=round(seconds - explained_s, 6))
         both = Totals()
         both.add(window)
-        both.add(self.profile.stand_in(batches, seconds))
+        both.add(self.profile.stand_in(batches, explained_s))
+        both.add(Window(end_s=0, seconds=0, phases=(rest,)))
         return replace(
             window,
             phases=tuple(both.phases.values()),

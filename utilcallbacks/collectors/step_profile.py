@@ -15,6 +15,9 @@ from .stacks import MAX_PLACES
 _MAX_SHIFT_SHARE = 0.05
 _MAX_SHIFT_S = 0.02  # on top of that share, for a hiccup
 _COMPARED_BURSTS = 8
+# A line has grown if a burst found it in this many steps, and for this many times its share.
+_MIN_VISITS = 3
+_MAX_LINE_GROWTH = 10
 
 
 class StepProfile:
@@ -48,6 +51,7 @@ class StepProfile:
     def end_burst(self) -> bool:
         """Takes the burst in. Returns whether the profile still describes the run."""
         burst, self._burst = self._burst, Totals()
+        has_new_line = _has_new_line(burst, self._totals)
         if self._totals.seconds:
             scale = burst.seconds / self._totals.seconds
             shift = Counter({key: phase.seconds for key, phase in burst.phases.items()})
@@ -56,7 +60,8 @@ class StepProfile:
         self._totals.add(burst.as_window())
         self._phases = [_without_longest(phase) for phase in self._totals.phases.values()]
         self._stacks = _recurring_stacks(self._totals)
-        return self._totals.steps > 0 and self._totals.seconds > 0 and not self._has_shifted()
+        is_empty = self._totals.steps <= 0 or self._totals.seconds <= 0
+        return not (is_empty or has_new_line or self._has_shifted())
 
     def seconds_for(self, batches: int) -> float:
         return batches * self._totals.seconds / self._totals.steps
@@ -87,6 +92,21 @@ class StepProfile:
             if max(map(abs, shift.values()), default=0) > _MAX_SHIFT_SHARE * seconds + _MAX_SHIFT_S:
                 return True
         return False
+
+
+def _has_new_line(burst: Totals, known: Totals) -> bool:
+    """Whether the GPU idled at a line of the user's at which it hardly did before."""
+    if not known.stacks:
+        return False
+    known_s: Counter[object] = Counter()
+    for stack in known.stacks.values():
+        known_s.update({stack.sites[:1]: stack.idle_s})
+    scale = _MAX_LINE_GROWTH * burst.seconds / known.seconds
+    return any(
+        stack.visits >= _MIN_VISITS and stack.idle_s > scale * known_s[stack.sites[:1]]
+        for stack in burst.stacks.values()
+        if stack.sites and stack.activity == "code"
+    )
 
 
 def _without_longest(phase: PhaseTime) -> PhaseTime:

@@ -1,5 +1,6 @@
 """Counts steps, and tells routine ones from those that need a closer look."""
 
+import math
 from typing import NamedTuple
 
 from ..records.base import Mode
@@ -65,6 +66,8 @@ class StepCounter:
         self.fetches: dict[Mode, Phase] = {mode: own.input for mode, own in self.of.items()}
         self.routine: float = 0  # how many of the next steps are expected to be
         self.ended_at = clock.now()
+        self.slow_gap_s = math.inf  # between two steps' ends, from which it counts in `slow_s`
+        self.slow_s = 0.0
         self._seen_working_at = self.ended_at  # the one attribute that the watcher's thread writes
         self._timer = timer
         self._epoch_start = timer.phase("epoch-start")
@@ -100,6 +103,8 @@ class StepCounter:
         self.done[mode] += 1
         if mode == "train":
             self.batches += batches
+        if now - self.ended_at > self.slow_gap_s:
+            self.slow_s += now - self.ended_at
         is_slow = seconds > (own.typical_s or 0) + _MIN_COMPILE_S
         nothing_due = now < self._routine_until and self.batches <= self._routine_batches
         if self.routine and nothing_due and not is_slow:

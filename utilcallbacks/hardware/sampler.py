@@ -1,4 +1,4 @@
-"""The background thread that reads the GPUs, so that no other thread waits for a driver."""
+"""The background thread that reads the GPUs, so that a slow driver cannot hold training up."""
 
 import math
 import random

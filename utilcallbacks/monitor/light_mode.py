@@ -6,8 +6,10 @@ are only counted, until the next burst. Any change makes the run unsettled again
 """
 
 import math
+from collections import deque
 from collections.abc import Callable
 from enum import Enum, auto
+from itertools import pairwise
 from typing import TypeVar
 
 from ..analysis.run import Run
@@ -40,7 +42,7 @@ _STACK_SAMPLES_A_PROFILE = 250  # the standard error of a share is then 0.03 at 
 _MAX_STRAY_SHARE = 0.02
 _MAX_SPOILT_WINDOWS = 3
 _CHECK_EVERY_S = 0.5
-_MIN_COMPILE_S = 0.05
+_MEMORY_EVERY_S = 5.0
 
 
 class _Stage(Enum):
@@ -56,7 +58,7 @@ class LightMode:
 
     Attributes:
         is_allowed: whether the integration can do without its hooks in each step.
-        is_possible: False if anything else stands in the way.
+        memory_rises: whether more was in use after a step at each of the two latest readings.
         step_patches: those hooks, which are suspended meanwhile.
     """
 
@@ -64,8 +66,11 @@ class LightMode:
         self, collectors: Collectors, windows: Windows, tracing: StepTracing, run: Run, guard: Guard
     ) -> None:
         self.is_allowed = False
-        self.is_possible = threads.CAN_READ_OTHERS  # a pause is placed by the thread's stack
+        self._is_possible = threads.CAN_READ_OTHERS  # a pause is placed by the thread's stack
         self.step_patches = Patches()
+        self.memory_rises = False
+        self._memory_read_at = 0.0
+        self._in_use_bytes: deque[int] = deque(maxlen=3)
         self._collectors = collectors
         self._light = collectors.light_steps
         self._steps = collectors.steps
@@ -93,15 +98,15 @@ class LightMode:
 
     def after_step(self, step: Step, is_ordinary: bool) -> bool:
         """Follows a training step that was measured in detail. Returns whether a burst ended."""
-        if not (self.is_allowed and self.is_possible) or self._windows.warm_up:
+        if not (self.is_allowed and self._is_possible) or self._windows.warm_up:
             return False
         if not is_ordinary:
-            self._levels.pause()
+            self._levels.leave_out()
         return bool(self._attempt(self._advance, step))
 
     def start_if_due(self, steps: float, until: float) -> None:
         """Nothing needs a detailed step for this many `steps`, or before the time `until`."""
-        if self._stage is _Stage.LIGHT and steps >= 1 and self.is_possible:
+        if self._stage is _Stage.LIGHT and steps >= 1 and self._is_possible:
             done = self._steps.done["train"]
             self._detail_due = Due(at=min(until, self._stage_ends.at), step=done + steps)
             self._attempt(self._start)
@@ -114,18 +119,22 @@ class LightMode:
             self._light.is_on = False  # also if that failed
             self._collectors.stacks.count_from_now()
 
-    def pause(self) -> None:
+    def rule_out(self) -> None:
+        """Has the rest of the run measured in detail."""
+        self._is_possible = False
+        self._guard.always(Part.LIGHT_MODE, self._unsettle)
+
+    def end_run_of_steps(self) -> None:
         """Training steps stop here, for validation or the epoch's end."""
         self.stop()
-        self._levels.pause()
+        self._levels.leave_out()
         if self._light.is_profiling:
             self._attempt(self._interrupt_burst)
 
     def _attempt(self, function: Callable[..., _Result], *args: object) -> _Result | None:
         result = self._guard.run(Part.LIGHT_MODE, function, *args)
         if Part.LIGHT_MODE in self._guard.off:
-            self.is_possible = False
-            self._guard.always(Part.LIGHT_MODE, self._unsettle)
+            self.rule_out()
         return result
 
     # Steps in detail.
@@ -155,6 +164,9 @@ class LightMode:
     def _begin_burst(self) -> None:
         self._close_window()
         step_s = self._levels.step_s
+        if not self._has_profile:
+            self._levels.reset()  # so that they are the profile's, and later steps test it
+            self._levels.add(learn=True)
         seconds, steps = (
             (_BURST_S, _BURST_STEPS) if self._has_profile else (_PROFILE_S, _PROFILE_STEPS)
         )
@@ -194,6 +206,7 @@ class LightMode:
         light_s = max(MIN_LIGHT_S, _MIN_LIGHT_STEPS * self._levels.step_s)
         self._stage = _Stage.LIGHT
         self._stage_ends = Due(at=clock.now() + light_s, step=0)
+        self._light.burst_at = self._stage_ends.at + 2 * self._levels.step_s
         self._has_profile = True
         self._collectors.sampler.set_sparse(True)
 
@@ -214,12 +227,10 @@ class LightMode:
         """Returns whether there can be one, which there cannot if step timing has failed."""
         event = self._collectors.step_times.next_event()
         if event:
-            step_s = self._levels.step_s
             self._light.due = Due(
                 at=min(clock.now() + _CHECK_EVERY_S, self._detail_due.at),
                 step=self._detail_due.step,
                 batch=event[1],
-                gap_s=step_s + max(step_s, _MIN_COMPILE_S),
             )
         return bool(event)
 
@@ -232,7 +243,7 @@ class LightMode:
         light = self._light
         steps = self._steps
         if self._collectors.suspensions.have_occurred():
-            self._levels.pause()
+            self._levels.leave_out()
             return False
         own = steps.of["train"]
         excess_s = light.take_excess_s()
@@ -243,14 +254,24 @@ class LightMode:
             ended_at=steps.ended_at,
             seconds=(own.typical_s or 0) + max(min(gap_s - self._levels.step_s, excess_s), 0),
             since_progress_s=gap_s,
-            is_slow=gap_s > light.due.gap_s,
+            is_slow=gap_s > steps.slow_gap_s,
         )
         if compile_s := self._collectors.step_times.add_light(step, batch):
             light.give(own.in_step, compile_s)
-            self._levels.pause()
+            self._levels.leave_out()
         elif step.seconds - (own.typical_s or 0) > self._levels.min_departure_s:
             light.place_pause(step.seconds - (own.typical_s or 0))
+        if steps.ended_at - self._memory_read_at >= _MEMORY_EVERY_S:
+            is_last |= self._memory_begins_to_rise()
         return not self._has_changed() and not is_last and self._plan_check()
+
+    def _memory_begins_to_rise(self) -> bool:
+        self._memory_read_at = self._steps.ended_at
+        if reading := self._collectors.memory.read():
+            self._in_use_bytes.append(reading.in_use_bytes)
+        rises = [earlier < later for earlier, later in pairwise(self._in_use_bytes)]
+        rose, self.memory_rises = self.memory_rises, rises == [True, True]
+        return self.memory_rises and not rose
 
     # Changes.
 

@@ -230,13 +230,13 @@ class RunMonitor:
     # Epochs.
 
     def epoch_begin(self, epoch: int) -> None:
-        self._light_mode.pause()
+        self._light_mode.end_run_of_steps()
         self._scheduler.epoch_begin(epoch)
         self._steps.epoch_begin()
 
     def epoch_steps_are_over(self) -> None:
         """For an epoch that is closed only later, by when the user may have moved the model."""
-        self._light_mode.pause()
+        self._light_mode.end_run_of_steps()
         self._scheduler.read_model_for_epoch()
 
     def epoch_end(self) -> Metrics:
@@ -273,7 +273,7 @@ class RunMonitor:
 
     def validation_begin(self) -> None:
         self.step_end()
-        self._light_mode.pause()
+        self._light_mode.end_run_of_steps()
         self._scheduler.validation_begin()
         self._phases.set_mode("validation")
         self._pause_steps()
@@ -355,7 +355,7 @@ class RunMonitor:
 
     def rule_out_light_mode(self) -> None:
         """Says that the loop has turned out to need its hooks in each step."""
-        self._light_mode.is_possible = False
+        self._light_mode.rule_out()
 
     def light_steps(self) -> LightSteps:
         return self._light_steps
@@ -375,7 +375,7 @@ class RunMonitor:
     def leave_light_mode(self, failed: bool = False) -> None:
         """Call it when training steps stop, if the integration needs its patches for that."""
         self._light_mode.stop(within_step=failed)
-        self._light_mode.pause()
+        self._light_mode.end_run_of_steps()
 
     # Phases and inputs.
 
@@ -503,7 +503,7 @@ class RunMonitor:
             self.rule_out_light_mode()
 
     def _pause_steps(self) -> None:
-        self._light_mode.pause()
+        self._light_mode.end_run_of_steps()
         self._collectors.step_times.pause()
         self._steps.pause()
 

@@ -285,7 +285,8 @@ class Scheduler:
         return clock.now() - last_at >= self._check_gap_s()
 
     def _check_gap_s(self) -> float:
-        if self._light_mode.is_settled and not self._reporter.holds_a_warning:
+        awaits_news = self._reporter.holds_a_warning or self._light_mode.memory_rises
+        if self._light_mode.is_settled and not awaits_news:
             return MIN_LIGHT_S
         return share_of(clock.now() - self._steady_from, _CHECK_SHARE, _MIN_CHECK_S, _MAX_CHECK_S)
 

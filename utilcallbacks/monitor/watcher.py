@@ -76,6 +76,8 @@ class Watcher:
             suspensions.begin()
             if self._rests:
                 sampler.rest(self._collectors.steps.ended_at)
+                burst_at = self._collectors.light_steps.burst_at
+                due_at = min(due_at, burst_at) if burst_at > clock.now() else due_at
             elif self._samples_stacks:
                 if clock.now() >= sampler.due_at:
                     sampler.sample(self._stop)

@@ -162,6 +162,15 @@ def test_a_loop_that_gathers_its_batches_stays_in_detail():
     assert monitor.report.time.steady_s > 30
 
 
+def test_a_skipped_batch_does_not_end_it():
+    job = Job(STEP_S)
+    with by_hand.GPUMonitor(*job.parts) as monitor:
+        for index, batch in enumerate(monitor.epoch(loader(300))):
+            if index not in (10, 140):
+                step_and_wait(job, batch)
+    assert whole(monitor.report).time.light_s > 15
+
+
 def test_a_loop_that_is_found():
     def report_of(steps):
         job = Job(STEP_S)

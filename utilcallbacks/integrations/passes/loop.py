@@ -260,13 +260,12 @@ class PassLoop:
                 self._run.step_abandon()
             ahead.idle += 1
             return
-        if ahead.idle:  # not every fetch begins a step
-            self._run.rule_out_light_mode()
         if ahead.idle and not ahead.has_worked:
             self._run.trace_again()
         per_step = ahead.per_step
         ahead.note_work()
         if ahead.per_step != per_step:
+            self._run.rule_out_light_mode()  # not every fetch begins a step
             self._describe(current, "train")
 
     def _run_out(self, current: Pass) -> None:
