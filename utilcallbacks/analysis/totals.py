@@ -17,7 +17,11 @@ _Number = TypeVar("_Number", int, float)
 
 def highest(*values: _Number | None) -> _Number | None:
     """The highest of the values that are known."""
-    return max([value for value in values if value is not None], default=None)
+    best = None
+    for value in values:
+        if value is not None and (best is None or value > best):
+            best = value
+    return best
 
 
 @dataclass

@@ -126,7 +126,8 @@ class RunLevels:
         self.step_s = step.usual_s
         self.min_departure_s = max(_MIN_DEPARTURE_S, _MIN_DEPARTURE_STEPS * self.step_s)
         counter.slow_gap_s = self.step_s + max(self.step_s, _MIN_SLOW_S)
-        self._add_utilization(learn)
+        if counter.ended_at - self._utilization_read_to > _MIN_READING_S:
+            self._add_utilization(learn)
         largest_s = max(self.lost_s, step.below_s, busy.above_s, busy.below_s)
         has_drifted = abs(step.drift) > _MAX_STEP_DRIFT or abs(busy.drift) > _MAX_UTILIZATION_DRIFT
         return largest_s > self.min_departure_s or has_drifted

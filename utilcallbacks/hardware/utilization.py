@@ -85,7 +85,9 @@ class Utilization:
     @property
     def known_until(self) -> float:
         """The end of the newest reading, or 0 without one."""
-        return max([span.end for span in self._history[-1:] + self._polls[-1:]], default=0.0)
+        history = self._history
+        polls = self._polls
+        return max(history[-1].end if history else 0.0, polls[-1].end if polls else 0.0)
 
     def measured(self, start: float, end: float) -> list[Span]:
         """The readings between two times, cut to fit. Times with no reading are left out."""
