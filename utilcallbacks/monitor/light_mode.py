@@ -58,8 +58,8 @@ class LightMode:
 
     Attributes:
         is_allowed: whether the integration can do without its hooks in each step.
-        memory_rises: whether more was in use after a step at each of the two latest readings.
         step_patches: those hooks, which are suspended meanwhile.
+        memory_rises: whether more was in use after a step at each of the two latest readings.
     """
 
     def __init__(
