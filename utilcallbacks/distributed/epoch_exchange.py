@@ -94,7 +94,9 @@ class EpochMetricsExchange:
                 log(self._combine(own))
 
     def gave_up_on(self, rank: int) -> bool:
-        return rank not in self._client.peers and rank in self._backoffs
+        """Another rank leads only once it has waited for rank 0."""
+        was_awaited = rank in self._backoffs or (rank == 0 and self._client.rank != 0)
+        return was_awaited and rank not in self._client.peers
 
     def _awaits(self, rank: int) -> bool:
         return self._turn[0] >= self._excused_until.get(rank, 0) and not self.gave_up_on(rank)
