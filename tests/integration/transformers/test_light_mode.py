@@ -37,8 +37,14 @@ def test_a_step_is_only_counted(monitor):
 
 @pytest.mark.parametrize("accumulation", [1, 4])
 def test_epochs_rows_and_evaluations_are_still_followed(monitor, accumulation):
+    def note_mode(hidden):
+        in_training.append(net.training)
+        return hidden
+
+    in_training = []
+    net = Net(STEP_S, note_mode)
     trainer = make(
-        Net(STEP_S),
+        net,
         Tokens(122),
         [monitor],
         given={"eval_dataset": Tokens(2)},
@@ -54,7 +60,7 @@ def test_epochs_rows_and_evaluations_are_still_followed(monitor, accumulation):
     assert report.time.light_s > 15
     assert len(report.epochs) == 3
     assert report.run.steady.validations == evaluations
-    assert steps_of(report) == trainer.state.num_train_epochs * 122
+    assert steps_of(report) == sum(in_training)
     last = rows(trainer)[-1]
     assert last["gpu/step_ms"] == pytest.approx(1e3 * STEP_S, rel=0.02)
     assert last["gpu/util_pct"] == pytest.approx(100, abs=1)

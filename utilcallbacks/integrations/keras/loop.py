@@ -327,7 +327,8 @@ class KerasLoop:
         data: Any = args[-1] if args else None
         try:
             self._in_step = True
-            is_new_iterator = self._step_fetches_batch and data is not self._iterator
+            timed = data if self._times_input else None
+            is_new_iterator = self._step_fetches_batch and timed is not self._iterator
             if is_new_iterator and not run.attempt(Part.INPUT_TIMING, self._time_fetches, data):
                 self._stop_timing_input()
             takes_batch = engine.step_takes_batch or isinstance(data, list)
