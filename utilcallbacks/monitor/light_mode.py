@@ -279,12 +279,9 @@ class LightMode:
         """Takes in the latest steps, and unsettles the run if they differ."""
         has_changed = self._levels.add(learn=not self._has_profile)
         if has_changed:
-            self._change()
+            # Steps stay detailed until the lost time is too small to mention, in case it recurs.
+            self._unsettle(wait_s=self._levels.lost_s / LIMITS.mention_cost - _PROFILE_S)
         return has_changed
-
-    def _change(self) -> None:
-        """Steps stay detailed until the lost time is too small to mention, in case it recurs."""
-        self._unsettle(wait_s=self._levels.lost_s / LIMITS.mention_cost - _PROFILE_S)
 
     def _unsettle(self, wait_s: float = 0) -> None:
         self.stop()

@@ -46,7 +46,7 @@ from .tracing import StepTracing
 from .watcher import Watcher
 from .windows import Windows
 
-__all__ = ["LightSteps", "PhaseContext", "RunMonitor", "UnknownError"]
+__all__ = ["PhaseContext", "RunMonitor", "UnknownError"]
 
 _Result = TypeVar("_Result")
 

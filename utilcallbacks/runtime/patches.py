@@ -91,7 +91,7 @@ class Wrapper(partial[Any]):
         self.__wrapped__ = getattr(owner, name)
         self._owner = owner
         self._name = name
-        self._undone = False
+        # What it calls unless it is suspended. None once it is undone.
         self._active: tuple[Any, ...] | None = (self.func, self.args, self.keywords)
         self._before = vars(owner).get(name, _ABSENT)
         if function := function_behind(self.__wrapped__):  # the class's own would show otherwise
@@ -110,13 +110,12 @@ class Wrapper(partial[Any]):
 
     def undo(self) -> None:
         """Put the original back. Under someone else's wrapper, stay and pass calls through."""
-        self._undone = True
-        self._cancel_in_child()
         self._active = None
+        self._cancel_in_child()
         self.suspend()
         attributes = vars(self._owner)
         top = attributes.get(self._name)
-        while isinstance(top, Wrapper) and top._undone:
+        while isinstance(top, Wrapper) and top._active is None:
             top = top._before
             if top is _ABSENT:
                 del attributes[self._name]
